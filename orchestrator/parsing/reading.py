@@ -1,0 +1,152 @@
+"""What every reader works with: the scanner, the offered tools, and the results so far."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+from orchestrator.parsing.notation import Notation
+from orchestrator.parsing.prose import Channel, Piece, Prose
+from orchestrator.parsing.scanner import END, OTHER, Read, Scanner, Stops, stops
+
+NAME = r"[\w.:/-]+"
+NOT_IN_A_NAME = r"[^\w.:/-]"
+
+
+class Markers(NamedTuple):
+    """What opens and closes something. Without `close`, a call ends with its last bracket."""
+
+    open: str
+    close: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class ParsedCall:
+    """`arguments` is JSON text if the call is `complete`, else what the model wrote so far."""
+
+    name: str
+    arguments: str
+    complete: bool
+
+
+# What a reader makes of some markup: calls, and any text from which no call can be read.
+Parts = list[ParsedCall | str]
+
+
+class Body(Protocol):
+    """A family's way of writing what stands between a call's markers."""
+
+    @property
+    def markers(self) -> tuple[str, ...]: ...
+
+    def read(self, reading: "Reading") -> Read[Parts]:
+        """Read on from the opening marker. Markup that yields no call is released as prose."""
+
+
+class Reading:
+    """The state of one generation."""
+
+    def __init__(
+        self,
+        call: Markers,
+        interruptions: tuple[str, ...],
+        suffixed: bool,
+        tools: Sequence[Mapping[str, Any]],
+        thinking: bool,
+    ) -> None:
+        self.call = call
+        # Markers that show a call to be over although its own closing marker never came.
+        self.interruptions = interruptions
+        self.tools = tools
+        self.thinking = thinking
+        self.clean = False  # the output has ended, and was not cut
+        self.ended_by: str | None = None
+        self.calls: list[ParsedCall] = []
+        self.pieces: list[Piece] = []
+        self.prose = Prose()
+        self.scanner = Scanner(self.say)
+        self._suffixed = suffixed
+
+    @cached_property
+    def schemas(self) -> dict[str, Any]:
+        """Each offered tool's parameters, by name."""
+        functions = (tool.get("function") or tool for tool in self.tools)
+        return {tool["name"]: tool.get("parameters") for tool in functions if "name" in tool}
+
+    def say(self, channel: Channel, text: str) -> None:
+        self.pieces += self.prose.push(channel, text)
+
+    def accept(self, parts: Parts) -> None:
+        for part in parts:
+            if isinstance(part, str):
+                self.say("text", part)
+            else:
+                self.calls.append(part)
+                self.prose.call()
+
+    def until(self, *markers: str, other: str = "") -> Stops:
+        return stops(markers, other, self._suffixed)
+
+    def stream(self, channel: Channel, markers: tuple[str, ...]) -> Read[str]:
+        """Release prose as it comes, up to one of `markers`. The tape then holds just that."""
+        self.scanner.tape.clear()
+        self.scanner.channel = channel
+        _, marker = yield stops(markers, "", self._suffixed)
+        self.scanner.channel = None
+        return marker
+
+    def expect(self, *markers: str) -> Read[str]:
+        """Skip whitespace and take one of `markers`. Else take nothing, and give OTHER or END."""
+        _, marker = yield stops(markers, r"\S", self._suffixed)
+        return marker
+
+    def inside(self, *markers: str) -> Read[tuple[str, str]]:
+        """Read up to one of `markers`, or to an interruption, which is left unread."""
+        text, marker = yield stops(markers + self.interruptions, "", self._suffixed)
+        if marker not in markers and marker != END:
+            self.scanner.back()
+            marker = OTHER
+        return text, marker
+
+    def literal(
+        self, notation: Notation, opened: str, closers: tuple[str, ...]
+    ) -> Read[tuple[str, bool]]:
+        """Read a value, in whose strings markers are data. Also tells whether it was closed.
+
+        `opened` is the part already read. The value ends at one of `closers`, or, if there are
+        none, at the bracket that matches `opened`. Only those places are looked at while the value
+        arrives, which is what keeps a delta cheap.
+        """
+        bracket = "" if closers else {"{": "}", "[": "]"}[opened]
+        wanted = self.until(bracket, *closers, *self.interruptions)
+        parts, in_string, depth = [opened], "", 1
+        while True:
+            text, marker = yield wanted
+            parts.append(text)
+            if marker == END:
+                return "".join(parts), False
+            text = f"{in_string} {text}{self.scanner.found}"
+            quote = notation.open_string(text)
+            in_string = quote[0] if quote else ""
+            if bracket and opened in text:
+                outside = text[: quote.start()] if quote else text
+                depth += notation.strings.sub("", outside).count(opened)
+            if quote:
+                parts.append(self.scanner.found)
+            elif marker == bracket:
+                parts.append(bracket)
+                depth -= 1
+                if depth == 0:
+                    return "".join(parts), True
+            else:
+                if marker not in closers:
+                    self.scanner.back()
+                return "".join(parts), marker in closers
+
+    def bracketed(self, notation: Notation, opened: str) -> Read[tuple[str, bool]]:
+        """Read a value up to the end of the call."""
+        return self.literal(notation, opened, (self.call.close,) if self.call.close else ())
+
+
+def has_call(parts: Parts) -> bool:
+    return any(isinstance(part, ParsedCall) for part in parts)

@@ -1,0 +1,179 @@
+"""Calls with a tag for each argument, whose values are raw text."""
+
+import re
+from dataclasses import dataclass, field
+
+from orchestrator.parsing.named import call_with
+from orchestrator.parsing.notation import JSON, MAX_DEPTH, is_json, quote
+from orchestrator.parsing.reading import NAME, Markers, ParsedCall, Parts, Reading
+from orchestrator.parsing.scanner import END, OTHER, Read
+from orchestrator.parsing.schema import Schema, as_json
+
+_NAME = re.compile(NAME)
+_NEXT_ATTRIBUTE = '" '
+
+
+@dataclass(frozen=True)
+class TaggedValues:
+    """The name, `after_name`, then for each argument its `key` and its `value`."""
+
+    after_name: str
+    key: Markers
+    value: Markers  # `open` is empty where the value follows the key at once
+    before_name: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()  # tags between the arguments that mean nothing
+    padding: str = ""  # removed once from each end of a value
+    raw_attribute: str = ""  # follows a string's key; any other attribute there means JSON
+    escaped_keys: bool = False  # keys have `&amp;` and `&quot;`
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return *self.before_name, self.after_name, *self.key, *self.value, *self.ignored
+
+    def read(self, reading: Reading) -> Read[Parts]:
+        for marker in (*self.before_name, ""):
+            yield from reading.expect(marker)
+        tags = (self.key.open, reading.call.close, *self.ignored)
+        name, marker = yield from reading.inside(self.after_name, *tags)
+        name = name.partition(_NEXT_ATTRIBUTE)[0].strip()
+        if marker in (END, OTHER) or not _NAME.fullmatch(name):
+            return []
+        if marker != self.after_name:
+            reading.scanner.back()
+        mark = len(reading.scanner.tape)
+        if (yield from reading.expect("{")) == "{":
+            text, closed = yield from reading.bracketed(JSON, "{")
+            return [call_with(name, text.strip(), closed)]
+        schema = _parameters(reading, name)
+        members: dict[str, str] = {}
+        sound = True
+        while True:
+            stray, marker = yield from reading.inside(*tags)
+            sound = sound and not stray.strip()
+            if marker == self.key.open:
+                key, value = yield from self._argument(reading, schema)
+                sound = sound and bool(value) and members.setdefault(key, value) == value
+            elif marker not in self.ignored:
+                whole = sound and marker == reading.call.close
+                return [_call(reading, name, _object(members) if whole else "", mark)]
+
+    def _argument(self, reading: Reading, schema: Schema) -> Read[tuple[str, str]]:
+        """A key and its value as JSON, which is empty if the markup is broken."""
+        key, marker = yield from reading.inside(self.key.close, reading.call.close)
+        if marker != self.key.close:
+            if marker == reading.call.close:
+                reading.scanner.back()
+            return key, ""
+        if self.value.open and (yield from reading.expect(self.value.open)) != self.value.open:
+            return key, ""
+        raw, marker = yield reading.until(self.value.close)
+        if marker == END:
+            return key, ""
+        raw = raw.removeprefix(self.padding).removesuffix(self.padding)
+        key, _, attribute = key.strip().partition(_NEXT_ATTRIBUTE)
+        if self.escaped_keys:
+            key = key.replace("&quot;", '"').replace("&amp;", "&")
+        if not attribute:
+            return key, schema.member(key).to_json(raw)
+        if not self.raw_attribute:
+            return key, ""
+        return key, quote(raw) if attribute + '"' == self.raw_attribute else as_json(raw) or ""
+
+
+@dataclass
+class _Element:
+    tag: str
+    text: str = ""
+    children: list["_Element"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class NestedTags:
+    """Each key is a tag, objects nest, and a list holds `item` tags. Real tags have `prefix`."""
+
+    prefix: str
+    after_name: str = '">'
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (self.prefix,)
+
+    def read(self, reading: Reading) -> Read[Parts]:
+        name, marker = yield from reading.inside(self.after_name)
+        if marker != self.after_name or not _NAME.fullmatch(name):
+            return []
+        mark = len(reading.scanner.tape)
+        root = _Element("")
+        whole = yield from self._elements(reading, root)
+        try:
+            arguments = _members(root, _parameters(reading, name)) if whole else ""
+        except _RepeatedKey:
+            arguments = ""
+        return [_call(reading, name, arguments, mark)]
+
+    def _elements(self, reading: Reading, root: _Element) -> Read[bool]:
+        """Read up to the end of the call, and tell whether it was well formed."""
+        start, close = self.prefix + "<", reading.call.close
+        in_value, in_tag = reading.until(start), reading.until(">", start)
+        path, sound = [root], True
+        while True:
+            if len(path) > 1 and sound:
+                text, marker = yield in_value
+            else:
+                text, marker = yield from reading.inside(start, close)
+            if marker != start:
+                return sound and marker == close and not text.strip()
+            tag, marker = yield in_tag
+            element = path[-1]
+            closes = element is not root and tag == "/" + element.tag
+            if closes and not element.children:
+                element.text = text
+            elif text.strip():
+                sound = False
+            if marker != ">" or len(path) > MAX_DEPTH:
+                sound = False
+            elif closes:
+                path.pop()
+            elif f"{start}{tag}>" == close:
+                return False
+            elif tag.startswith("/"):
+                sound = False
+            else:
+                path.append(_Element(tag))
+                element.children.append(path[-1])
+
+
+class _RepeatedKey(Exception):
+    """Keeping either value would drop the other."""
+
+
+def _members(element: _Element, schema: Schema) -> str:
+    members = {child.tag: _value(child, schema.member(child.tag)) for child in element.children}
+    if len(members) < len(element.children):
+        raise _RepeatedKey
+    return _object(members)
+
+
+def _value(element: _Element, schema: Schema) -> str:
+    types, children = schema.types, element.children
+    if not children and (element.text.strip() or "string" in types):
+        return schema.to_json(element.text)
+    listed = "array" in types or (bool(children) and "object" not in types)
+    if listed and all(child.tag == "item" for child in children):
+        return f"[{', '.join([_value(item, schema.item(i)) for i, item in enumerate(children)])}]"
+    return _members(element, schema) if children or "object" in types else quote(element.text)
+
+
+def _parameters(reading: Reading, name: str) -> Schema:
+    root = reading.schemas.get(name)
+    return Schema(root, root)
+
+
+def _object(members: dict[str, str]) -> str:
+    return "{" + ", ".join([f"{quote(key)}: {value}" for key, value in members.items()]) + "}"
+
+
+def _call(reading: Reading, name: str, arguments: str, mark: int) -> ParsedCall:
+    if is_json(arguments):
+        return ParsedCall(name, arguments, True)
+    return ParsedCall(name, reading.scanner.since(mark), False)
