@@ -1,0 +1,14 @@
+"""The clock and the ids that events carry, so that the core needs neither."""
+
+import os
+import time
+
+
+def now() -> int:
+    """Unix milliseconds."""
+    return time.time_ns() // 1_000_000
+
+
+def new_id(prefix: str, at: int) -> str:
+    """Ids sort by time, which keeps indexes compact and lists in order. 80 bits are random."""
+    return f"{prefix}_{at:012x}{os.urandom(10).hex()}"

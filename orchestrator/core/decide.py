@@ -1,0 +1,250 @@
+"""What a response does next, as a function of its state.
+
+A response that was taken over after a crash goes through the same function: whatever its last
+worker left open is found here and closed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec import Struct, json
+
+from orchestrator.core import events as ev
+from orchestrator.core import gate, ids
+from orchestrator.core.fold import NOT_SENT
+from orchestrator.core.items import Compaction, Item, ProtocolError
+from orchestrator.core.state import Call, Generation, State
+from orchestrator.core.toolbox import Choice, Toolbox
+from orchestrator.core.tools import McpTool
+
+OUTCOME_UNKNOWN = -32001
+_CHARACTERS_PER_TOKEN = 4
+_COMPACT_THRESHOLD = 24_000  # leaves room to answer in a context of 32K
+
+
+class Record(Struct, frozen=True):
+    """Append an event that needs nothing from the outside world."""
+
+    event: ev.Event
+
+
+class ListTools(Struct, frozen=True):
+    servers: list[str]
+
+
+class Generate(Struct, frozen=True):
+    max_tokens: int | None
+    summarising: bool = False
+    dropped: int = 0  # leave out at least this many of the oldest turns
+    overflowed: bool = False  # and more than that, since the last prompt was too long
+    attempt: int = 0  # how many tries have just failed
+
+
+class Judge(Struct, frozen=True):
+    pass
+
+
+class Dispatch(Struct, frozen=True):
+    calls: list[Call]
+
+
+class Ask(Struct, frozen=True):
+    call: Call
+
+
+Step = Record | ListTools | Generate | Judge | Dispatch | Ask
+
+
+def decide(state: State, past: Sequence[Item], now: int) -> Step:
+    """Name the next step of a response that has not ended. `past` is its session's history."""
+    last = state.generations[-1] if state.generations else None
+    if last and not last.finished:
+        finish: ev.Finish = "cancelled" if state.stop else "abandoned"
+        return Record(ev.GenerationFinished(at=now, finish=finish))
+    if last and not last.judged:
+        return Judge()
+
+    halt = _halt(state, now)
+    pending = [c for c in state.calls.values() if c.ruling.action == "dispatch" and not c.returned]
+    for call in pending:
+        if call.dispatched and (halt or not call.dispatched.repeatable):
+            return Record(outcome_unknown(call.slot, now, "The server stopped during this call."))
+        if halt:
+            return Record(not_run(call.slot, now, "The response was stopped first."))
+    if halt:
+        return Record(halt)
+
+    if state.requested.purpose == "hold":
+        return _end(now, "completed", "answer")
+    servers = [tool.server_label for tool in state.request.tools if isinstance(tool, McpTool)]
+    if unlisted := [server for server in servers if server not in state.listed]:
+        return ListTools(unlisted)
+    if state.answered < len(state.requested.content.approvals):
+        return Record(_answer(state))
+    if pending:
+        return Dispatch(pending)
+    for call in state.calls.values():
+        if call.ruling.action == "ask" and call.index is None:
+            return Ask(call)
+    return (last and _conclude(state, last, now)) or _generate(state, past, now)
+
+
+def choose(state: State, toolbox: Toolbox, *, summarising: bool) -> Choice:
+    """What the generation that is about to start, or to be judged, may call."""
+    rounds = _rounds(state)
+    if summarising or rounds >= state.requested.rules.max_iterations or gate.calls_left(state) <= 0:
+        return Choice("none")
+    return toolbox.choice(state.request, first=rounds == 0)
+
+
+def outcome_unknown(call: str, now: int, why: str) -> ev.CallReturned:
+    error = ProtocolError(OUTCOME_UNKNOWN, f"Outcome unknown. {why} The tool may have run.")
+    return ev.CallReturned(at=now, call=call, outcome="unknown", content=ev.Result(error=error))
+
+
+def not_run(call: str, now: int, why: str) -> ev.CallReturned:
+    error = ProtocolError(NOT_SENT, f"Not run. {why}")
+    return ev.CallReturned(at=now, call=call, outcome="not_run", content=ev.Result(error=error))
+
+
+def failed(now: int, failure: ev.Failure, message: str) -> ev.Ended:
+    note = ev.Note(message)
+    return ev.Ended(at=now, status="failed", ended_by="error", failure=failure, content=note)
+
+
+def _end(now: int, status: ev.FinalStatus, ended_by: ev.EndedBy) -> Record:
+    return Record(ev.Ended(at=now, status=status, ended_by=ended_by))
+
+
+def _halt(state: State, now: int) -> ev.Ended | None:
+    """The end of a response that must not go on."""
+    if state.stop == "deadline":
+        return failed(now, ev.Failure("timeout", 504), "The response ran past max_run_seconds.")
+    if state.stop:
+        return ev.Ended(at=now, status="cancelled", ended_by="cancel")
+    if state.takeovers and not state.requested.background:
+        why = "The process that ran this response stopped. Continue it with a new response."
+        return failed(now, ev.Failure("interrupted"), why)
+    if state.crashes > state.requested.rules.max_takeovers:
+        why = f"The response was given up after {state.crashes} of its workers had stopped."
+        return failed(now, ev.Failure("interrupted"), why)
+    return None
+
+
+def _answer(state: State) -> ev.ApprovalAnswered:
+    approval = state.requested.content.approvals[state.answered]
+    return ev.ApprovalAnswered(
+        call=ids.slot(0, state.answered),
+        request_id=approval.request_id,
+        approved=approval.approved,
+        server=approval.server,
+        tool=approval.tool,
+        content=ev.CallText(approval.tool, approval.arguments),
+    )
+
+
+def _rounds(state: State) -> int:
+    """How many generations have passed the gate, summaries aside."""
+    return sum(
+        g.judged is not None and g.judged.verdict == "passed" and not g.started.summarising
+        for g in state.generations
+    )
+
+
+def _conclude(state: State, last: Generation, now: int) -> Step | None:
+    """End the response as its last verdict demands, or return None to generate again."""
+    judged, finished = last.judged, last.finished
+    assert judged is not None and finished is not None
+    actions = {ruling.action for ruling in judged.rulings}
+    if judged.repair or finished.finish == "abandoned":
+        return None
+    match judged.verdict:
+        case "truncated":
+            return _end(now, "incomplete", "truncation")
+        case "cancelled":
+            return _end(now, "cancelled", "cancel")
+        case "failed":
+            failure = finished.failure or ev.Failure("engine_error", 502)
+            retries = _failed_tries(state) <= state.requested.rules.engine_retries
+            if not last.wrote and ((failure.transient and retries) or _can_shorten(state, last)):
+                return None
+            return Record(failed(now, failure, finished.content.message or judged.content.message))
+        case "malformed" if "refuse" in actions:
+            return _end(now, "completed", "refused_batch")
+        case "malformed" | "unmet":
+            # With client calls only, nothing but a failure would tell the client.
+            failure = ev.Failure(judged.code or "invalid_output", 502)
+            note = ev.Note(judged.content.message)
+            by: ev.EndedBy = "refused_batch" if judged.verdict == "malformed" else "error"
+            return Record(
+                ev.Ended(at=now, status="failed", ended_by=by, failure=failure, content=note)
+            )
+    if last.started.summarising:
+        return _end(now, "completed", "answer") if state.requested.purpose == "compact" else None
+    if "ask" in actions:
+        return _end(now, "completed", "approval")
+    if "hand_back" in actions:
+        return _end(now, "completed", "client_calls")
+    # The one last generation, with calls forbidden, has been had.
+    spent = gate.calls_left(state) <= 0 and "dispatch" not in actions
+    if spent or _rounds(state) > state.requested.rules.max_iterations:
+        return _end(now, "completed", "limit")
+    return None if actions else _end(now, "completed", "answer")
+
+
+def _failed_tries(state: State) -> int:
+    tries = 0
+    for generation in reversed(state.generations):
+        if not generation.failure or not generation.failure.transient:
+            break
+        tries += 1
+    return tries
+
+
+def _overflowed(generation: Generation) -> bool:
+    return generation.failure is not None and generation.failure.code == "context_length_exceeded"
+
+
+def _can_shorten(state: State, last: Generation) -> bool:
+    """The prompt was too long, may be cut, and the last cut still left something out."""
+    if not _overflowed(last):
+        return False
+    if state.request.truncation != "auto" and not last.started.summarising:
+        return False
+    earlier = state.generations[-2] if len(state.generations) > 1 else None
+    return not (
+        earlier and _overflowed(earlier) and earlier.started.dropped == last.started.dropped
+    )
+
+
+def _generate(state: State, past: Sequence[Item], now: int) -> Step:
+    limit = state.request.max_output_tokens
+    left = None if limit is None else limit - state.usage.output_tokens
+    if left is not None and left <= 0:
+        return _end(now, "incomplete", "truncation")
+    last = state.generations[-1] if state.generations else None
+    compacted = bool(last and last.started.summarising and last.finish == "stop")
+    return Generate(
+        left,
+        summarising=state.requested.purpose == "compact" or _needs_summary(state, past),
+        dropped=last.started.dropped if last and not compacted else 0,
+        overflowed=last is not None and _overflowed(last),
+        attempt=_failed_tries(state),
+    )
+
+
+def _needs_summary(state: State, past: Sequence[Item]) -> bool:
+    """Is the history since the last summary over `compact_threshold`, by estimate?"""
+    if not state.request.context_management:
+        return False
+    last = state.generations[-1] if state.generations else None
+    if last and last.started.summarising and last.finish == "stop":
+        return False
+    threshold = state.request.context_management[0].compact_threshold or _COMPACT_THRESHOLD
+    size = 0
+    for item in reversed([*past, *state.history()]):
+        if isinstance(item, Compaction):
+            break
+        size += len(json.encode(item))
+    return size / _CHARACTERS_PER_TOKEN > threshold

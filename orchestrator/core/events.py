@@ -1,0 +1,374 @@
+"""Everything that can happen to a response, as it is stored.
+
+An event's own fields are content-free: ids, counts, reasons, a dispatch's tool. Whatever a user,
+model or tool wrote is under `content`, which `store: false` never commits and erasure drops. It
+then reads as empty, and the rest still folds. Times (`at`) are Unix milliseconds.
+
+These types are the storage format. Add fields with defaults; never rename or reinterpret one.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from orchestrator.core.items import CallError, Item, Logprob
+from orchestrator.core.request import Request
+from orchestrator.core.tools import ListedTool
+
+VERSION = 1
+
+Api = Literal["responses", "chat", "messages", "sdk"]
+Channel = Literal["reasoning", "text"]
+Finish = Literal["stop", "length", "error", "cancelled", "abandoned"]
+FinalStatus = Literal["completed", "incomplete", "failed", "cancelled"]
+EndedBy = Literal[
+    "answer", "client_calls", "approval", "refused_batch", "limit", "truncation", "error", "cancel"
+]
+Verdict = Literal["passed", "truncated", "failed", "cancelled", "malformed", "unmet"]
+Action = Literal[
+    "dispatch",  # we run it
+    "ask",  # it waits for approval
+    "hand_back",  # the client runs it
+    "reject",  # it fails alone, and the model is told
+    "refuse",  # its batch did not pass; shown as an incomplete mcp_call
+    "withhold",  # a client call that is not shown
+]
+Outcome = Literal["ok", "error", "unknown", "not_run"]
+StopCause = Literal["cancel", "caller_left", "deadline"]
+ToolKind = Literal["function", "custom", "tool_search", "server"]
+
+
+class _Record(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class _Event(_Record, tag_field="type", frozen=True, kw_only=True):
+    pass
+
+
+class Usage(_Record, frozen=True):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+        )
+
+
+class Failure(_Record, frozen=True):
+    """The kind of an error. Its message may quote content, and is kept with the content."""
+
+    code: str
+    status: int = 500
+    param: str | None = None
+    transient: bool = False  # the same generation may work if it is tried again
+
+
+class Note(_Record, frozen=True):
+    message: str = ""
+
+
+class Rules(_Record, frozen=True):
+    """The operator's settings that shape a response. These defaults are part of the format."""
+
+    max_iterations: int = 32
+    repair_attempts: int = 0
+    engine_retries: int = 2
+    max_takeovers: int = 3
+    reasoning_events: Literal["openai", "open-responses"] = "openai"
+
+
+class ConversationView(_Record, frozen=True):
+    """What a response read: a conversation's first events, less the responses still running."""
+
+    id: str
+    events: int
+    unfinished: list[str] = []
+
+
+class Envelope(_Record, frozen=True):
+    """A response's own key for `encrypted_content`, and that key wrapped by the server's."""
+
+    key: bytes
+    wrapped: str
+
+
+class Approval(_Record, frozen=True):
+    """A verified answer to an approval request. The arguments are the logged ones."""
+
+    request_id: str
+    approved: bool
+    server: str
+    tool: str
+    arguments: str = ""
+
+
+class RequestContent(_Record, frozen=True):
+    request: Request = field(default_factory=Request)
+    ignored_tools: list[str] = []  # hosted tools that were left out
+    envelope: Envelope | None = None
+    approvals: list[Approval] = []
+
+
+class Requested(_Event, tag="requested", frozen=True, kw_only=True):
+    version: int
+    id: str
+    at: int
+    tenant: str
+    model: str
+    api: Api = "responses"
+    purpose: Literal["respond", "compact", "hold"] = "respond"  # hold: keep the input, no output
+    actor: str | None = None  # the id of the API key
+    parent: str | None = None
+    parent_head: bytes | None = None  # the parent's hash, at which this chain starts
+    root: str | None = None  # the session's first response, if this is not it
+    conversation: ConversationView | None = None
+    called_by: str | None = None  # the call item whose tool, or the response whose fork, this is
+    stored: bool = True  # is the content committed?
+    visible: bool = True  # may the tenant read it back?
+    background: bool = False
+    idempotency_key: str | None = None  # keyed digests of the key and of the body
+    body_digest: str | None = None
+    rules: Rules = Rules()
+    content: RequestContent = RequestContent()
+
+
+class Listing(_Record, frozen=True):
+    tools: list[ListedTool] = []
+
+
+class ToolsListed(_Event, tag="tools_listed", frozen=True, kw_only=True):
+    at: int
+    server: str
+    shown: bool = True  # false if the history already has a list of this server
+    content: Listing = Listing()
+
+
+class Prompting(_Record, frozen=True):
+    """With the history, all that it takes to make a generation's prompt again."""
+
+    prompt_hash: str = ""
+    sampling: dict[str, Any] = {}
+    options: dict[str, Any] = {}  # the template's variables and the model's prompting settings
+
+
+class GenerationStarted(_Event, tag="generation_started", frozen=True, kw_only=True):
+    at: int  # also the template's clock
+    engine: str
+    mode: Literal["raw", "chat"]
+    format: str | None = None
+    template: str | None = None  # its hash
+    thinking: bool = False  # the prompt left reasoning open
+    max_tokens: int | None = None
+    summarising: bool = False
+    dropped: int = 0  # how many of the oldest turns were left out
+    content: Prompting = Prompting()
+
+
+class Continuation(_Record, frozen=True):
+    inserted: str = ""  # our own text, which the parser reads as if the model had written it
+    pieces: list[tuple[Channel, str]] = []
+
+
+class GenerationContinued(_Event, tag="generation_continued", frozen=True, kw_only=True):
+    """The generation goes on in a second engine request, such as one with a grammar."""
+
+    at: int
+    reason: str
+    content: Continuation = Continuation()
+
+
+class Deltas(_Record, frozen=True):
+    raw: list[str] = []  # the engine's chunks, boundaries kept
+    pieces: list[tuple[Channel, str]] | None = None  # what the parser made of them; None: the same
+    logprobs: list[Logprob] = []
+
+
+class DeltasReceived(_Event, tag="deltas", frozen=True, kw_only=True):
+    """Chunks that were read together.
+
+    `channel` is where they went unchanged or, in chat mode, where the engine put them.
+    """
+
+    channel: Literal["reasoning", "text", "call"] | None = None
+    content: Deltas = Deltas()
+
+
+class CallText(_Record, frozen=True):
+    name: str = ""
+    arguments: str = ""
+
+
+class CallParsed(_Event, tag="call_parsed", frozen=True, kw_only=True):
+    complete: bool  # whole, and its arguments are JSON
+    content: CallText = CallText()
+
+
+class FinishContent(_Record, frozen=True):
+    message: str = ""
+    stop_sequence: str | None = None
+
+
+class GenerationFinished(_Event, tag="generation_finished", frozen=True, kw_only=True):
+    at: int
+    finish: Finish
+    reported: str | None = None  # the engine's own word
+    usage: Usage = Usage()
+    failure: Failure | None = None
+    content: FinishContent = FinishContent()
+
+
+class Ruling(_Record, frozen=True):
+    action: Action
+    kind: ToolKind = "server"
+    server: str = ""
+
+
+class RuledCall(_Record, frozen=True):
+    name: str = ""  # the tool's own name, which the model may have seen with a prefix
+    arguments: str = ""
+    namespace: str | None = None
+    reason: str = ""
+
+
+class Judgement(_Record, frozen=True):
+    calls: list[RuledCall] = []
+    message: str = ""
+
+
+class BatchJudged(_Event, tag="batch_judged", frozen=True, kw_only=True):
+    """The gate's verdict on the last generation, with one ruling for each of its calls."""
+
+    verdict: Verdict
+    rulings: list[Ruling] = []
+    code: str | None = None  # why it was malformed or unmet
+    repair: bool = False  # the model is told, and generates again
+    content: Judgement = Judgement()
+
+
+class ApprovalAsked(_Event, tag="approval_asked", frozen=True, kw_only=True):
+    call: str  # a slot
+    digest: str  # keyed, of the request item: an unstored one is checked against it
+
+
+class ApprovalAnswered(_Event, tag="approval_answered", frozen=True, kw_only=True):
+    call: str
+    request_id: str
+    approved: bool
+    server: str
+    tool: str
+    content: CallText = CallText()
+
+
+class Dispatched(_Event, tag="dispatched", frozen=True, kw_only=True):
+    at: int
+    call: str
+    server: str
+    tool: str
+    repeatable: bool = False
+
+
+class Result(_Record, frozen=True):
+    """What the model is shown."""
+
+    output: str | None = None
+    error: CallError | None = None
+    images: list[str] = []
+
+
+class CallReturned(_Event, tag="call_returned", frozen=True, kw_only=True):
+    at: int
+    call: str
+    outcome: Outcome
+    size: int | None = None  # of the whole result in bytes, if it had to be cut
+    recorded_in: str | None = None  # the response that ran it, when an approval is repeated
+    content: Result = Result()
+
+
+class KeptAlive(_Event, tag="kept_alive", frozen=True, kw_only=True):
+    at: int
+
+
+class StopRequested(_Event, tag="stop_requested", frozen=True, kw_only=True):
+    at: int
+    cause: StopCause
+
+
+class HandedOver(_Event, tag="handed_over", frozen=True, kw_only=True):
+    """Its worker is shutting down in good order."""
+
+    at: int
+
+
+class TakenOver(_Event, tag="taken_over", frozen=True, kw_only=True):
+    at: int
+    worker: str
+
+
+class Ended(_Event, tag="ended", frozen=True, kw_only=True):
+    at: int
+    status: FinalStatus
+    ended_by: EndedBy
+    failure: Failure | None = None
+    content: Note = Note()
+
+
+class Erased(_Event, tag="erased", frozen=True, kw_only=True):
+    """A tombstone. With `content_kept`, the log is only hidden from its tenant."""
+
+    at: int
+    cause: Literal["request", "retention"]
+    actor: str | None = None
+    content_kept: bool = False
+
+
+class ConversationContent(_Record, frozen=True):
+    metadata: dict[str, str] | None = None
+    added: list[Item] = []
+    removed: str | None = None
+
+
+class ConversationOpened(_Event, tag="conversation_opened", frozen=True, kw_only=True):
+    version: int
+    id: str
+    at: int
+    tenant: str
+    content: ConversationContent = ConversationContent()
+
+
+class ConversationEdited(_Event, tag="conversation_edited", frozen=True, kw_only=True):
+    at: int
+    joined: str | None = None  # a response, whose input and output are now items too
+    content: ConversationContent = ConversationContent()
+
+
+Event = (
+    Requested
+    | ToolsListed
+    | GenerationStarted
+    | GenerationContinued
+    | DeltasReceived
+    | CallParsed
+    | GenerationFinished
+    | BatchJudged
+    | ApprovalAsked
+    | ApprovalAnswered
+    | Dispatched
+    | CallReturned
+    | KeptAlive
+    | StopRequested
+    | HandedOver
+    | TakenOver
+    | Ended
+    | Erased
+    | ConversationOpened
+    | ConversationEdited
+)

@@ -1,0 +1,313 @@
+"""The one fold. Live streams, whole replies, stored responses, recovery and replay all use it.
+
+It reads verdicts and parser output from the events and never works them out again, so a newer
+gate or parser cannot change what a stored response says.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import groupby, zip_longest
+
+from msgspec import UNSET, json
+from msgspec.structs import replace
+
+from orchestrator.core import envelope, ids
+from orchestrator.core import events as ev
+from orchestrator.core.changes import (
+    Began,
+    Change,
+    Finished,
+    ItemClosed,
+    ItemOpened,
+    StillWorking,
+    TextGrew,
+)
+from orchestrator.core.items import (
+    ClientCall,
+    Compaction,
+    CustomToolCall,
+    FunctionCall,
+    Item,
+    Logprob,
+    McpApprovalRequest,
+    McpCall,
+    McpListTools,
+    McpToolEntry,
+    Message,
+    ProtocolError,
+    Reasoning,
+    ToolSearchCall,
+    user_message,
+)
+from orchestrator.core.state import Call, Draft, Generation, State
+
+NOT_SENT = -32600  # JSON-RPC's "invalid request": the error code of a call that we did not send
+
+
+def fold(events: Iterable[ev.Event], changes: list[Change] | None = None) -> State:
+    """Fold a response's events from its first. What a client would see is added to `changes`."""
+    remaining = iter(events)
+    first = next(remaining, None)
+    if not isinstance(first, ev.Requested):
+        raise ValueError("A response's log must start with its request.")
+    state = State(first)
+    if changes is not None:
+        changes.append(Began())
+    for event in remaining:
+        apply(state, event, [] if changes is None else changes)
+    return state
+
+
+def apply(state: State, event: ev.Event, changes: list[Change]) -> None:
+    """Fold one more event into `state`."""
+    match event:
+        case ev.DeltasReceived():
+            deltas = event.content
+            state.generations[-1].wrote = True
+            if deltas.pieces is not None:
+                _write_pieces(state, deltas.pieces, deltas.logprobs, changes)
+            elif deltas.raw and (event.channel == "text" or event.channel == "reasoning"):
+                _write(state, event.channel, deltas.raw, deltas.logprobs, changes)
+        case ev.GenerationStarted():
+            number = len(state.generations) + 1
+            state.generations.append(Generation(number, event, len(state.output)))
+        case ev.GenerationFinished():
+            _finish_generation(state, event, changes)
+        case ev.BatchJudged():
+            _take_verdict(state, event, changes)
+        case ev.Ended():
+            _end(state, event, changes)
+        case ev.CallParsed():
+            state.generations[-1].wrote = True
+            state.generations[-1].calls.append(event)
+        case ev.Dispatched():
+            state.calls[event.call].dispatched = event
+        case ev.CallReturned():
+            _take_result(state, event, changes)
+        case ev.ToolsListed():
+            _take_listing(state, event, changes)
+        case ev.GenerationContinued():
+            _write_pieces(state, event.content.pieces, [], changes)
+        case ev.ApprovalAsked():
+            call = state.calls[event.call]
+            call.index = _add(state, approval_request(state, call), changes)
+        case ev.ApprovalAnswered():
+            state.answered += 1
+            if event.approved:
+                ruling = ev.Ruling("dispatch", server=event.server)
+                text = ev.RuledCall(event.tool, event.content.arguments)
+                _open_call(state, Call(event.call, ruling, text, event.request_id), changes)
+        case ev.KeptAlive():
+            changes.append(StillWorking())
+        case ev.StopRequested():
+            state.stop = event.cause
+        case ev.HandedOver():
+            state.handed_over = True
+        case ev.TakenOver():
+            state.takeovers += 1
+            state.crashes += not state.handed_over
+            state.handed_over = False
+        case ev.Erased():
+            state.erased = event
+        case _:
+            raise ValueError(f"{type(event).__name__} cannot stand here in a response's log.")
+
+
+def approval_request(state: State, call: Call) -> McpApprovalRequest:
+    return McpApprovalRequest(
+        id=ids.item_id(McpApprovalRequest.prefix, state.id, call.slot),
+        server_label=call.ruling.server,
+        name=call.text.name,
+        arguments=call.text.arguments,
+    )
+
+
+def _open(state: State, item: Item, changes: list[Change]) -> int:
+    state.output.append(item)
+    changes.append(ItemOpened(len(state.output) - 1, item))
+    return len(state.output) - 1
+
+
+def _close(state: State, index: int, item: Item, changes: list[Change]) -> None:
+    state.output[index] = item
+    changes.append(ItemClosed(index, item))
+
+
+def _add(state: State, item: Item, changes: list[Change]) -> int:
+    index = _open(state, item, changes)
+    _close(state, index, item, changes)
+    return index
+
+
+def _take_listing(state: State, event: ev.ToolsListed, changes: list[Change]) -> None:
+    slot = ids.slot(0, len(state.listed))
+    state.listed[event.server] = event.content.tools
+    if event.shown:
+        tools = [
+            McpToolEntry(t.name, t.input_schema, t.description, {"read_only": t.read_only})
+            for t in event.content.tools
+        ]
+        item_id = ids.item_id(McpListTools.prefix, state.id, slot)
+        _add(state, McpListTools(id=item_id, server_label=event.server, tools=tools), changes)
+
+
+def _write_pieces(
+    state: State,
+    pieces: list[tuple[ev.Channel, str]],
+    logprobs: list[Logprob],
+    changes: list[Change],
+) -> None:
+    for channel, run in groupby(pieces, lambda piece: piece[0]):
+        _write(state, channel, [text for _, text in run], logprobs, changes)
+        if channel == "text":
+            logprobs = []
+
+
+def _write(
+    state: State,
+    channel: ev.Channel,
+    deltas: list[str],
+    logprobs: list[Logprob],
+    changes: list[Change],
+) -> None:
+    generation, draft = state.generations[-1], state.draft
+    if channel == "text":
+        generation.answer += deltas
+    else:
+        logprobs = []
+    if generation.started.summarising:
+        return
+    if draft is None or draft.channel != channel:
+        _close_draft(state, "stop", changes)
+        slot = ids.slot(generation.number, len(state.output) - generation.first_item)
+        item: Item
+        if channel == "text":
+            item_id = ids.item_id(Message.prefix, state.id, slot)
+            item = Message(id=item_id, role="assistant", content=[], status="in_progress")
+        else:
+            item_id = ids.item_id(Reasoning.prefix, state.id, slot)
+            item = Reasoning(id=item_id, status="in_progress")
+        draft = state.draft = Draft(channel, _open(state, item, changes), item_id)
+    draft.parts += deltas
+    draft.logprobs += logprobs
+    changes.append(TextGrew(draft.index, draft.id, channel, deltas, logprobs))
+
+
+def _close_draft(state: State, finish: ev.Finish | None, changes: list[Change]) -> None:
+    draft, state.draft = state.draft, None
+    if draft is None:
+        return
+    item = draft.item("completed" if finish == "stop" else "incomplete")
+    keys = state.requested.content.envelope
+    if finish == "abandoned":
+        item = replace(item, abandoned=True)
+    elif isinstance(item, Reasoning) and keys:
+        item = replace(item, encrypted_content=envelope.encrypt(keys, draft.index, item.text))
+    _close(state, draft.index, item, changes)
+
+
+def _finish_generation(state: State, event: ev.GenerationFinished, changes: list[Change]) -> None:
+    generation = state.generations[-1]
+    generation.finished = event
+    state.usage += event.usage
+    _close_draft(state, generation.finish, changes)
+    if event.finish == "abandoned":
+        # An item that had closed before the crash stays as clients saw it.
+        state.abandoned.update(range(generation.first_item, len(state.output)))
+
+
+def _take_verdict(state: State, event: ev.BatchJudged, changes: list[Change]) -> None:
+    generation, keys = state.generations[-1], state.requested.content.envelope
+    generation.judged = event
+    if generation.started.summarising and event.verdict == "passed" and keys:
+        summary = "".join(generation.answer).strip()
+        item_id = ids.item_id(Compaction.prefix, state.id, ids.slot(generation.number, 0))
+        token = envelope.encrypt(keys, len(state.output), summary)
+        _add(state, Compaction(id=item_id, encrypted_content=token, summary=summary), changes)
+    for position, (ruling, text) in enumerate(zip_longest(event.rulings, event.content.calls)):
+        call = Call(ids.slot(generation.number, position), ruling, text or ev.RuledCall())
+        if ruling.action == "dispatch":
+            _open_call(state, call, changes)
+        elif ruling.action in ("ask", "hand_back"):
+            state.calls[call.slot] = call
+        elif ruling.action in ("reject", "refuse"):
+            opened = _call_item(state, call)
+            closed = replace(
+                opened,
+                status="failed" if ruling.action == "reject" else "incomplete",
+                error=ProtocolError(NOT_SENT, call.text.reason),
+            )
+            _close(state, _open(state, opened, changes), closed, changes)
+    if event.repair:
+        state.asides[len(state.output)] = user_message(event.content.message)
+
+
+def _call_item(state: State, call: Call) -> McpCall:
+    return McpCall(
+        id=ids.item_id(McpCall.prefix, state.id, call.slot),
+        server_label=call.ruling.server,
+        name=call.text.name,
+        arguments=call.text.arguments,
+        approval_request_id=call.approval_id,
+        status="in_progress",
+    )
+
+
+def _open_call(state: State, call: Call, changes: list[Change]) -> None:
+    state.calls[call.slot] = call
+    call.index = _open(state, _call_item(state, call), changes)
+
+
+def _take_result(state: State, event: ev.CallReturned, changes: list[Change]) -> None:
+    call, result = state.calls[event.call], event.content
+    if call.index is None:
+        raise ValueError(f"Call {event.call} has a result, but was not ours to run.")
+    call.returned = event
+    item = replace(
+        _call_item(state, call),
+        status="completed" if event.outcome == "ok" else "failed",
+        output=result.output,
+        error=result.error,
+        images=result.images or UNSET,
+    )
+    _close(state, call.index, item, changes)
+
+
+def _end(state: State, event: ev.Ended, changes: list[Change]) -> None:
+    # Client calls show last of all: a client runs whatever it sees, however the response ends.
+    if event.status == "completed":
+        for call in state.calls.values():
+            if call.ruling.action == "hand_back":
+                call.index = _add(state, _client_call(state, call), changes)
+    state.ended = event
+    changes.append(Finished(event))
+
+
+def _client_call(state: State, call: Call) -> ClientCall:
+    text, call_id = call.text, ids.item_id("call", state.id, call.slot)
+    if call.ruling.kind == "tool_search":
+        return ToolSearchCall(
+            id=ids.item_id(ToolSearchCall.prefix, state.id, call.slot),
+            call_id=call_id,
+            arguments=json.decode(text.arguments or "{}"),
+            execution="client",
+            status="completed",
+        )
+    if call.ruling.kind == "custom":
+        return CustomToolCall(
+            id=ids.item_id(CustomToolCall.prefix, state.id, call.slot),
+            call_id=call_id,
+            name=text.name,
+            namespace=text.namespace,
+            input=text.arguments,
+            status="completed",
+        )
+    return FunctionCall(
+        id=ids.item_id(FunctionCall.prefix, state.id, call.slot),
+        call_id=call_id,
+        name=text.name,
+        namespace=text.namespace,
+        arguments=text.arguments,
+        status="completed",
+    )

@@ -1,0 +1,208 @@
+"""The gate: may a generation's calls leave the process?
+
+A batch is all the calls of one generation. It passes whole or not at all:
+
+    the generation ended                       verdict
+    at the token limit                         truncated
+    with an error, an abort or no reason       failed
+    because the response was stopped           cancelled
+    cleanly, with a broken call                malformed
+    cleanly, without what was asked for        unmet
+    cleanly, with every call whole             passed
+
+In a batch that passes, each call then gets a ruling of its own. JSON is never repaired.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from msgspec import DecodeError, json
+
+from orchestrator.core.events import (
+    Action,
+    BatchJudged,
+    CallParsed,
+    Judgement,
+    RuledCall,
+    Ruling,
+    Verdict,
+)
+from orchestrator.core.state import Generation, State
+from orchestrator.core.toolbox import Choice, Tool, Toolbox
+from orchestrator.core.tools import Schema
+
+# Says how a value breaks a schema, or None if it does not.
+Violation = Callable[[Schema, Any], str | None]
+_Ruled = tuple[Ruling, RuledCall]
+_NOT_JSON = object()
+
+
+def judge(state: State, toolbox: Toolbox, choice: Choice, violation: Violation) -> BatchJudged:
+    """Give the verdict on the last generation, which has finished."""
+    generation = state.generations[-1]
+    if state.stop or generation.finish == "cancelled":
+        return _refuse(generation, toolbox, "cancelled", "The response was stopped.")
+    if generation.finish == "length":
+        # Even a whole call: the model may have been about to add one that it depends on.
+        return _refuse(generation, toolbox, "truncated", "The output hit the token limit.")
+    if generation.finish != "stop":
+        return _refuse(generation, toolbox, "failed", "The generation did not finish.")
+    if fault := next(_broken_calls(generation, toolbox, violation), None):
+        repairs = sum(bool(g.judged and g.judged.repair) for g in state.generations)
+        repair = repairs < state.requested.rules.repair_attempts
+        return _refuse(generation, toolbox, "malformed", fault, "malformed_tool_call", repair)
+    if unmet := _unmet(state, choice, violation):
+        return _refuse(generation, toolbox, "unmet", unmet[1], unmet[0])
+    return _verdict("passed", list(_rule_on_calls(state, toolbox, choice, violation)))
+
+
+def calls_left(state: State) -> float:
+    """How many more server calls `max_tool_calls` allows."""
+    limit = state.request.max_tool_calls
+    used = sum(call.ruling.action != "hand_back" for call in state.calls.values())
+    return float("inf") if limit is None else limit - used
+
+
+def _verdict(
+    verdict: Verdict,
+    ruled: list[_Ruled],
+    message: str = "",
+    code: str | None = None,
+    repair: bool = False,
+) -> BatchJudged:
+    return BatchJudged(
+        verdict=verdict,
+        rulings=[ruling for ruling, _ in ruled],
+        code=code,
+        repair=repair,
+        content=Judgement([call for _, call in ruled], message),
+    )
+
+
+def _ruled(action: Action, tool: Tool | None, name: str, arguments: str, why: str = "") -> _Ruled:
+    if tool is None:
+        return Ruling(action), RuledCall(name, arguments, None, why)
+    if action == "reject" and tool.kind != "server":
+        return Ruling(action, tool.kind), RuledCall(tool.name, arguments, None, why)
+    ruling = Ruling(action, tool.kind, tool.server)
+    return ruling, RuledCall(tool.own_name, arguments, tool.namespace, why)
+
+
+def _refuse(
+    generation: Generation,
+    toolbox: Toolbox,
+    verdict: Verdict,
+    why: str,
+    code: str | None = None,
+    repair: bool = False,
+) -> BatchJudged:
+    # A name that matches no tool is taken for a server call where the client could run none.
+    only_servers = bool(toolbox.tools) and all(tool.kind == "server" for tool in toolbox.tools)
+    ruled = []
+    for call in generation.calls:
+        tool = toolbox.by_name.get(call.content.name)
+        ours = tool.kind == "server" if tool else only_servers
+        action: Action = "refuse" if ours and generation.finish != "abandoned" else "withhold"
+        ruled.append(_ruled(action, tool, call.content.name, "", f"Not run. {why}"))
+    if repair:
+        why += " None of those calls ran. Make them again, whole and with valid JSON arguments."
+    return _verdict(verdict, ruled, why, code, repair)
+
+
+def _decode(text: str) -> Any:
+    try:
+        return json.decode(text)
+    except (DecodeError, RecursionError):
+        return _NOT_JSON
+
+
+def _as_object(call: CallParsed, tool: Tool | None) -> tuple[str, Any]:
+    """The arguments as an object, in text and decoded, wherever that loses nothing."""
+    text = call.content.arguments
+    value = _decode(text)
+    if isinstance(value, dict):
+        return text, value
+    if isinstance(value, str) and isinstance(inner := _decode(value), dict):
+        return value, inner
+    if value in (None, [], "") or (tool is not None and not tool.takes_arguments):
+        return "{}", {}
+    return text, value
+
+
+def _broken_calls(generation: Generation, toolbox: Toolbox, violation: Violation) -> Iterator[str]:
+    for call in generation.calls:
+        name = call.content.name
+        tool = toolbox.by_name.get(name)
+        if not call.complete or _decode(call.content.arguments) is _NOT_JSON:
+            yield f"The call to {name!r} is unfinished, or its arguments are not JSON."
+        # A client that asked for `strict` has been promised that it need not check.
+        elif (
+            tool and tool.strict and (how := violation(tool.parameters, _as_object(call, tool)[1]))
+        ):
+            yield f"The arguments of the call to {name!r} break its strict schema: {how}"
+
+
+def _unmet(state: State, choice: Choice, violation: Violation) -> tuple[str, str] | None:
+    """Engines drop constraints silently, so check that the model did what it had to."""
+    generation = state.generations[-1]
+    if generation.started.summarising:
+        empty = not "".join(generation.answer).strip()
+        return ("empty_summary", "The model wrote no summary of the history.") if empty else None
+    if choice.mode == "required":
+        allowed = {tool.name for tool in choice.allowed}
+        if not any(call.content.name in allowed for call in generation.calls):
+            return "missing_tool_call", "The model did not make the call that tool_choice forces."
+    schema = state.request.answer_schema
+    if schema is None or generation.calls:
+        return None
+    answer = _decode("".join(generation.answer))
+    how = "it is not JSON" if answer is _NOT_JSON else violation(schema, answer)
+    return ("invalid_output", f"The model's answer breaks text.format: {how}") if how else None
+
+
+def _rule_on_calls(
+    state: State, toolbox: Toolbox, choice: Choice, violation: Violation
+) -> Iterator[_Ruled]:
+    generation = state.generations[-1]
+    allowed = {tool.name for tool in choice.allowed}
+    left, accepted = calls_left(state), 0
+    for call in generation.calls:
+        name = call.content.name
+        tool = toolbox.by_name.get(name)
+        text, value = _as_object(call, tool)
+        surplus = accepted > 0 and not state.request.parallel_tool_calls
+        if generation.started.summarising or (surplus and tool and tool.kind != "server"):
+            yield _ruled("withhold", tool, name, text)
+        elif tool is None:
+            yield _ruled("reject", tool, name, text, f"There is no tool named {name!r}.")
+        elif name not in allowed:
+            yield _ruled("reject", tool, name, text, f"Not run: {name!r} may not be called now.")
+        elif surplus:
+            yield _ruled("reject", tool, name, text, "Not run: make one call at a time.")
+        elif tool.kind == "server" and left <= 0:
+            yield _ruled("reject", tool, name, text, "Not run: max_tool_calls has been reached.")
+        elif fault := _argument_fault(tool, value, violation):
+            yield _ruled("reject", tool, name, text, f"Not run: {fault}")
+        elif tool.kind == "server":
+            left, accepted = left - 1, accepted + 1
+            yield _ruled("ask" if tool.needs_approval else "dispatch", tool, name, text)
+        else:
+            accepted += 1
+            yield _ruled(
+                "hand_back", tool, name, _free_text(value) if tool.kind == "custom" else text
+            )
+
+
+def _free_text(value: Any) -> str:
+    return str(value["input"] if isinstance(value, dict) else value)
+
+
+def _argument_fault(tool: Tool, value: Any, violation: Violation) -> str | None:
+    if tool.kind == "function" or (tool.kind == "custom" and isinstance(value, str)):
+        return None  # the client's to judge
+    if not isinstance(value, dict):
+        return "the arguments must be a JSON object."
+    how = violation(tool.parameters, value)
+    return how and f"the arguments break the tool's schema: {how}"

@@ -1,0 +1,40 @@
+"""Item ids. Each spells out where its item came from, so no index is needed to find one.
+
+    mcp_<32 hex: the response or conversation><4 hex: generation><4 hex: position>
+
+The last eight digits are the item's *slot*. Generation 0 is what precedes the first generation:
+tool lists and approved calls.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+INPUT = 0xFFFF  # the generation number of items that a client wrote
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})([0-9a-f]{4})([0-9a-f]{4,8})")
+_LOG_ID = re.compile(r"(resp|conv)_[0-9a-f]{32}")
+
+
+class Origin(NamedTuple):
+    owner: str
+    generation: int
+    position: int
+
+
+def slot(generation: int, position: int) -> str:
+    return f"{generation:04x}{position:04x}"
+
+
+def item_id(prefix: str, log_id: str, slot: str) -> str:
+    return f"{prefix}_{log_id[5:]}{slot}"
+
+
+def origin(item_id: str | None) -> Origin | None:
+    """Read one of our item ids. Ids that clients made up give None."""
+    found = _ITEM_ID.fullmatch(item_id) if item_id else None
+    return Origin(found[1], int(found[2], 16), int(found[3], 16)) if found else None
+
+
+def is_log_id(text: str) -> bool:
+    return _LOG_ID.fullmatch(text) is not None

@@ -1,0 +1,255 @@
+"""Items of input, output and history, in the shape of the Responses API."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Literal
+
+from msgspec import UNSET, Struct, UnsetType, field
+
+from orchestrator.core.tools import ClientToolSpec, Schema
+
+Status = Literal["in_progress", "completed", "incomplete"]
+
+
+def _always_sent() -> list[Any]:
+    """An empty list that `omit_defaults` does not leave out: clients require the key."""
+    return []
+
+
+class _Tagged(Struct, tag_field="type", frozen=True, omit_defaults=True):
+    pass
+
+
+class Alternative(Struct, frozen=True):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class Logprob(Alternative, frozen=True):
+    top_logprobs: list[Alternative] = []
+
+
+class InputText(_Tagged, tag="input_text", frozen=True):
+    text: str
+
+
+class OutputText(_Tagged, tag="output_text", frozen=True, omit_defaults=False):
+    text: str
+    annotations: list[Any] = []
+    logprobs: list[Logprob] = []
+
+
+class InputImage(_Tagged, tag="input_image", frozen=True, omit_defaults=False):
+    image_url: str
+    detail: str = "auto"
+
+
+class Refusal(_Tagged, tag="refusal", frozen=True):
+    refusal: str
+
+
+class ReasoningText(_Tagged, tag="reasoning_text", frozen=True):
+    text: str
+
+
+class SummaryText(_Tagged, tag="summary_text", frozen=True):
+    text: str
+
+
+Part = InputText | OutputText | InputImage | Refusal
+
+
+class _Item(_Tagged, frozen=True, kw_only=True):
+    prefix: ClassVar[str]
+    id: str | None = None
+
+
+class Message(_Item, tag="message", frozen=True, kw_only=True):
+    prefix = "msg"
+    role: Literal["user", "assistant", "system", "developer"]
+    content: list[Part]
+    status: Status | None = None
+    phase: str | None = None
+    abandoned: bool = False  # cut off by a crash: shown in every view, rendered into no prompt
+
+    @property
+    def text(self) -> str:
+        return "".join(p.text for p in self.content if isinstance(p, InputText | OutputText))
+
+
+class Reasoning(_Item, tag="reasoning", frozen=True, kw_only=True):
+    prefix = "rs"
+    summary: list[SummaryText] = field(default_factory=_always_sent)
+    content: list[ReasoningText] = field(default_factory=_always_sent)
+    encrypted_content: str | None = None
+    status: Status | None = None
+    abandoned: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.content)
+
+
+class FunctionCall(_Item, tag="function_call", frozen=True, kw_only=True):
+    prefix = "fc"
+    call_id: str
+    name: str
+    arguments: str
+    namespace: str | None = None
+    status: Status | None = None
+
+
+class CustomToolCall(_Item, tag="custom_tool_call", frozen=True, kw_only=True):
+    prefix = "ctc"
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
+    status: Status | None = None
+
+
+class ToolSearchCall(_Item, tag="tool_search_call", frozen=True, kw_only=True):
+    prefix = "tsc"
+    call_id: str | None = None
+    arguments: Any
+    execution: str | None = None
+    status: Status | None = None
+
+
+class FunctionCallOutput(_Item, tag="function_call_output", frozen=True, kw_only=True):
+    prefix = "fco"
+    call_id: str | None = None
+    output: str | list[Part]
+    status: Status | None = None
+
+
+class CustomToolCallOutput(_Item, tag="custom_tool_call_output", frozen=True, kw_only=True):
+    prefix = "ctco"
+    call_id: str
+    output: str | list[Part]
+    status: Status | None = None
+
+
+class ToolSearchOutput(_Item, tag="tool_search_output", frozen=True, kw_only=True):
+    prefix = "tso"
+    call_id: str | None = None
+    tools: list[ClientToolSpec]
+    execution: str | None = None
+    status: Status | None = None
+
+
+class AdditionalTools(_Item, tag="additional_tools", frozen=True, kw_only=True):
+    prefix = "at"
+    role: str | None = None
+    tools: list[ClientToolSpec]
+
+
+class McpToolEntry(Struct, frozen=True):
+    name: str
+    input_schema: Schema
+    description: str | None = None
+    annotations: dict[str, Any] | None = None
+
+
+class McpListTools(_Item, tag="mcp_list_tools", frozen=True, kw_only=True):
+    prefix = "mcpl"
+    server_label: str
+    tools: list[McpToolEntry] = field(default_factory=_always_sent)
+
+
+class ExecutionError(_Tagged, tag="mcp_tool_execution_error", frozen=True):
+    content: Any
+
+
+class ProtocolError(_Tagged, tag="mcp_protocol_error", frozen=True):
+    code: int
+    message: str
+
+
+class HttpError(_Tagged, tag="http_error", frozen=True):
+    code: int
+    message: str
+
+
+CallError = ExecutionError | ProtocolError | HttpError
+
+
+class McpCall(_Item, tag="mcp_call", frozen=True, kw_only=True, omit_defaults=False):
+    """A server call and its result. Status `incomplete` means that the gate refused it.
+
+    A call to a tool that no server offers has the label "".
+    """
+
+    prefix = "mcp"
+    server_label: str
+    name: str
+    arguments: str
+    output: str | None = None
+    error: CallError | str | None = None
+    approval_request_id: str | None = None
+    status: Literal["in_progress", "calling", "completed", "incomplete", "failed"] | None = None
+    images: list[str] | UnsetType = UNSET  # data URLs
+
+    @property
+    def result_text(self) -> str | None:
+        """What the model is told, or None if there is no result."""
+        if isinstance(self.error, ExecutionError):
+            content = self.error.content
+            blocks = content if isinstance(content, list) else [content]
+            return "\n".join(str(b.get("text", b) if isinstance(b, dict) else b) for b in blocks)
+        if isinstance(self.error, ProtocolError | HttpError):
+            return self.error.message
+        return self.error or self.output
+
+
+class McpApprovalRequest(_Item, tag="mcp_approval_request", frozen=True, kw_only=True):
+    prefix = "mcpr"
+    server_label: str
+    name: str
+    arguments: str
+
+
+class McpApprovalResponse(_Item, tag="mcp_approval_response", frozen=True, kw_only=True):
+    prefix = "mcpa"
+    approval_request_id: str
+    approve: bool
+    reason: str | None = None
+
+
+class ItemReference(_Item, tag="item_reference", frozen=True, kw_only=True):
+    """Replaced by the item itself before a request is logged."""
+
+    prefix = "ref"
+
+
+class Compaction(_Item, tag="compaction", frozen=True, kw_only=True):
+    """Stands for the history before it."""
+
+    prefix = "cmp"
+    encrypted_content: str
+    summary: str = ""
+
+
+ClientCall = FunctionCall | CustomToolCall | ToolSearchCall
+Item = (
+    Message
+    | Reasoning
+    | FunctionCall
+    | CustomToolCall
+    | ToolSearchCall
+    | FunctionCallOutput
+    | CustomToolCallOutput
+    | ToolSearchOutput
+    | AdditionalTools
+    | McpListTools
+    | McpCall
+    | McpApprovalRequest
+    | McpApprovalResponse
+    | ItemReference
+    | Compaction
+)
+
+
+def user_message(text: str) -> Message:
+    return Message(role="user", content=[InputText(text)])

@@ -1,0 +1,111 @@
+"""What a caller asks for. Every API and the SDK translate into this one request."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from orchestrator.core.items import Item
+from orchestrator.core.tools import Schema, ToolSpec
+
+Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Metadata = Annotated[
+    dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]],
+    Meta(max_length=16),
+]
+StopSequences = Annotated[
+    list[Annotated[str, Meta(min_length=1, max_length=256)]], Meta(max_length=16)
+]
+
+
+class _Part(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    pass
+
+
+class ToolChoice(_Part, frozen=True, kw_only=True):
+    """One tool, one server's tools, or with type `allowed_tools` several of those."""
+
+    type: Literal["function", "custom", "mcp", "namespace", "tool_search", "allowed_tools"]
+    name: str | None = None
+    namespace: str | None = None
+    server_label: str | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: list[ToolChoice] | None = None
+
+
+class ReasoningOptions(_Part, frozen=True, kw_only=True):
+    effort: Effort | None = None
+    summary: Literal["auto", "concise", "detailed"] | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    budget_tokens: Positive | None = None
+
+
+class TextFormat(_Part, frozen=True, kw_only=True):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    description: str | None = None
+    schema: Schema | None = None
+    strict: bool | None = None
+
+
+class TextOptions(_Part, frozen=True, kw_only=True):
+    format: TextFormat = TextFormat(type="text")
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+
+class ContextManagement(_Part, frozen=True, kw_only=True):
+    type: Literal["compaction"]
+    compact_threshold: Positive | None = None
+
+
+class Request(_Part, frozen=True, kw_only=True):
+    model: str | None = None  # may be left out when one model is served
+    input: list[Item] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    conversation: str | None = None
+    store: bool = True
+    stream: bool = False
+    background: bool = False
+
+    tools: list[ToolSpec] = []
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    max_tool_calls: Positive | None = None
+    max_output_tokens: Positive | None = None
+    reasoning: ReasoningOptions = ReasoningOptions()
+    text: TextOptions = TextOptions()
+    truncation: Literal["disabled", "auto"] = "disabled"
+    context_management: list[ContextManagement] = []
+
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Fraction | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    min_p: Fraction | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    stop: StopSequences = []
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+
+    include: list[str] = []
+    metadata: Metadata = {}
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    user: str | None = None
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
+
+    @property
+    def answer_schema(self) -> Schema | None:
+        """The schema that the final answer is held to."""
+        if self.text.format.type == "text":
+            return None
+        return {"type": "object"} if self.text.format.schema is None else self.text.format.schema

@@ -1,0 +1,164 @@
+"""What a response's events add up to. Only `fold` writes to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from orchestrator.core import ids
+from orchestrator.core.events import (
+    BatchJudged,
+    CallParsed,
+    CallReturned,
+    Channel,
+    Dispatched,
+    Ended,
+    Erased,
+    Failure,
+    FinalStatus,
+    Finish,
+    GenerationFinished,
+    GenerationStarted,
+    Requested,
+    RuledCall,
+    Ruling,
+    StopCause,
+    Usage,
+)
+from orchestrator.core.items import Item, Logprob, Message, OutputText, Reasoning, ReasoningText
+from orchestrator.core.request import Request
+from orchestrator.core.tools import ListedTool
+
+
+class Draft(Struct):
+    """The reasoning or message that is being written."""
+
+    channel: Channel
+    index: int
+    id: str
+    parts: list[str] = []
+    logprobs: list[Logprob] = []
+
+    def item(
+        self, status: Literal["in_progress", "completed", "incomplete"]
+    ) -> Message | Reasoning:
+        text = "".join(self.parts)
+        if self.channel == "reasoning":
+            return Reasoning(id=self.id, content=[ReasoningText(text)], status=status)
+        content = OutputText(text, [], self.logprobs)
+        return Message(id=self.id, role="assistant", content=[content], status=status)
+
+
+class Generation(Struct):
+    number: int
+    started: GenerationStarted
+    first_item: int  # where its items begin in the output
+    wrote: bool = False
+    answer: list[str] = []  # its text, without the reasoning
+    calls: list[CallParsed] = []
+    finished: GenerationFinished | None = None
+    judged: BatchJudged | None = None
+
+    @property
+    def failure(self) -> Failure | None:
+        return self.finished.failure if self.finished else None
+
+    @property
+    def finish(self) -> Finish | None:
+        """How it really ended: some engines say `stop` when they hit the token limit."""
+        if self.finished is None:
+            return None
+        limit = self.started.max_tokens
+        reached = limit is not None and self.finished.usage.output_tokens >= limit
+        return "length" if reached and self.finished.finish == "stop" else self.finished.finish
+
+
+class Call(Struct):
+    """A call that the gate has let through, or that an approval has brought back."""
+
+    slot: str
+    ruling: Ruling
+    text: RuledCall
+    approval_id: str | None = None
+    index: int | None = None  # of its item, once it has one
+    dispatched: Dispatched | None = None
+    returned: CallReturned | None = None
+
+
+class State(Struct):
+    requested: Requested
+    output: list[Item] = []
+    draft: Draft | None = None
+    listed: dict[str, list[ListedTool]] = {}
+    generations: list[Generation] = []
+    calls: dict[str, Call] = {}
+    answered: int = 0  # how many of the request's approvals are logged
+    asides: dict[int, Message] = {}  # what only the model is told, before that output index
+    abandoned: set[int] = set()  # output indexes that enter no prompt
+    usage: Usage = field(default_factory=Usage)
+    stop: StopCause | None = None
+    handed_over: bool = False
+    takeovers: int = 0
+    crashes: int = 0  # takeovers that no handover preceded
+    ended: Ended | None = None
+    erased: Erased | None = None
+
+    @property
+    def id(self) -> str:
+        return self.requested.id
+
+    @property
+    def request(self) -> Request:
+        return self.requested.content.request
+
+    @property
+    def status(self) -> FinalStatus | Literal["in_progress"]:
+        return self.ended.status if self.ended else "in_progress"
+
+    @property
+    def dispatched(self) -> bool:
+        return any(call.dispatched for call in self.calls.values())
+
+    @property
+    def produced(self) -> bool:
+        """Has the model written anything, or a call been made? Until then a failure is an error."""
+        return bool(self.calls) or any(generation.wrote for generation in self.generations)
+
+    def items(self) -> list[Item]:
+        """The output, with the text so far of an item that is still being written."""
+        items = self.output.copy()
+        if self.draft:
+            items[self.draft.index] = self.draft.item("in_progress")
+        return items
+
+    def input_items(self) -> list[Item]:
+        return with_ids(self.request.input, self.id)
+
+    def history(self) -> list[Item]:
+        """What this response adds to its session's prompts: its input, then its output."""
+        if not self.asides and not self.abandoned:
+            return [*self.request.input, *self.output]
+        items = self.request.input.copy()
+        for index in range(len(self.output) + 1):
+            if index in self.asides:
+                items.append(self.asides[index])
+            if index < len(self.output) and index not in self.abandoned:
+                items.append(self.output[index])
+        return items
+
+
+def with_ids(items: Iterable[Item], log_id: str, start: int = 0) -> list[Item]:
+    """Give ids to the items that a client sent without one."""
+    return [
+        item
+        if item.id
+        else replace(item, id=ids.item_id(item.prefix, log_id, ids.slot(ids.INPUT, n)))
+        for n, item in enumerate(items, start)
+    ]
+
+
+def session_history(ancestors: Sequence[State]) -> list[Item]:
+    return [item for state in ancestors for item in state.history()]

@@ -1,0 +1,153 @@
+"""The tools that a model is offered, under the flat names that it sees."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from orchestrator.core.events import ToolKind
+from orchestrator.core.items import AdditionalTools, Item, ToolSearchOutput
+from orchestrator.core.request import Request, ToolChoice
+from orchestrator.core.tools import (
+    CustomTool,
+    FunctionTool,
+    ListedTool,
+    NamespaceTool,
+    Schema,
+    ToolSearchTool,
+    ToolSpec,
+)
+
+NO_PARAMETERS: Schema = {"type": "object", "properties": {}}
+_FREE_TEXT: Schema = {
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+}
+
+
+class Tool(Struct, frozen=True):
+    name: str  # as the model sees it
+    own_name: str
+    kind: ToolKind
+    description: str | None
+    parameters: Schema
+    strict: bool = False
+    namespace: str | None = None
+    server: str = ""
+    needs_approval: bool = False
+    repeatable: bool = False
+
+    @property
+    def takes_arguments(self) -> bool:
+        schema = self.parameters
+        others = ("$ref", "anyOf", "oneOf", "allOf", "additionalProperties", "patternProperties")
+        return any(schema.get(key) for key in ("properties", "required", *others))
+
+
+class Choice(Struct, frozen=True):
+    """What one generation may call. The prompt still lists every tool, so its head is stable."""
+
+    mode: Literal["auto", "required", "none"]
+    allowed: tuple[Tool, ...] = ()
+
+
+class Toolbox:
+    def __init__(
+        self, request: Request, history: Iterable[Item], listed: Mapping[str, Sequence[ListedTool]]
+    ) -> None:
+        searchable = any(isinstance(spec, ToolSearchTool) for spec in request.tools)
+        tools = {t.name: t for t in _client_tools(request.tools, defer=searchable)}
+        for item in history:
+            if isinstance(item, AdditionalTools | ToolSearchOutput):
+                tools |= {t.name: t for t in _client_tools(item.tools, defer=False)}
+        uses = Counter(tool.name for listing in listed.values() for tool in listing)
+        for server, listing in listed.items():
+            for entry in listing:
+                shared = uses[entry.name] > 1 or entry.name in tools
+                name = flat_name(server if shared else None, entry.name)
+                while name in tools:
+                    name += "_"
+                tools[name] = Tool(
+                    name,
+                    entry.name,
+                    "server",
+                    entry.description,
+                    entry.input_schema,
+                    server=server,
+                    needs_approval=entry.needs_approval,
+                    repeatable=entry.repeatable,
+                )
+        self.by_name = tools
+        self.tools = tuple(tools.values())
+        self._served = {(t.server, t.own_name): t for t in self.tools if t.kind == "server"}
+
+    def served(self, server: str, own_name: str) -> Tool | None:
+        return self._served.get((server, own_name))
+
+    def name_of(self, server: str, own_name: str) -> str:
+        """The name to render for a past server call, whose tool may no longer be offered."""
+        tool = self.served(server, own_name)
+        return tool.name if tool else own_name
+
+    def matching(self, choice: ToolChoice) -> tuple[Tool, ...]:
+        entries = (choice.tools or []) if choice.type == "allowed_tools" else [choice]
+        return tuple(tool for tool in self.tools if any(_names(entry, tool) for entry in entries))
+
+    def choice(self, request: Request, *, first: bool) -> Choice:
+        """A forced choice holds for the first generation only; a restriction holds for all."""
+        asked = request.tool_choice
+        if asked == "none" or not self.tools:
+            return Choice("none")
+        if isinstance(asked, str):
+            return Choice(asked if first else "auto", self.tools)
+        if asked.type == "allowed_tools":
+            return Choice((asked.mode or "auto") if first else "auto", self.matching(asked))
+        return Choice("required", self.matching(asked)) if first else Choice("auto", self.tools)
+
+
+def flat_name(namespace: str | None, name: str) -> str:
+    if not namespace:
+        return name
+    # Engines and parsers allow few characters in a name; labels and namespaces allow any.
+    return "".join(c if c.isalnum() or c in "_-" else "_" for c in namespace) + "__" + name
+
+
+def _names(entry: ToolChoice, tool: Tool) -> bool:
+    if entry.type == "mcp":
+        served = tool.kind == "server" and tool.server == entry.server_label
+        return served and entry.name in (None, tool.own_name)
+    if entry.type == "namespace":
+        return entry.name is not None and tool.namespace == entry.name
+    if entry.type != tool.kind:
+        return False
+    named = entry.name == tool.own_name and entry.namespace in (None, tool.namespace)
+    return named or tool.kind == "tool_search"
+
+
+def _client_tools(specs: Iterable[ToolSpec], *, defer: bool) -> Iterator[Tool]:
+    for spec in specs:
+        if isinstance(spec, NamespaceTool):
+            for tool in _client_tools(spec.tools, defer=defer):
+                yield replace(tool, name=flat_name(spec.name, tool.name), namespace=spec.name)
+        elif isinstance(spec, ToolSearchTool):
+            schema = spec.parameters or NO_PARAMETERS
+            yield Tool("tool_search", "tool_search", "tool_search", spec.description, schema)
+        elif isinstance(spec, FunctionTool) and not (defer and spec.defer_loading):
+            schema = spec.parameters or NO_PARAMETERS
+            yield Tool(
+                spec.name, spec.name, "function", spec.description, schema, bool(spec.strict)
+            )
+        elif isinstance(spec, CustomTool) and not (defer and spec.defer_loading):
+            yield Tool(spec.name, spec.name, "custom", _describe(spec), _FREE_TEXT)
+
+
+def _describe(tool: CustomTool) -> str | None:
+    if not tool.format or "definition" not in tool.format:
+        return tool.description
+    syntax, definition = tool.format.get("syntax", ""), tool.format["definition"]
+    return f"{tool.description or ''}\n\n`input` must follow this {syntax} grammar:\n{definition}"

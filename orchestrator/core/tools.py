@@ -1,0 +1,98 @@
+"""Tools as a request declares them, in the shape of the Responses API."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+Schema = dict[str, Any]
+Name = Annotated[str, Meta(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]+\Z")]
+PYTHON = "python"  # the server label of the SDK's own functions
+
+
+class _Tool(Struct, tag_field="type", frozen=True, kw_only=True, omit_defaults=True):
+    pass
+
+
+class FunctionTool(_Tool, tag="function", frozen=True, kw_only=True, omit_defaults=False):
+    name: Name
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+    defer_loading: bool = False
+
+
+class CustomTool(_Tool, tag="custom", frozen=True, kw_only=True):
+    name: Name
+    description: str | None = None
+    format: dict[str, str] | None = None
+    defer_loading: bool = False
+
+
+class NamespaceTool(_Tool, tag="namespace", frozen=True, kw_only=True, omit_defaults=False):
+    name: Name
+    description: str = ""
+    tools: list[FunctionTool | CustomTool]
+
+
+class ToolSearchTool(_Tool, tag="tool_search", frozen=True, kw_only=True):
+    execution: Literal["client"]
+    description: str | None = None
+    parameters: Schema | None = None
+
+
+# A misspelt key in a filter would otherwise match every tool.
+class ToolFilter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    tool_names: list[str] | None = None
+    read_only: bool | None = None
+
+    def matches(self, tool: ListedTool) -> bool:
+        named = self.tool_names is None or tool.name in self.tool_names
+        return named and self.read_only in (None, tool.read_only)
+
+
+class ApprovalFilters(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    always: ToolFilter | None = None
+    never: ToolFilter | None = None
+
+
+class McpTool(_Tool, tag="mcp", frozen=True, kw_only=True):
+    """A server: by `server_url`, or by its label alone if the operator has configured it."""
+
+    server_label: Name
+    server_url: str | None = None
+    server_description: str | None = None
+    headers: dict[str, str] | None = None
+    authorization: str | None = None
+    allowed_tools: list[str] | ToolFilter | None = None
+    require_approval: Literal["always", "never"] | ApprovalFilters | None = None
+
+    def allows(self, tool: ListedTool) -> bool:
+        if isinstance(self.allowed_tools, ToolFilter):
+            return self.allowed_tools.matches(tool)
+        return self.allowed_tools is None or tool.name in self.allowed_tools
+
+    def needs_approval(self, tool: ListedTool) -> bool:
+        rule = self.require_approval
+        if not isinstance(rule, ApprovalFilters):
+            return rule != "never"
+        if rule.always and rule.always.matches(tool):
+            return True
+        # An empty `never` filter exempts nothing.
+        return not (rule.never and rule.never != ToolFilter() and rule.never.matches(tool))
+
+
+ToolSpec = FunctionTool | CustomTool | NamespaceTool | ToolSearchTool | McpTool
+ClientToolSpec = FunctionTool | CustomTool | NamespaceTool | ToolSearchTool
+
+
+class ListedTool(Struct, frozen=True, omit_defaults=True):
+    """A tool as its server lists it, with what the operator and the request say about it."""
+
+    name: str
+    input_schema: Schema
+    description: str | None = None
+    read_only: bool = False
+    needs_approval: bool = False
+    repeatable: bool = False  # the operator's word that it is safe to send again after a crash

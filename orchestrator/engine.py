@@ -1,0 +1,165 @@
+"""The contract between the runtime and an engine's adapter."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NotRequired, Protocol, TypedDict
+
+from msgspec import Struct
+
+from orchestrator.core.events import Usage
+from orchestrator.core.items import Logprob
+from orchestrator.core.problems import Problem
+from orchestrator.core.tools import Schema
+
+
+class ChatMessage(TypedDict):
+    """A message of Chat Completions. A call's `arguments` are JSON text."""
+
+    role: str
+    content: str | list[dict[str, Any]]
+    reasoning_content: NotRequired[str]  # an adapter renames it if its engine reads another key
+    tool_calls: NotRequired[list[dict[str, Any]]]
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
+
+
+class ModelCard(Struct, frozen=True):
+    id: str
+    context_length: int | None = None
+    source: str | None = None  # the hub id or folder that the engine loaded, if it says
+    images: bool | None = None
+
+
+class Capabilities(Struct, frozen=True):
+    raw: bool = True
+    token_ids: bool = True  # a raw prompt may be token ids
+    adds_bos: bool = False  # to a text prompt, with no way to switch that off
+    renders: bool = False  # `render` works
+    tokenizes: bool = False  # `tokenize` works
+    structural_tags: bool = False  # in raw mode; otherwise `Grammar.json_schema` is all there is
+    raw_json_schema: bool = True
+    named_tool_choice: bool = True  # in chat mode
+    clamps_limit: bool = True  # prompt plus token limit may exceed the context
+    stop_needs_end_token: bool = False  # it reports an abort as `stop`
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: list[str] = []
+    top_logprobs: int | None = None  # None: no log probabilities; 0: only the chosen tokens'
+
+
+class Grammar(Struct, frozen=True):
+    """One of the two. It applies from the first token."""
+
+    json_schema: Schema | None = None
+    structural_tag: dict[str, Any] | None = None  # xgrammar's `format` object
+
+
+class EngineRequest(Struct, frozen=True, kw_only=True):
+    model: str
+    request_id: str  # 32 hex digits
+    max_tokens: int | None  # None, in chat mode only: the rest of the context
+    sampling: Sampling = Sampling()
+    grammar: Grammar | None = None
+    cache_salt: str | None = None
+
+
+class RawRequest(EngineRequest, frozen=True, kw_only=True):
+    prompt: str | list[int]
+    markers: tuple[str, ...] = ()  # special tokens that must stay in the output text
+
+
+class ChatRequest(EngineRequest, frozen=True, kw_only=True):
+    messages: list[ChatMessage]
+    tools: list[dict[str, Any]] = []  # in the shape of Chat Completions
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    forced_tool: str | None = None  # with "required": this one
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = None
+    template_kwargs: dict[str, Any] = {}
+
+
+class Chunks(Struct, frozen=True):
+    """Consecutive, non-empty chunks of one kind, with their boundaries kept."""
+
+    channel: Literal["raw", "reasoning", "text"]
+    texts: list[str]
+    logprobs: list[Logprob] = []
+
+
+class CallFragment(Struct, frozen=True):
+    """Part of a call, in chat mode. Fragments with one index join up to one call."""
+
+    index: int
+    name: str = ""
+    arguments: str = ""
+
+
+class Ending(Struct, frozen=True):
+    finish: Literal["stop", "length", "error"]  # "stop" only for the engine's stop or tool_calls
+    reported: str | None = None
+    usage: Usage | None = None
+    stop_sequence: str | None = None
+    error: EngineError | None = None  # with "error": an error event, an abort, a broken stream
+
+
+class EngineError(Problem):
+    """The engine could not be reached, or refused."""
+
+    transient = False
+
+
+class EngineUnavailable(EngineError):
+    """Down, loading, overloaded or timed out: worth another try, perhaps on another engine."""
+
+    transient = True
+
+
+class Stream(Protocol):
+    ending: Ending | None  # set by the `read` that returns the last output, which may be none
+
+    async def read(self) -> list[Chunks | CallFragment]:
+        """Wait for output, and return all that has arrived. Faults become the `ending`."""
+
+    def pause(self) -> None:
+        """Leave what arrives in the kernel until `resume`. Does nothing after the ending."""
+
+    def resume(self) -> None: ...
+
+    def close(self) -> None:
+        """Abort the generation unless it has ended. Always call it; twice is harmless."""
+
+
+class Engine(Protocol):
+    kind: str
+    url: str  # without credentials: it is logged
+    capabilities: Capabilities
+
+    async def models(self) -> list[ModelCard]: ...
+
+    async def healthy(self) -> bool: ...
+
+    async def generate(self, request: RawRequest | ChatRequest) -> Stream:
+        """Start a generation. Raises EngineError if the engine does not accept it."""
+
+    async def render(self, request: ChatRequest) -> str | list[int]:
+        """Have the engine apply its own chat template."""
+
+    async def tokenize(self, model: str, text: str, *, special: bool = True) -> list[int]:
+        """Adds no BOS. With `special` false, control tokens stay text where the engine can."""
+
+    async def detokenize(self, model: str, tokens: list[int]) -> str: ...
+
+    async def chat_template(self) -> tuple[str, dict[str, str]] | None:
+        """The template and its special tokens (`bos_token`...), if the engine serves them."""
+
+    async def close(self) -> None: ...
