@@ -1,0 +1,227 @@
+"""An inference engine on loopback that writes what it is told to."""
+
+import asyncio
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from aiohttp import web
+
+from orchestrator.testing.engine_dialects import DIALECTS
+from orchestrator.testing.engine_model import (
+    CHATML,
+    END_TOKEN,
+    Json,
+    Reply,
+    detokenize,
+    prompt_of,
+    tokenize,
+    tool_call,
+)
+from orchestrator.testing.engine_stream import Performance
+
+_HOLD_POLL_SECONDS = 0.005
+
+
+class ScriptedEngine:
+    """A real HTTP server, in a thread of its own, that speaks the dialect of engine `kind`.
+
+        with ScriptedEngine() as engine:
+            engine.calls("weather", city="Oslo")
+            engine.says("<think>Cold.</think>It is 3 degrees.")
+            ...  # point an Agent or a server at engine.url
+
+    Scripts are raw model text in Qwen's notation. The completions endpoint sends it as it is, and
+    the chat endpoint parses it first. Both obey the request's token limit and stop sequences.
+    """
+
+    url: str
+
+    def __init__(
+        self,
+        kind: str = "vllm",
+        model: str = "scripted",
+        context_length: int = 1_048_576,
+        api_key: str | None = None,
+    ) -> None:
+        if kind not in DIALECTS:
+            raise ValueError(f"No engine kind {kind!r}. Choose from {', '.join(DIALECTS)}.")
+        self.kind, self.model, self.context_length = kind, model, context_length
+        self.api_key = api_key
+        self.requests: list[Json] = []  # the body of each generation request, in order
+        self.aborted = 0  # generations that the client dropped
+        self._dialect = DIALECTS[kind]
+        self._replies: deque[Reply] = deque()
+        self._responder: Callable[[Json], Reply] | None = None
+        self._script = 0  # counts resets, so that a late abort is not charged to the next test
+
+    @property
+    def prompts(self) -> list[str]:
+        """Each request's prompt as text. Chat requests are rendered with `CHATML`."""
+        return [prompt_of(body) for body in self.requests]
+
+    def says(
+        self,
+        text: str | Sequence[str],
+        finish: str | None = "stop",
+        delay: float = 0,
+        hold: threading.Event | None = None,
+        usage: Sequence[int] | Mapping[str, Any] | None = None,
+    ) -> None:
+        """Queue a generation. `Reply` explains the arguments."""
+        self._replies.append(Reply(text, finish, delay, hold, usage))
+
+    def calls(self, name: str, /, **arguments: Any) -> None:
+        """Queue a generation that is one call. For several, join `tool_call`s in `says`."""
+        self.says(tool_call(name, **arguments))
+
+    def fails(self, status: int, message: str = "Scripted failure.") -> None:
+        """Queue an HTTP error."""
+        self._replies.append(Reply(message, status=status))
+
+    def respond(self, responder: Callable[[Json], Reply] | None) -> None:
+        """Answer from the request's body whenever the queue is empty."""
+        self._responder = responder
+
+    def reset(self) -> None:
+        """Forget the script, the responder and what was recorded."""
+        self._script += 1
+        self._replies.clear()
+        self._responder = None
+        self.requests.clear()
+        self.aborted = 0
+
+    def __enter__(self) -> Self:
+        listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self._closing = asyncio.Event()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run, args=[listener], daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._closing.set)
+            self._thread.join()
+
+    def _run(self, listener: socket.socket) -> None:
+        with listener, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._serve(listener))
+
+    async def _serve(self, listener: socket.socket) -> None:
+        app = web.Application(client_max_size=1 << 30)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        runner = web.AppRunner(
+            app, handler_cancellation=True, access_log=None, shutdown_timeout=0.01
+        )
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=2048).start()
+        await self._closing.wait()
+        await runner.cleanup()
+
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        path = request.path
+        authorised = request.headers.get("Authorization") == f"Bearer {self.api_key}"
+        if self.api_key and not authorised and path != "/health":
+            return self._refusal(401, "Invalid API key.")
+        body = await request.json() if request.method == "POST" else {}
+        if path == "/v1/chat/completions" or (path == "/v1/completions" and self._dialect.raw):
+            return await self._generate(request, body)
+        if path == "/v1/models" or path in self._dialect.routes:
+            return web.json_response(self._page(path.rpartition("/")[2], body))
+        return self._refusal(404, "Not Found")
+
+    def _page(self, name: str, body: Json) -> Json:
+        match name:
+            case "models":
+                card: Json = {"id": self.model, "object": "model", "owned_by": self._dialect.owner}
+                if self._dialect.context_key:
+                    card[self._dialect.context_key] = self.context_length
+                if self.kind == "llamacpp":
+                    card["meta"] = {"n_ctx": self.context_length}
+                return {"object": "list", "data": [card]}
+            case "props":
+                template = CHATML.read_text(encoding="utf-8")
+                return {"chat_template": template, "bos_token": "", "eos_token": END_TOKEN}
+            case "apply-template":
+                return {"prompt": prompt_of(body)}
+            case "tokenize":
+                tokens = tokenize(body["content"] if self.kind == "llamacpp" else prompt_of(body))
+                return {"tokens": tokens, "count": len(tokens)}
+            case "detokenize":
+                key = {"llamacpp": "content", "sglang": "text"}.get(self.kind, "prompt")
+                return {key: detokenize(body["tokens"])}
+            case "version":
+                return {"version": "scripted"}
+            case _:
+                return {"status": "ok"}
+
+    def _refusal(self, status: int, message: str, **fields: object) -> web.Response:
+        error = self._dialect.error(status, message, **fields)
+        body = {"object": "error", **error} if self._dialect.flat_errors else {"error": error}
+        return web.json_response(body, status=status)
+
+    def _objection(self, body: Json, prompt_tokens: int, limit: int | None) -> web.Response | None:
+        dialect, context = self._dialect, self.context_length
+        known = dialect.chat_fields if "messages" in body else dialect.raw_fields
+        if known is not None and (unknown := body.keys() - known):
+            return self._refusal(400, f"Unsupported parameter(s): {', '.join(sorted(unknown))}")
+        if dialect.checks_model and body.get("model") != self.model:
+            return self._refusal(404, f"The model `{body.get('model')}` does not exist.")
+        if not body.get("stream"):
+            return self._refusal(400, "The scripted engine only streams. Send stream: true.")
+        if limit is not None and limit < 1:
+            return self._refusal(400, "max_tokens must be at least 1.", param="max_tokens")
+        needed = prompt_tokens + (limit if limit and dialect.refuses_limit == "with prompt" else 1)
+        if needed > context:
+            message = dialect.overflow.format(limit=context, actual=needed)
+            return self._refusal(400, message, **dialect.overflow_fields)
+        if limit and limit > context and dialect.refuses_limit == "alone":
+            message = f"max_tokens={limit} cannot be greater than max_model_len={context}."
+            return self._refusal(400, message, param="max_tokens")
+        return None
+
+    async def _generate(self, request: web.Request, body: Json) -> web.StreamResponse:
+        self.requests.append(body)
+        prompt = body.get("prompt")
+        prompt_tokens = len(prompt if isinstance(prompt, list) else tokenize(prompt_of(body)))
+        limit = body.get("max_completion_tokens", body.get("max_tokens"))
+        if limit is None and prompt is not None:
+            limit = self._dialect.raw_limit
+        if (objection := self._objection(body, prompt_tokens, limit)) is not None:
+            return objection
+        if self._replies:
+            reply = self._replies.popleft()
+        elif self._responder:
+            reply = self._responder(body)
+        else:
+            message = f"The script has no reply for request {len(self.requests)}. Queue one."
+            return self._refusal(400, message)
+        if reply.status != 200:
+            return self._refusal(reply.status, "".join(reply.text))
+        room = self.context_length - prompt_tokens
+        limit = min(limit or room, room)
+        performance = Performance(self._dialect, body, reply, prompt_tokens, limit)
+        return await self._stream(request, reply, performance)
+
+    async def _stream(
+        self, request: web.Request, reply: Reply, performance: Performance
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        script = self._script
+        try:
+            await response.prepare(request)
+            for data in performance.output():
+                if reply.delay:
+                    await asyncio.sleep(reply.delay)
+                await response.write(data)
+            while reply.hold and not reply.hold.is_set():
+                await asyncio.sleep(_HOLD_POLL_SECONDS)
+        except (asyncio.CancelledError, ConnectionError):
+            self.aborted += script == self._script
+            raise asyncio.CancelledError from None  # which aiohttp does not log as a fault
+        await response.write_eof(performance.ending())
+        return response
