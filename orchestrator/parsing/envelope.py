@@ -28,15 +28,16 @@ class JsonEnvelope:
 
     def read(self, reading: Reading) -> Read[Parts]:
         parts: Parts = []
-        while (opened := (yield from reading.expect("{", "["))) in ("{", "["):
-            parts += self.parse(*(yield from reading.bracketed(self.notation, opened)))
+        while True:
+            space, marker = yield reading.until("{", "[", other=r"\S")
+            if marker not in ("{", "["):
+                return [*parts, space]
+            parts += self.parse(*(yield from reading.bracketed(self.notation, marker)))
             if not self.joiner:
-                break
+                return parts
             space, marker = yield reading.until(self.joiner, other=r"\S")
             if marker != self.joiner:
-                parts.append(space)
-                break
-        return parts
+                return [*parts, space]
 
     def begins_unmarked(self, reading: Reading) -> Read[bool]:
         """Read just enough to tell a call from an answer in JSON, which should stream."""
@@ -60,7 +61,7 @@ class JsonEnvelope:
             start = value.end()
             items, end = self.notation.items(text, start)
             if text[start] == "{":
-                parts.append(self._call(text[start:end], items))
+                parts.append(self._call(text[start:end], items, end is not None))
             else:
                 parts += [self._element(item) for item in items if item]
                 closed = closed and end is not None and text[end - 1] == "]"
@@ -68,27 +69,34 @@ class JsonEnvelope:
         return _finish(parts, text[position:], closed)
 
     def _element(self, text: str) -> ParsedCall | str:
-        return self._call(text, self.notation.items(text)[0]) if text[0] == "{" else text
+        if text[0] != "{":
+            return text
+        members, end = self.notation.items(text)
+        return self._call(text, members, end == len(text))
 
-    def _call(self, text: str, members: list[str]) -> ParsedCall | str:
+    def _call(self, text: str, members: list[str], closed: bool) -> ParsedCall | str:
         names, arguments, unknown = [], [], False
+        outline = []  # the envelope without its arguments, which are checked apart
         for member in members:
             key = _MEMBER.match(member)
             if key and key[2] == self.name_key:
                 names.append(member[key.end() :])
             elif key and (key[2] == self.arguments_key or key[2] in _ARGUMENT_KEYS):
                 arguments.append(member[key.end() :])
+                member = key[0] + "0"
             elif member and not (key and key[2] in _LABEL_KEYS):
                 unknown = True
+            outline.append(member)
         string = self.notation.strings.match(names[0]) if names else None
         name = string and self.notation.to_json(string[0])
         if not name or name == '""':
             return text
         written = arguments[0] if arguments else ""
-        value = self.notation.to_json(written or "{}")
+        value = self.notation.to_json(written) if arguments else "{}"
         # With other keys and no arguments key, `{}` might drop what the model meant to pass.
         unambiguous = len(names) == 1 and (len(arguments) == 1 or not (arguments or unknown))
-        if value and unambiguous and self.notation.to_json(text):
+        sound = closed and self.notation.to_json("{" + ",".join(outline) + text[-1])
+        if value and unambiguous and sound:
             return ParsedCall(json.loads(name), value, True)
         return ParsedCall(json.loads(name), written, False)
 

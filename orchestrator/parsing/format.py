@@ -1,7 +1,7 @@
 """A format: how one model family spells reasoning and calls, as data."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
 from orchestrator.parsing.envelope import JsonEnvelope, PythonCalls
@@ -15,7 +15,7 @@ from orchestrator.parsing.tagged import TaggedValues
 THINK = Markers("<think>", "</think>")
 
 # What a tokenizer may have as one token, within a marker that spans several.
-_TOKEN = re.compile(r'\]<\]\w+\[>\[|<[^<>\s="]+>|\[/?[A-Z_]+\]|｜DSML｜|◁/?\w+▷')
+_TOKEN = re.compile(r'\]<\]\w+\[>\[|<\|"\|>|<[^<>\s="]+>|\[/?[A-Z_]+\]|｜DSML｜|◁/?\w+▷')
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Format:
     end_of_turn: tuple[str, ...] = ()
     unmarked: bool = False  # an output that is nothing but calls of offered tools needs no marker
     suffixed: bool = False  # any tag may have a checkpoint's suffix: `<think:6124c78e>`
+    suffix: str = ""  # the one to write, where it is known
     after_reasoning: str = ""  # what the model writes after it closes reasoning, whatever follows
     answer_start: str = ""  # what must then precede a plain answer
     spelled: CallSpelling | None = None  # where the markers alone do not give the spelling
@@ -73,9 +74,12 @@ class Format:
             token for marker in outer if marker for token in _TOKEN.findall(marker) or [marker]
         ]
         tokens += [token for marker in inner for token in _TOKEN.findall(marker)]
-        if isinstance(self.body, NameThenJson) and "<" in self.body.notation.opening_quote:
-            tokens.append(self.body.notation.opening_quote.replace("\\", ""))
-        return tuple(dict.fromkeys(tokens))
+        return tuple(dict.fromkeys([*tokens, *map(self._with_suffix, tokens)]))
+
+    @property
+    def opener(self) -> str:
+        """The marker that begins a batch, as the scanner reports it."""
+        return (self.batch or self.call).open
 
     @cached_property
     def reasoning_opens(self) -> tuple[str, ...]:
@@ -97,17 +101,32 @@ class Format:
 
     @property
     def reasoning_start(self) -> str | None:
-        return self.reasoning.open if self.reasoning else None
+        return self._with_suffix(self.reasoning.open) if self.reasoning else None
 
     @property
     def reasoning_end(self) -> str | None:
         """Text to append to a prompt to close reasoning, so that the answer or a call follows."""
-        return self.reasoning.close + self.after_reasoning if self.reasoning else None
+        if not self.reasoning:
+            return None
+        return self._with_suffix(self.reasoning.close) + self.after_reasoning
 
     @property
     def call_start(self) -> str | None:
         """The marker that begins a batch of calls."""
-        return (self.batch or self.call).open or None
+        return self._with_suffix(self.opener) or None
+
+    def fitted_to(self, template_or_prompt: str) -> "Format":
+        """This format, writing its tags and its answer's wrapper as one checkpoint does."""
+        if self.suffixed:
+            match = re.search(re.escape(self.opener[:-1]) + r"(:[\w-]+)>", template_or_prompt)
+            return replace(self, suffix=match[1]) if match else self
+        if self.answer_start in self.wrappers and self.answer_start not in template_or_prompt:
+            used = [wrapper for wrapper in self.wrappers if wrapper in template_or_prompt]
+            return replace(self, answer_start=used[0]) if used else self
+        return self
+
+    def _with_suffix(self, text: str) -> str:
+        return text.replace(">", self.suffix + ">")
 
     def opens_thinking(self, prompt_tail: str) -> bool:
         """Whether a prompt that ends like this leaves reasoning open."""
@@ -117,8 +136,16 @@ class Format:
 
     @cached_property
     def spelling(self) -> CallSpelling:
-        if self.spelled:
-            return self.spelled
+        spelling = self.spelled or self._plain_spelling()
+        if not self.suffix:
+            return spelling
+        head, after, separator, batch_open, batch_close = map(
+            self._with_suffix, astuple(spelling)[:5]
+        )
+        # xgrammar's styles know no suffixes.
+        return CallSpelling(head, after, separator, batch_open, batch_close, style=None)
+
+    def _plain_spelling(self) -> CallSpelling:
         body, after = self.body, self.call.close
         style = None
         if isinstance(body, JsonEnvelope):

@@ -55,8 +55,11 @@ QWEN = Format(
     end_of_turn=_CHATML_ENDS,
     spelled=CallSpelling('<tool_call>\n{"name": "NAME", "arguments": ', "}\n</tool_call>", "\n"),
     aliases=("hermes",),
-    evidence=(r'<tool_call>.{0,200}"name".{0,200}"arguments"', "</tool_call>")
-    + _lacks("<function=", "<arg_key>", "<tool_calls>"),
+    evidence=(
+        r'<tool_call>.{0,200}"name".{0,200}"arguments"',
+        "</tool_call>",
+        *_lacks("<function=", "<arg_key>", "<tool_calls>"),
+    ),
 )
 
 COHERE = Format(
@@ -111,13 +114,14 @@ MISTRAL = Format(
     evidence=_has("[TOOL_CALLS]"),
 )
 
+_DEEPSEEK_BATCH = Markers("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>")
 _DEEPSEEK_CALL = Markers("<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>")
 
 DEEPSEEK31 = Format(
     "deepseek31",
     _DEEPSEEK_CALL,
     NameThenJson("<｜tool▁sep｜>"),
-    batch=Markers("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
+    batch=_DEEPSEEK_BATCH,
     reasoning=THINK,
     end_of_turn=_DEEPSEEK_ENDS,
     evidence=_has(_DEEPSEEK_CALL.open, "<｜tool▁sep｜>") + _lacks("```json"),
@@ -127,6 +131,12 @@ DEEPSEEK = replace(
     DEEPSEEK31,
     name="deepseek",
     body=NameThenJson("\n", "function<｜tool▁sep｜>", fence=Markers("```json", "```")),
+    spelled=CallSpelling(
+        f"{_DEEPSEEK_CALL.open}function<｜tool▁sep｜>NAME\n```json\n",
+        f"\n```{_DEEPSEEK_CALL.close}",
+        "\n",
+        *_DEEPSEEK_BATCH,
+    ),
     aliases=("deepseek_v3", "deepseekv3"),
     evidence=(_DEEPSEEK_CALL.open, "<｜tool▁sep｜>.{0,200}```json"),
 )
@@ -157,7 +167,7 @@ HARMONY = Format(
         "<|call|><|start|>assistant",
     ),
     aliases=("gpt-oss",),
-    evidence=_has("<|channel|>", "<|message|>", "<|call|>", "to=functions."),
+    evidence=_has("<|channel|>", "<|message|>", "<|call|>", "to=", "functions."),
 )
 
 # A tag for each argument
@@ -188,7 +198,7 @@ MINIMAX_M2 = Format(
     end_of_turn=("[e~[",),
     spelled=CallSpelling(
         '<invoke name="NAME">\n',
-        "\n</invoke>\n",
+        "</invoke>\n",
         batch_open="<minimax:tool_call>\n",
         batch_close="</minimax:tool_call>",
         style="minimax_xml",
@@ -304,7 +314,7 @@ def _dsml(name: str, block: str, style: str, gap: str = "") -> Format:
         end_of_turn=_DEEPSEEK_ENDS,
         spelled=CallSpelling(
             f'{invoke.open} name="NAME">\n',
-            f"\n{invoke.close}\n",
+            f"{invoke.close}\n",
             batch_open=f"{batch.open}>\n",
             batch_close=batch.close,
             style=style,

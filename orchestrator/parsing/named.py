@@ -26,7 +26,7 @@ class NameThenJson:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return self.before_name, self.before_id, self.after_name
+        return self.before_name, self.before_id, self.after_name, *self.notation.markers
 
     def read(self, reading: Reading) -> Read[Parts]:
         if self.or_array and (yield from reading.expect("[", "{")) in ("[", "{"):

@@ -35,6 +35,7 @@ def is_json(text: str) -> bool:
 class Notation:
     """JSON, and what the other notations share with it: strings, brackets and commas."""
 
+    markers: tuple[str, ...] = ()
     opening_quote = '"'
     string = r'"(?:[^"\\]++|\\.)*+"'
 
@@ -103,6 +104,7 @@ class _Literal(Notation):
         out: list[str] = []
         opened: list[int] = []  # where in `out` each open bracket is
         with_comma: set[int] = set()
+        previous = None
         for token in tokens:
             kind, text = token.lastgroup, token[0]
             if kind == "string":
@@ -110,8 +112,7 @@ class _Literal(Notation):
             elif kind == "key":
                 text = quote(token["key"].rstrip()) + ": "
             elif kind == "word":
-                # The space keeps `1 2` from becoming 12.
-                gap = " " if out and out[-1][-1:].isalnum() else ""
+                gap = " " if previous == "word" else ""  # or `1 2` would become 12
                 text = gap + (_PYTHON_WORDS.get(text) or _number(text))
             elif kind == "open":
                 opened.append(len(out))
@@ -128,6 +129,7 @@ class _Literal(Notation):
             elif text == ":":
                 text = ": "
             out.append(text)
+            previous = kind
         return out
 
 
@@ -173,6 +175,7 @@ class _Python(_Literal):
 
 
 class _Gemma(_Literal):
+    markers = ('<|"|>',)
     opening_quote = r'<\|"\|>'
     string = r'<\|"\|>(?:[^<]++|<(?!\|"\|>))*+<\|"\|>'
     key = r"(?P<key>[^{}\[\],:<\"]++):"

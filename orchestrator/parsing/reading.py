@@ -145,7 +145,15 @@ class Reading:
 
     def bracketed(self, notation: Notation, opened: str) -> Read[tuple[str, bool]]:
         """Read a value up to the end of the call."""
-        return self.literal(notation, opened, (self.call.close,) if self.call.close else ())
+        if self.call.close:
+            return (yield from self.literal(notation, opened, (self.call.close,)))
+        text, closed = yield from self.literal(notation, opened, ())
+        if closed:
+            # More of a value right after its end shows that a stray bracket ended it too soon.
+            _, following = yield self.until(",", "}", "]", other="(?s:.)")
+            self.scanner.back()
+            closed = following in (OTHER, END)
+        return text, closed
 
 
 def has_call(parts: Parts) -> bool:

@@ -40,7 +40,7 @@ def recognise(template_or_prompt: str) -> Format | None:
         for format in map(get_format, format_names())
         if format.evidence and all(re.search(pattern, text, re.S) for pattern in format.evidence)
     ]
-    return fitting[0] if len(fitting) == 1 else None
+    return fitting[0].fitted_to(text) if len(fitting) == 1 else None
 
 
 for _format in BUILT_IN:

@@ -174,6 +174,7 @@ class Scanner:
                 self.stops = self._reader.send((before, marker))
             except StopIteration:
                 self.held = ""
+                del self._say  # a reference cycle would keep the output in memory
                 return
             if again := self._again:
                 self._again = ""

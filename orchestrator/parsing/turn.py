@@ -24,7 +24,7 @@ def _read_marked(format: Format, body: Body, reading: Reading) -> Read[None]:
     if format.unmarked and reading.tools and not reading.thinking:
         assert isinstance(body, JsonEnvelope | PythonCalls)
         yield from _read_unmarked(body, reading)
-    start = format.call_start or ""
+    start = format.opener
     markers = (start, *format.reasoning_opens, *format.reasoning_closes, *format.wrappers)
     while True:
         channel: Channel = "reasoning" if reading.thinking else "text"
@@ -71,7 +71,7 @@ def _read_batch(format: Format, body: Body, reading: Reading) -> Read[Parts]:
 def _hold(parts: Parts, format: Format, body: Body, reading: Reading) -> Read[None]:
     """Calls were made in open reasoning. Only the rest of the output tells if they are meant."""
     scanner = reading.scanner
-    wanted = reading.until(format.call_start or "", *format.reasoning_closes, *format.wrappers)
+    wanted = reading.until(format.opener, *format.reasoning_closes, *format.wrappers)
     while True:
         text, marker = yield wanted
         parts.append(text)
@@ -80,14 +80,16 @@ def _hold(parts: Parts, format: Format, body: Body, reading: Reading) -> Read[No
             reading.say("reasoning", scanner.since())
             return
         if marker == END:
-            if text.strip() and not reading.clean:
-                # The model went on after the call and was cut: it may still have been reasoning.
+            # Still drafts if a stop sequence took the closing marker, or if the model went on
+            # after them and was cut: it may have been about to close its reasoning.
+            closed = any(close in (reading.ended_by or "") for close in format.reasoning_closes)
+            if closed or (text.strip() and not reading.clean):
                 reading.thinking = True
                 reading.say("reasoning", scanner.since())
             else:
                 reading.accept(parts)
             return
-        if marker == format.call_start:
+        if marker == format.opener:
             mark = len(scanner.tape) - 1
             more = yield from _read_batch(format, body, reading)
             parts += more if has_call(more) else [scanner.since(mark)]
