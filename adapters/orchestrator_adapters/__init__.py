@@ -1,0 +1,62 @@
+"""Adapters for inference engines. Each module named for an engine holds only what differs."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+from orchestrator.engine import Engine, EngineError, EngineUnavailable
+from orchestrator_adapters.client import Client
+from orchestrator_adapters.dynamo import Dynamo
+from orchestrator_adapters.generic import Generic
+from orchestrator_adapters.llamacpp import LlamaCpp
+from orchestrator_adapters.remote import RemoteEngine, list_models
+from orchestrator_adapters.sglang import SGLang
+from orchestrator_adapters.trtllm import TensorRtLlm
+from orchestrator_adapters.vllm import Vllm
+
+__all__ = ["KINDS", "connect"]
+
+_ADAPTERS: dict[str, type[RemoteEngine]] = {
+    adapter.kind: adapter for adapter in (Vllm, SGLang, TensorRtLlm, Dynamo, LlamaCpp, Generic)
+}
+KINDS = tuple(_ADAPTERS)
+
+
+async def connect(
+    url: str, *, kind: str | None = None, api_key: str | None = None, timeout: float = 600
+) -> Engine:
+    """Reach the engine at `url`, or load a model in this process for "local[:HUB_ID_OR_FOLDER]".
+
+    `kind` overrides detection. `timeout` is the longest silence, in seconds, that is waited out.
+    """
+    scheme, _, source = url.partition(":")
+    if scheme == "local":
+        return await _load(source)
+    if kind is not None and kind not in _ADAPTERS:
+        raise EngineError(f"No engine kind {kind!r}. Choose from {', '.join(KINDS)}.")
+    client = Client(url, api_key, timeout)
+    try:
+        models = await list_models(client)
+        if not models and kind is None:
+            message = f"The engine at {client.url} lists no models. Wait until one is loaded."
+            raise EngineUnavailable(message, status=503, code="engine_unavailable")
+        owners = {model.owned_by for model in models}
+        detected = (adapter for adapter in _ADAPTERS.values() if {adapter.owner} == owners)
+        engine = (_ADAPTERS[kind] if kind else next(detected, Generic))(client, models)
+        await engine.probe()
+    except BaseException:
+        await client.close()
+        raise
+    return engine
+
+
+async def _load(source: str) -> Engine:
+    if not (find_spec("numpy") and find_spec("llguidance")):
+        raise EngineError(
+            "The local engine needs the `local` extra: pip install 'responses-orchestrator[local]'",
+            status=502,
+            code="engine_error",
+        )
+    from orchestrator_adapters.local import LocalEngine
+
+    return await LocalEngine.load(source)

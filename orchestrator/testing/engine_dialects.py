@@ -113,5 +113,6 @@ DIALECTS = {
         raw=False,
         overflow_fields={"code": "context_length_exceeded"},
         chat_fields=_CHAT,
+        routes=_names("/api/version"),
     ),
 }

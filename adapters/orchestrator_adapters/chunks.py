@@ -1,0 +1,106 @@
+"""The parts of a streamed completion that we read. Every other field is skipped unparsed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from orchestrator.core.events import Usage
+from orchestrator.core.items import Alternative, Logprob
+
+_IMPOSSIBLE = -9999.0  # what the API reports in place of minus infinity
+
+
+class _Token(Struct, gc=False):
+    token: str = ""
+    logprob: float | None = None
+    bytes: list[int] | None = None
+    top_logprobs: list[_Token] | None = None
+
+    def fields(self) -> tuple[str, float, list[int]]:
+        logprob = _IMPOSSIBLE if self.logprob is None else self.logprob
+        return self.token, logprob, self.bytes or list(self.token.encode())
+
+
+class Logprobs(Struct, gc=False):
+    """Chat's shape, which llama.cpp uses for raw too, or the parallel lists of completions."""
+
+    content: list[_Token] | None = None
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float | None] | None] | None = None
+
+    def read(self, top: int) -> list[Logprob]:
+        return [
+            Logprob(*token.fields(), [Alternative(*other.fields()) for other in others[:top]])
+            for token in self.content or self._zipped()
+            for others in [token.top_logprobs or []]
+        ]
+
+    def _zipped(self) -> list[_Token]:
+        pairs = zip(self.tokens or (), self.token_logprobs or (), strict=False)
+        tokens = [_Token(*pair) for pair in pairs]
+        for token, others in zip(tokens, self.top_logprobs or (), strict=False):
+            alternatives = [_Token(*pair) for pair in (others or {}).items()]
+            token.top_logprobs = sorted(alternatives, key=lambda other: -other.fields()[1])
+        return tokens
+
+
+class _Function(Struct, gc=False):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class Call(Struct, gc=False):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+
+
+class _Delta(Struct, gc=False):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Call] | None = None
+
+
+class Choice(Struct, gc=False):
+    text: str | None = None
+    delta: _Delta | None = None
+    logprobs: Logprobs | None = None
+    finish_reason: str | None = None
+    stop_reason: Any = None  # a stop sequence, or a token's id
+    matched_stop: Any = None
+
+
+class _Details(Struct, gc=False):
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class Counts(Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+
+    def read(self) -> Usage:
+        prompt, completion = self.prompt_tokens_details, self.completion_tokens_details
+        return Usage(
+            self.prompt_tokens or 0,
+            self.completion_tokens or 0,
+            (prompt.cached_tokens if prompt else 0) or 0,
+            (completion.reasoning_tokens if completion else self.reasoning_tokens) or 0,
+        )
+
+
+class Event(Struct, gc=False):
+    choices: tuple[Choice, ...] | None = None
+    usage: Counts | None = None
+    error: Any = None
+
+
+DECODER = msgspec.json.Decoder(list[Event])

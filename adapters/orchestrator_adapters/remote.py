@@ -1,0 +1,224 @@
+"""An engine behind an OpenAI-compatible server. Subclasses say what theirs does differently."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import msgspec
+from msgspec import Struct
+
+from orchestrator.engine import (
+    Capabilities,
+    ChatRequest,
+    EngineError,
+    EngineRequest,
+    Grammar,
+    ModelCard,
+    RawRequest,
+    Stream,
+)
+from orchestrator_adapters import failures
+from orchestrator_adapters.client import Client
+from orchestrator_adapters.stream import HttpStream
+from orchestrator_adapters.transcript import Transcript
+
+Body = dict[str, Any]
+
+
+def same(*names: str) -> dict[str, str]:
+    return {name: name for name in names}
+
+
+OPENAI_SAMPLING = same(
+    "temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop"
+)
+FULL_SAMPLING = OPENAI_SAMPLING | same("top_k", "min_p", "repetition_penalty")
+VERBATIM = {
+    "add_special_tokens": False,
+    "skip_special_tokens": False,
+    "spaces_between_special_tokens": False,
+    "include_stop_str_in_output": True,
+}
+_WITH_USAGE = {"include_usage": True}
+
+
+class _Meta(Struct):
+    n_ctx: int | None = None
+
+
+class Listed(Struct):
+    """An entry of /v1/models."""
+
+    id: str
+    owned_by: str | None = None
+    root: str | None = None
+    max_model_len: int | None = None
+    context_window: int | None = None
+    context_length: int | None = None
+    meta: _Meta | None = None
+
+
+class _Listing(Struct):
+    data: list[Listed] | None
+
+
+class Tokens(Struct):
+    tokens: list[int]
+
+
+async def list_models(client: Client) -> list[Listed]:
+    try:
+        return (await client.fetch("/v1/models", _Listing)).data or []
+    except EngineError as error:
+        if error.transient:
+            raise
+        raise failures.broken(f"Cannot list the models of {client.url}. {error.message}") from None
+
+
+class RemoteEngine:
+    kind: str
+    capabilities: Capabilities
+    owner: ClassVar[str | None] = None  # its `owned_by` in /v1/models
+    health_route: ClassVar[str] = "/health"
+
+    # The allow-lists, from our name for a field to the engine's. A sampling setting that is not
+    # listed is refused; a hint that is not listed is left out.
+    sampling: ClassVar[Mapping[str, str]] = FULL_SAMPLING
+    raw_hints: ClassVar[Mapping[str, str]] = {}
+    chat_hints: ClassVar[Mapping[str, str]] = {}
+    raw_constants: ClassVar[Mapping[str, object]] = {}
+    raw_schema_field: ClassVar[str | None] = None  # if not `response_format`
+    reasoning_key = "reasoning_content"  # in the messages that it is sent
+
+    def __init__(self, client: Client, models: list[Listed]) -> None:
+        self.url = client.url
+        self._client = client
+        self._cards = {model.id: self._card(model) for model in models}
+
+    async def probe(self) -> None:
+        """Find out what this server offers beyond its kind's certainties."""
+
+    async def models(self) -> list[ModelCard]:
+        self._cards = {model.id: self._card(model) for model in await list_models(self._client)}
+        return list(self._cards.values())
+
+    async def healthy(self) -> bool:
+        return await self._client.answers(self.health_route)
+
+    async def generate(self, request: RawRequest | ChatRequest) -> Stream:
+        client = self._client
+        if isinstance(request, RawRequest):
+            response = await client.open("/v1/completions", self._raw_body(request))
+        else:
+            response = await client.open("/v1/chat/completions", self._chat_body(request))
+        raw = isinstance(request, RawRequest)
+        transcript = Transcript(raw, request.sampling.top_logprobs, client.secrets)
+        return HttpStream(response, transcript, client.timeout)
+
+    async def render(self, request: ChatRequest) -> str | list[int]:
+        raise self._lacks("render a chat template")
+
+    async def tokenize(self, model: str, text: str, *, special: bool = True) -> list[int]:
+        raise self._lacks("tokenize")
+
+    async def detokenize(self, model: str, tokens: list[int]) -> str:
+        raise self._lacks("detokenize")
+
+    async def chat_template(self) -> tuple[str, dict[str, str]] | None:
+        return None
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    def _lacks(self, ability: str) -> EngineError:
+        return failures.broken(
+            f"This engine ({self.kind}) cannot {ability}. Pass --tokenizer, or use --mode chat."
+        )
+
+    async def _probe_tokenizer(self, route: str) -> None:
+        """Old versions lack the route, and a proxy may not pass it on."""
+        body = {"model": next(iter(self._cards), ""), "prompt": "a"}
+        if not await self._client.answers(route, body):
+            self.capabilities = msgspec.structs.replace(
+                self.capabilities, renders=False, tokenizes=False
+            )
+
+    def _card(self, model: Listed) -> ModelCard:
+        context = model.max_model_len or model.context_window or model.context_length
+        # A bare name is an alias, or a folder relative to where the engine was started.
+        source = model.root if model.root and "/" in model.root else None
+        return ModelCard(model.id, context or (model.meta and model.meta.n_ctx) or None, source)
+
+    def _body(self, request: EngineRequest, hints: Mapping[str, str]) -> Body:
+        body: Body = {"model": request.model, "stream": True, "stream_options": _WITH_USAGE}
+        if (limit := request.max_tokens) is not None:
+            # vLLM shortens a limit to what the prompt leaves, but refuses one over the context.
+            card = self._cards.get(request.model)
+            body["max_tokens"] = min(limit, (card and card.context_length) or limit)
+        for name, value in msgspec.to_builtins(request.sampling).items():
+            if name in self.sampling:
+                body[self.sampling[name]] = value
+            elif name != "top_logprobs":
+                raise failures.unsupported(self.kind, name, param=name)
+        for name, field in hints.items():
+            if (value := getattr(request, name)) or value == 0:
+                body[field] = value
+        return body
+
+    def _raw_body(self, request: RawRequest) -> Body:
+        if not self.capabilities.raw:
+            raise failures.broken(f"This engine ({self.kind}) has no raw mode. Use --mode chat.")
+        body = self._body(request, self.raw_hints)
+        body.update(self.raw_constants, prompt=request.prompt)
+        if (top := request.sampling.top_logprobs) is not None:
+            body["logprobs"] = max(top, 1)  # some engines take 0 for none at all
+        if grammar := request.grammar:
+            if self.raw_schema_field and grammar.structural_tag is None:
+                body[self.raw_schema_field] = grammar.json_schema
+            else:
+                body["response_format"] = self._response_format(grammar)
+        return body
+
+    def _chat_body(self, request: ChatRequest) -> Body:
+        body = self._body(request, self.chat_hints) | self._conversation(request)
+        if request.tools:
+            forced = request.forced_tool
+            if forced and self.capabilities.named_tool_choice:
+                body["tool_choice"] = {"type": "function", "function": {"name": forced}}
+            elif forced:
+                body["tools"] = [t for t in request.tools if t["function"]["name"] == forced]
+                body["tool_choice"] = "required"
+            elif request.tool_choice != "auto":
+                body["tool_choice"] = request.tool_choice
+            if not request.parallel_tool_calls:
+                body["parallel_tool_calls"] = False
+        if (top := request.sampling.top_logprobs) is not None:
+            body.update(logprobs=True, top_logprobs=max(top, 1))
+        if request.grammar:
+            body["response_format"] = self._response_format(request.grammar)
+        return body
+
+    def _conversation(self, request: ChatRequest) -> Body:
+        """The fields that shape the prompt, for generating and for rendering."""
+        body: Body = {"model": request.model, "messages": request.messages}
+        if (key := self.reasoning_key) != "reasoning_content":
+            body["messages"] = [
+                {key if name == "reasoning_content" else name: part for name, part in m.items()}
+                for m in request.messages
+            ]
+        if request.tools:
+            body["tools"] = request.tools
+        if request.reasoning_effort:
+            body["reasoning_effort"] = request.reasoning_effort
+        if request.template_kwargs:
+            body["chat_template_kwargs"] = request.template_kwargs
+        return body
+
+    def _response_format(self, grammar: Grammar) -> Body:
+        if grammar.structural_tag is None:
+            schema = {"name": "output", "schema": grammar.json_schema}
+            return {"type": "json_schema", "json_schema": schema}
+        if not self.capabilities.structural_tags:
+            raise failures.unsupported(self.kind, "a structural tag")
+        return {"type": "structural_tag", "format": grammar.structural_tag}

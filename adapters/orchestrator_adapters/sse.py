@@ -1,0 +1,88 @@
+"""Server-sent events whose data is JSON, decoded a batch at a time."""
+
+from __future__ import annotations
+
+from typing import Generic, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+LARGEST_EVENT = 16 << 20
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+_DATA = b"data: "
+_BETWEEN = b"\n\n" + _DATA
+_DONE = b"[DONE]"
+_BOM = b"\xef\xbb\xbf"
+
+
+class EventReader(Generic[T]):
+    """Feed it bytes, cut anywhere, until it is `done` or has a `fault`."""
+
+    __slots__ = ("_after_cr", "_decode", "_rest", "done", "fault")
+
+    def __init__(self, decoder: msgspec.json.Decoder[list[T]]) -> None:
+        self._decode = decoder.decode
+        self._rest = bytearray()
+        self._after_cr = False
+        self.done = False
+        self.fault: str | None = None
+
+    def feed(self, data: bytes) -> list[T]:
+        """The events that `data` completes."""
+        if self._after_cr or b"\r" in data:
+            data = self._unify_line_ends(data)
+        if self._rest or not data.endswith(b"\n\n"):
+            data = self._whole_events(data)
+        # Engines write "data: JSON\n\n" and nothing else, so one replacement makes a JSON array.
+        if data.startswith(_DATA):
+            done = data.endswith(b"\n\ndata: [DONE]\n\n")
+            block = data[6:-16] if done else data[6:-2]
+            array = block.replace(_BETWEEN, b",")
+            if b"\n" not in array:
+                try:
+                    events = self._decode(b"[%b]" % array)
+                except UNREADABLE:
+                    pass
+                else:
+                    if (len(events) - 1) * (len(_BETWEEN) - 1) == len(block) - len(array):
+                        self.done = done
+                        return events
+        return self._one_by_one(data)
+
+    def _unify_line_ends(self, data: bytes) -> bytes:
+        after_cr, self._after_cr = self._after_cr, data.endswith(b"\r")
+        if after_cr:
+            data = data.removeprefix(b"\n")
+        return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+    def _whole_events(self, data: bytes) -> bytes:
+        rest = self._rest
+        searched = max(len(rest) - 1, 0)
+        rest += data
+        end = rest.rfind(b"\n\n", searched)
+        whole = b""
+        if end >= 0:
+            whole = bytes(memoryview(rest)[: end + 2])
+            del rest[: end + 2]
+        if len(rest) > LARGEST_EVENT:
+            self.fault = f"an event is over {LARGEST_EVENT >> 20} MiB"
+        return whole
+
+    def _one_by_one(self, data: bytes) -> list[T]:
+        events: list[T] = []
+        for event in data.split(b"\n\n"):
+            fields = (line.removeprefix(_BOM).partition(b":") for line in event.split(b"\n"))
+            payload = b"\n".join([value for name, _, value in fields if name == b"data"]).strip()
+            if payload == _DONE:
+                self.done = True
+                break
+            if payload:
+                try:
+                    (value,) = self._decode(b"[%b]" % payload)
+                except (*UNREADABLE, ValueError):
+                    self.fault = "an event is not the JSON of a completion chunk"
+                    break
+                events.append(value)
+        return events

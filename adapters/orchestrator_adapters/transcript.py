@@ -1,0 +1,156 @@
+"""The bytes of a streamed completion, as output and an ending. No I/O."""
+
+from __future__ import annotations
+
+from typing import Literal, cast
+
+from orchestrator.core.items import Logprob
+from orchestrator.engine import CallFragment, Chunks, Ending, EngineError
+from orchestrator_adapters import failures
+from orchestrator_adapters.chunks import DECODER, Call, Choice, Counts, Event
+from orchestrator_adapters.sse import EventReader
+
+Channel = Literal["raw", "reasoning", "text"]
+Output = list[Chunks | CallFragment]
+
+_CLEAN = ("stop", "tool_calls")
+
+
+# Each gives, for every event, its chunk of one channel, or None if it holds anything else.
+def _raw(events: list[Event]) -> list[str | None]:
+    return [
+        choice.text
+        if event.choices and not (event.error or (choice := event.choices[0]).finish_reason)
+        else None
+        for event in events
+    ]
+
+
+def _text(events: list[Event]) -> list[str | None]:
+    return [
+        delta.content or ""
+        if event.choices
+        and (delta := (choice := event.choices[0]).delta)
+        and not (event.error or choice.finish_reason or delta.tool_calls)
+        and not (delta.reasoning or delta.reasoning_content)
+        else None
+        for event in events
+    ]
+
+
+def _reasoning(events: list[Event]) -> list[str | None]:
+    return [
+        delta.reasoning or delta.reasoning_content or ""
+        if event.choices
+        and (delta := (choice := event.choices[0]).delta)
+        and not (event.error or choice.finish_reason or delta.tool_calls or delta.content)
+        else None
+        for event in events
+    ]
+
+
+_PLAIN = {"raw": _raw, "text": _text, "reasoning": _reasoning}
+
+
+class Transcript:
+    def __init__(
+        self, raw: bool, top_logprobs: int | None = None, secrets: tuple[str, ...] = ()
+    ) -> None:
+        self.ending: Ending | None = None
+        self._reader = EventReader(DECODER)
+        self._channel: Channel = "raw" if raw else "text"
+        self._top_logprobs, self._secrets = top_logprobs, secrets
+        self._logprobs: list[Logprob] = []  # of tokens that have shown no text yet
+        self._calls: dict[int | None, tuple[int, str | None]] = {}  # by the engine's index
+        self._call_count = 0
+        self._finish: Choice | None = None
+        self._counts: Counts | None = None
+
+    def feed(self, data: bytes) -> Output:
+        reader = self._reader
+        events = reader.feed(data)
+        output: Output = []
+        if events and self._top_logprobs is None:
+            # The hot path: the leading events that only continue the current channel.
+            texts = _PLAIN[self._channel](events)
+            count = len(texts)
+            if not all(texts):
+                count = texts.index(None) if None in texts else count
+                texts = list(filter(None, texts[:count]))
+            if texts:
+                output.append(Chunks(self._channel, cast("list[str]", texts)))
+            if count:
+                self._counts = events[count - 1].usage or self._counts
+                del events[:count]
+        for event in events:
+            if event.error:
+                self._fail(failures.refusal(None, event.error, self._secrets))
+                return output
+            self._counts = event.usage or self._counts
+            if event.choices:
+                self._take(event.choices[0], output)
+        if reader.done:
+            self.end()
+        elif reader.fault:
+            self._fail(failures.broken(f"The engine's stream is unreadable: {reader.fault}."))
+        return output
+
+    def end(self, cause: EngineError | None = None) -> None:
+        """No more will come. That is a fault, `cause` if known, unless a finish reason came."""
+        choice = self._finish
+        if choice is None:
+            message = "The engine's stream ended without a finish reason. See the engine's log."
+            return self._fail(cause or failures.broken(message))
+        reported = choice.finish_reason
+        if reported not in (*_CLEAN, "length"):
+            reason = failures.redact(repr(reported), self._secrets)
+            return self._fail(failures.broken(f"The engine ended the generation with {reason}."))
+        stop = choice.stop_reason or choice.matched_stop
+        self.ending = Ending(
+            "length" if reported == "length" else "stop",
+            reported,
+            self._counts.read() if self._counts else None,
+            stop if isinstance(stop, str) else None,
+        )
+
+    def _fail(self, error: EngineError) -> None:
+        reported = self._finish.finish_reason if self._finish else None
+        usage = self._counts.read() if self._counts else None
+        self.ending = Ending("error", reported, usage, error=error)
+
+    def _take(self, choice: Choice, output: Output) -> None:
+        if choice.logprobs and self._top_logprobs is not None:
+            self._logprobs += choice.logprobs.read(self._top_logprobs)
+        if self._channel == "raw":
+            self._say("raw", choice.text, output)
+        elif delta := choice.delta:
+            self._say("reasoning", delta.reasoning or delta.reasoning_content, output)
+            self._say("text", delta.content, output)
+            for call in delta.tool_calls or ():
+                output.append(self._fragment(call))
+                self._logprobs.clear()
+        # A later "stop" must not hide that the output was cut.
+        if choice.finish_reason and (not self._finish or self._finish.finish_reason in _CLEAN):
+            self._finish = choice
+
+    def _say(self, channel: Channel, text: str | None, output: Output) -> None:
+        if not text:
+            return
+        self._channel = channel
+        last = output[-1] if output else None
+        if not isinstance(last, Chunks) or last.channel != channel:
+            output.append(last := Chunks(channel, []))
+        last.texts.append(text)
+        if self._logprobs:
+            last.logprobs.extend(self._logprobs)
+            self._logprobs.clear()
+
+    def _fragment(self, call: Call) -> CallFragment:
+        function = call.function
+        name, arguments = (function.name, function.arguments) if function else (None, None)
+        known = self._calls.get(call.index)
+        # Some engines give every call the same index, or none. A new id with a name tells.
+        if known is None or (name and call.id and known[1] and call.id != known[1]):
+            known = self._calls[call.index] = (self._call_count, call.id)
+            self._call_count += 1
+        return CallFragment(known[0], name or "", arguments or "")
