@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from orchestrator.core.events import Outcome, Result
+from orchestrator.core.items import ProtocolError
 from orchestrator.core.tools import ListedTool
 
 
@@ -20,6 +21,11 @@ class Returned(Struct, frozen=True):
     outcome: Outcome
     result: Result
     size: int | None = None  # of the whole result in bytes, if it had to be cut
+
+
+def not_run(reason: str) -> Returned:
+    message = f"The call was not sent to the MCP server: {reason}."
+    return Returned("not_run", Result(error=ProtocolError(-32000, message)))
 
 
 class ToolServer(Protocol):

@@ -1,0 +1,81 @@
+"""Outgoing connections to addresses that a caller chose.
+
+A name can resolve to anything, and to something else a moment later. So the rule is applied to
+each address as its socket is made, which also covers literals, odd spellings and redirects.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+from enum import Enum
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+
+import aiohttp
+
+_GLOBAL_UNICAST = ip_network("2000::/3")
+_NAT64 = ip_network("64:ff9b::/96")
+# Not public, though some versions of `ipaddress` say so. The first is Azure's host service.
+_SPECIAL = [ip_network(n) for n in ("168.63.129.16/32", "192.0.0.0/24", "2001::/23", "2002::/16")]
+_REFUSAL = "its address is not one that this server may call"
+# Under the 5 s after which uvicorn and Node close an idle socket: a call sent into a closing
+# socket has an unknown outcome.
+_KEEP_ALIVE_SECONDS = 4
+
+
+class Reach(Enum):
+    ANY = "any"
+    PUBLIC = "public"
+    LOOPBACK = "loopback"
+
+    def allows(self, address: str) -> bool:
+        if self is Reach.ANY:
+            return True
+        ip = ip_address(address)
+        if isinstance(ip, IPv6Address):
+            ip = ip.ipv4_mapped or ip
+        return ip.is_loopback if self is Reach.LOOPBACK else is_public(ip)
+
+
+def is_public(ip: IPv4Address | IPv6Address) -> bool:
+    if ip in _NAT64:
+        ip = IPv4Address(ip.packed[-4:])
+    if ip.version == 6 and ip not in _GLOBAL_UNICAST:
+        return False
+    return ip.is_global and not ip.is_multicast and not any(ip in block for block in _SPECIAL)
+
+
+def is_address(host: str) -> bool:
+    try:
+        ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def connector(reach: Reach) -> aiohttp.TCPConnector:
+    """Sockets that only go where `reach` allows. All share aiohttp's one TLS context."""
+
+    def guarded_socket(info: aiohttp.AddrInfoType) -> socket.socket:
+        family, kind, protocol, _, address = info
+        if not reach.allows(str(address[0])):
+            raise OSError(errno.EACCES, _REFUSAL)
+        return socket.socket(family, kind, protocol)
+
+    return aiohttp.TCPConnector(
+        limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, socket_factory=guarded_socket
+    )
+
+
+def why_unreachable(error: aiohttp.ClientConnectorError) -> str:
+    """The cause in our own words, since a library's may quote the URL."""
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return "its TLS certificate is not trusted"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "the TLS handshake failed"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return "its host name was not found"
+    if _REFUSAL in str(error.os_error):
+        return _REFUSAL
+    return os.strerror(error.errno).lower() if error.errno else "the connection failed"

@@ -1,0 +1,137 @@
+"""Reads an MCP server's HTTP bodies, as JSON or as server-sent events, in bounded memory."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import pydantic_core
+
+FULL_SIZE = "orchestrator/full-size"  # in the `_meta` of a result whose end was not kept
+
+_IS_ERROR = re.compile(rb'"isError"\s*:\s*true')
+_MAX_FIELD = 1024
+
+
+class Payload:
+    """One message. Past `limit`, its bytes are counted and dropped."""
+
+    def __init__(self, limit: int) -> None:
+        self.size = 0
+        self._limit = limit
+        self._kept = bytearray()
+        self._tail = b""
+        self._is_error = False
+
+    @property
+    def is_cut(self) -> bool:
+        return self.size > self._limit
+
+    def add(self, chunk: bytes) -> None:
+        self.size += len(chunk)
+        self._kept += chunk[: self._limit - len(self._kept)]
+        if self.is_cut:
+            window = (self._tail or bytes(self._kept[-32:])) + chunk
+            self._is_error |= bool(_IS_ERROR.search(window))
+            self._tail = window[-32:]
+
+    def text(self) -> str:
+        return self._kept.decode(errors="replace")
+
+    def json(self) -> Any:
+        """Raises ValueError or RecursionError. Its strings are always valid Unicode."""
+        try:
+            return msgspec.json.decode(self._kept)
+        except ValueError:
+            # Servers do send broken UTF-8, and half of a surrogate pair where they cut a string.
+            lenient = json.dumps(json.loads(self.text()), ensure_ascii=False)
+            mended = lenient.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            return json.loads(mended)
+
+    def start_of_result(self) -> dict[str, Any] | None:
+        """The text that a cut reply begins with, as a tool's result. None if it has no result."""
+        message = pydantic_core.from_json(self.text(), allow_partial="trailing-strings")
+        result = message.get("result") if isinstance(message, dict) else None
+        if not isinstance(result, dict):
+            return None
+        content = result.get("content")
+        texts = [_text_of(block) for block in content] if isinstance(content, list) else []
+        if not any(texts) and "structuredContent" in result:
+            texts = [msgspec.json.encode(result["structuredContent"]).decode()]
+        return {
+            "resultType": "complete",
+            "content": [{"type": "text", "text": text} for text in texts if text],
+            "isError": self._is_error or result.get("isError") is True,
+            "_meta": {FULL_SIZE: self.size},
+        }
+
+
+def _text_of(block: Any) -> str:
+    match block:
+        case {"text": str(text)} | {"resource": {"text": str(text)}}:
+            return text
+    return ""
+
+
+class EventReader:
+    """Server-sent events, with what it takes to resume their stream."""
+
+    def __init__(self, limit: int) -> None:
+        self.last_id = ""
+        self.retry_seconds = 1.0
+        self._limit = limit
+        self.restart()
+
+    def restart(self) -> None:
+        """Drop an unfinished event."""
+        self._kind, self._id = "message", self.last_id
+        self._data = Payload(self._limit)
+        self._line = b""
+        self._in_data = False  # the rest of this line goes straight to `_data`
+        self._after_return = False
+
+    def feed(self, chunk: bytes) -> Iterator[tuple[str, Payload]]:
+        if self._after_return:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_return = chunk.endswith(b"\r")
+        for piece in chunk.splitlines(keepends=True):
+            text = piece.rstrip(b"\r\n")
+            ended = len(text) < len(piece)
+            self._extend_line(text, ended)
+            if not ended:
+                return
+            line, in_data = self._line, self._in_data
+            self._line, self._in_data = b"", False
+            if line:
+                self._read_field(line)
+            elif not in_data:
+                kind, data, self.last_id = self._kind, self._data, self._id
+                self._kind, self._data = "message", Payload(self._limit)
+                if data.size:
+                    yield kind, data
+
+    def _extend_line(self, text: bytes, ended: bool) -> None:
+        if self._in_data:
+            self._data.add(text)
+            return
+        line = (self._line + text).removeprefix(b"\xef\xbb\xbf")
+        if line.startswith(b"data:") and (ended or len(line) > len(b"data:")):
+            if self._data.size:
+                self._data.add(b"\n")
+            self._data.add(line[len(b"data:") :].removeprefix(b" "))
+            self._line, self._in_data = b"", True
+        else:
+            self._line = line[:_MAX_FIELD]
+
+    def _read_field(self, line: bytes) -> None:
+        name, _, rest = line.decode(errors="replace").partition(":")
+        value = rest.removeprefix(" ")
+        if name == "event":
+            self._kind = value or "message"
+        elif name == "id" and value.isprintable():
+            self._id = value
+        elif name == "retry" and value.isdecimal():
+            self.retry_seconds = min(max(int(value), 100), 30_000) / 1000

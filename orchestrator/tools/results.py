@@ -1,0 +1,134 @@
+"""What a server lists and returns, as the model is shown it."""
+
+from __future__ import annotations
+
+import re
+
+import msgspec
+from mcp import Client
+from mcp_types import (
+    CallToolResult,
+    ContentBlock,
+    EmbeddedResource,
+    ImageContent,
+    ResourceLink,
+    TextContent,
+    TextResourceContents,
+    Tool,
+)
+
+from orchestrator.core.events import Result
+from orchestrator.core.items import ExecutionError
+from orchestrator.core.problems import Problem
+from orchestrator.core.tools import ListedTool
+from orchestrator.settings import McpServerSettings, Settings
+from orchestrator.tools.redaction import Redactor
+from orchestrator.tools.replies import FULL_SIZE
+from orchestrator.tools.server import Returned
+
+MAX_LIST_BYTES = 16 * 1024 * 1024
+
+_NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029]{1,256}")
+_IMAGE_TYPE = re.compile(r"image/[\w.+-]{1,64}", re.ASCII)
+
+
+async def all_tools(
+    client: Client, settings: Settings, config: McpServerSettings, redactor: Redactor
+) -> list[ListedTool]:
+    """Every page of the list. Raises a Problem, with the bare reason, if it passes a limit."""
+    tools: dict[str, ListedTool] = {}
+    cursor, size = None, 0
+    for _ in range(settings.max_tools + 1):
+        page = await client.list_tools(cursor=cursor)
+        for tool in page.tools:
+            schema_size = len(msgspec.json.encode(tool.input_schema))
+            size += schema_size + len(tool.description or "")
+            if not (entry := _listed(tool, config, redactor)):
+                continue
+            tools.setdefault(entry.name, entry)
+            if schema_size > settings.max_schema_bytes:
+                raise _over(
+                    f"the schema of {entry.name!r} is larger than max_schema_bytes "
+                    f"({settings.max_schema_bytes})"
+                )
+            if len(tools) > settings.max_tools:
+                raise _over(f"it has more tools than max_tools ({settings.max_tools})")
+            if size > MAX_LIST_BYTES:
+                raise _over(f"its list is larger than {MAX_LIST_BYTES} bytes")
+        if not (cursor := page.next_cursor):
+            return list(tools.values())
+    raise _over(f"its list has more pages than max_tools ({settings.max_tools})")
+
+
+def _over(reason: str) -> Problem:
+    return Problem(reason, status=424, code="tool_list_too_large")
+
+
+def _listed(tool: Tool, config: McpServerSettings, redactor: Redactor) -> ListedTool | None:
+    """None for a tool whose name cannot be shown."""
+    if not _NAME.fullmatch(tool.name) or redactor.text(tool.name) != tool.name:
+        return None
+    asks = config.require_approval
+    return ListedTool(
+        name=tool.name,
+        input_schema=redactor.json(tool.input_schema),
+        description=tool.description and redactor.text(tool.description),
+        read_only=bool(tool.annotations and tool.annotations.read_only_hint),
+        needs_approval=asks if isinstance(asks, bool) else tool.name in asks,
+        repeatable=tool.name in config.repeatable,
+    )
+
+
+def returned(result: CallToolResult, limit: int, redactor: Redactor) -> Returned:
+    """Text has the first claim on `limit` bytes; whole images take what is left."""
+    texts, images = [], []
+    for block in result.content:
+        if isinstance(block, ImageContent) and _IMAGE_TYPE.fullmatch(block.mime_type):
+            images.append(f"data:{block.mime_type};base64,{redactor.text(block.data)}")
+        else:
+            texts.append(_as_text(block))
+    has_text = any(isinstance(block, TextContent) and block.text for block in result.content)
+    if not has_text and result.structured_content is not None:
+        texts = [msgspec.json.encode(result.structured_content).decode(), *filter(None, texts)]
+    texts = [redactor.text(text) for text in texts]
+
+    text = "\n".join(texts)
+    encoded = text.encode()
+    size = len(encoded) + sum(map(len, images))
+    unread = (result.meta or {}).get(FULL_SIZE)
+    cut_from = None
+    if size > limit or isinstance(unread, int):
+        cut_from = min(max(size, unread if isinstance(unread, int) else 0), 2**53)
+        images = _that_fit(images, limit - len(encoded))
+        note = f"[Cut: the result has {cut_from} bytes, and the limit is {limit}.]"
+        text = f"{encoded[:limit].decode(errors='ignore')}\n{note}"
+        texts = [text]
+
+    if result.is_error:
+        blocks = [{"type": "text", "text": text} for text in texts or ["The tool failed."]]
+        return Returned("error", Result(error=ExecutionError(blocks), images=images), cut_from)
+    return Returned("ok", Result(output=text, images=images), cut_from)
+
+
+def _that_fit(images: list[str], room: int) -> list[str]:
+    kept = []
+    for image in images:
+        if len(image) <= room:
+            kept.append(image)
+            room -= len(image)
+    return kept
+
+
+def _as_text(block: ContentBlock) -> str:
+    match block:
+        case TextContent():
+            return block.text
+        case ResourceLink():
+            about = f": {block.description}" if block.description else ""
+            return f"[{block.name}]({block.uri}){about}"
+        case EmbeddedResource(resource=TextResourceContents() as resource):
+            return resource.text
+        case EmbeddedResource():
+            return f"[Binary resource {block.resource.uri}, not shown.]"
+        case _:
+            return f"[Content of type {block.mime_type}, not shown.]"
