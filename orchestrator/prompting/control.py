@@ -1,0 +1,71 @@
+"""Keeping control-token strings in users' and tools' text from becoming control tokens.
+
+Each such string gets a break after its first character, before the template sees it. Where the
+prompt can go as token ids, the text on either side of a break is tokenized apart, so the model
+reads the exact characters as plain text. Elsewhere the break becomes a zero-width space.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from msgspec import json
+
+BREAK = "\ufdd0"  # a noncharacter: Unicode reserves it for a program's internal use
+VISIBLE_BREAK = "\u200b"
+
+# Vocabularies hold thousands of control tokens, nearly all in one of two shapes. Finding the shape
+# and looking it up costs the same however many there are.
+_ANGLED = re.compile(rb"<[^<>\s]{1,96}>")
+_SQUARE = re.compile(rb'\[[^\[\]\s"{]{1,48}\]')
+_BARRED = tuple("<| <｜".encode().split()), tuple("|> ｜>".encode().split())
+_IN_TEMPLATE = re.compile(
+    r"</?(?:[a-z]+[_:][a-z_:]+|s|think|bos|eos)>|<</?SYS>>|\[/?[A-Z][A-Z_]{2,}\]|<\|\w+>|<\w+\|>"
+)
+
+
+def tokens_in_template(source: str) -> set[str]:
+    """What looks like a control token in a template, for when there is no vocabulary to ask."""
+    return set(_IN_TEMPLATE.findall(source))
+
+
+class ControlTokens:
+    """The given strings, and anything spelled `<|like_this|>`."""
+
+    def __init__(self, tokens: Iterable[str] = ()) -> None:
+        spelled = {json.encode(token)[1:-1]: token for token in tokens if len(token.strip()) > 1}
+        self._known = {text: token for text, token in spelled.items() if not _barred(text)}
+        shapeless = [t for t in self._known if not (_ANGLED.fullmatch(t) or _SQUARE.fullmatch(t))]
+        self._shapeless = sorted(shapeless)
+        self._square = any(map(_SQUARE.fullmatch, self._known))
+
+    def shield(self, data: bytes) -> tuple[bytes, list[str]]:
+        """Break up the tokens in every string of some JSON, and list the given ones that it held.
+
+        That list is enough to shield the same data in the same way again.
+        """
+        found: set[str] = set()
+
+        def broken(match: re.Match[bytes]) -> bytes:
+            text = match[0]
+            if text in self._known:
+                found.add(self._known[text])
+            elif not _barred(text):
+                return text
+            return text[:1] + BREAK.encode() + text[1:]
+
+        if b"<" in data:
+            data = _ANGLED.sub(broken, data)
+        if self._square:
+            data = _SQUARE.sub(broken, data)
+        for text in self._shapeless:
+            if text in data:
+                token = self._known[text]
+                found.add(token)
+                data = data.replace(text, json.encode(token[0] + BREAK + token[1:])[1:-1])
+        return data, sorted(found)
+
+
+def _barred(text: bytes) -> bool:
+    return text.startswith(_BARRED[0]) and text.endswith(_BARRED[1]) and len(text) > 4

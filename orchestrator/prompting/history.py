@@ -1,0 +1,365 @@
+"""A session's items as chat messages, with one assistant turn for each generation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import DecodeError, json
+
+from orchestrator.core import ids
+from orchestrator.core import items as it
+from orchestrator.core.request import Request
+from orchestrator.core.toolbox import Toolbox, flat_name
+from orchestrator.core.tools import NamespaceTool
+from orchestrator.engine import ChatMessage
+
+_NOT_RUN = "Not run: this call got no result."
+_NOT_APPROVED = "Not run: this call has not been approved."
+_INTERRUPTED = "Outcome unknown: the call was interrupted, and may have run."
+_SUMMARY = "The earlier part of this conversation was replaced by this summary:\n\n"
+_SUMMARISE = (
+    "Summarise the conversation so far, for someone who must carry on without seeing it. Keep the "
+    "goals, the decisions, the facts and tool results that still matter, and what is left to do. "
+    "Write only the summary, and call no tools."
+)
+_BILLING_HEADER = "x-anthropic-billing-header:"  # changes per request, which defeats prefix caches
+_INSTRUCTING = ("system", "developer")
+
+
+@dataclass(slots=True)
+class _Call:
+    name: str
+    arguments: str
+    position: int
+    result: str | None = None
+    images: Sequence[str] = ()
+    missing: str = _NOT_RUN  # what the model is told if no result comes
+
+
+@dataclass(slots=True)
+class _AssistantTurn:
+    generation: tuple[str, int] | None
+    reasoning: str = ""
+    text: str = ""
+    calls: list[_Call] = field(default_factory=list)
+    answered: bool = False  # a result has come, so what the model writes next is a new turn
+
+
+_Entry = ChatMessage | _AssistantTurn
+
+
+class Transcript:
+    """What the model is shown of a session, before any template's habits are applied.
+
+    `images` says whether the model takes them, or is None if nobody knows.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        history: Sequence[it.Item],
+        toolbox: Toolbox,
+        *,
+        images: bool | None = None,
+        summarising: bool = False,
+    ) -> None:
+        self._request, self._toolbox = request, toolbox
+        self._images, self._summarising = images, summarising
+        self._entries: list[_Entry] = []
+        self._calls: dict[str | None, _Call] = {}  # by call id, or by approval request id
+        self._turn: _AssistantTurn | None = None
+        self._kept = 0  # the entries up to the last summary are never dropped
+        self.has_images = False
+        for item in history:
+            if type(item) is it.Message:
+                self._read_message(item)
+            else:
+                self._read(item)
+
+    def messages(self, dropped: int = 0) -> list[ChatMessage]:
+        """The messages, less the oldest `dropped` turns. Sets `has_images`."""
+        entries = self._entries
+        if dropped:
+            gone = {index for turn in self._droppable()[:dropped] for index in turn}
+            entries = [entry for index, entry in enumerate(entries) if index not in gone]
+        current = _last_user(entries) if self._request.reasoning.context == "current_turn" else -1
+        messages = self._preamble()
+        self.has_images = False
+        for index, entry in enumerate(entries):
+            if isinstance(entry, dict):
+                messages.append(entry)
+                self.has_images |= type(entry["content"]) is list
+            else:
+                self._write_turn(entry, messages, reasoning=index > current)
+        if self._summarising:
+            messages.append({"role": "user", "content": _SUMMARISE})
+        return messages
+
+    def droppable_sizes(self) -> list[int]:
+        """The characters in each turn that may be left out, oldest first."""
+        return [sum(_size(self._entries[index]) for index in turn) for turn in self._droppable()]
+
+    def _droppable(self) -> list[list[int]]:
+        """Past exchanges go whole. Then go the steps of the current one, all but the latest."""
+        entries, last_user = self._entries, _last_user(self._entries)
+        turns: list[list[int]] = []
+        for index in range(self._kept, len(entries)):
+            entry = entries[index]
+            if isinstance(entry, dict):
+                if entry["role"] == "user" and index < last_user:
+                    turns.append([index])
+            elif index < last_user and turns:
+                turns[-1].append(index)
+            elif index < len(entries) - 1:
+                turns.append([index])
+        return turns
+
+    def _preamble(self) -> list[ChatMessage]:
+        request = self._request
+        texts = [_without_billing_header(request.instructions)] if request.instructions else []
+        if request.text.format.type != "text" and not self._summarising:
+            # A grammar alone makes a model fill in fields whose meaning it was never told.
+            wanted = request.text.format
+            text = "Give your final answer as JSON, with nothing before or after it."
+            if wanted.description:
+                text += f" {wanted.description}"
+            if wanted.schema is not None:
+                text += f" It must follow this JSON Schema:\n{json.encode(wanted.schema).decode()}"
+            texts.append(text)
+        return [{"role": "system", "content": text} for text in texts if text]
+
+    def _write_turn(
+        self, turn: _AssistantTurn, messages: list[ChatMessage], reasoning: bool
+    ) -> None:
+        message: ChatMessage = {"role": "assistant", "content": turn.text}
+        if reasoning and turn.reasoning:
+            message["reasoning_content"] = turn.reasoning
+        elif not turn.text and not turn.calls:
+            return
+        messages.append(message)
+        if not turn.calls:
+            return
+        # The template puts its own whitespace between the text and the calls.
+        message["content"] = turn.text.rstrip()
+        message["tool_calls"] = written = []
+        images: list[str] = []
+        for call in sorted(turn.calls, key=lambda call: call.position):
+            # Nine letters and digits, as Mistral demands, and the same in every later prompt.
+            call_id = f"call{len(messages):05x}"
+            function = {"name": call.name, "arguments": call.arguments}
+            written.append({"id": call_id, "type": "function", "function": function})
+            result = call.missing if call.result is None else call.result
+            messages.append(
+                {"role": "tool", "tool_call_id": call_id, "name": call.name, "content": result}
+            )
+            images += call.images
+        if images:
+            # Few engines take an image in a tool message.
+            self.has_images = True
+            parts = [_text_part("The images that the tools returned:"), *map(_image_part, images)]
+            messages.append({"role": "user", "content": parts})
+
+    def _read_message(self, item: it.Message) -> None:
+        if item.abandoned:
+            return
+        parts, role = item.content, item.role
+        content: str | list[dict[str, Any]]
+        if role in _INSTRUCTING:
+            content = "\n\n".join(filter(None, map(_without_billing_header, _texts(parts))))
+            if not content:
+                return
+        elif len(parts) == 1 and isinstance(parts[0], _TEXT_PARTS):
+            content = parts[0].text
+        elif role == "user" and any(isinstance(part, it.InputImage) for part in parts):
+            content = [_part(part) for part in parts]
+        else:
+            content = ("\n" if role == "user" else "").join(_texts(parts))
+        if role != "assistant":
+            self._say(role, content)
+        elif isinstance(content, str):
+            turn = self._turn_of(item)
+            turn.text += "\n\n" + content if turn.text and not turn.generation else content
+
+    def _read(self, item: it.Item) -> None:
+        match item:
+            case it.McpCall():
+                self._read_server_call(item)
+            case it.Reasoning(abandoned=False):
+                if text := item.text or "\n\n".join(part.text for part in item.summary):
+                    turn = self._turn_of(item)
+                    turn.reasoning += "\n\n" + text if turn.reasoning else text
+            case it.FunctionCall():
+                name = flat_name(item.namespace, item.name)
+                self._calls[item.call_id] = self._add_call(item, name, _object(item.arguments))
+            case it.CustomToolCall():
+                name, arguments = flat_name(item.namespace, item.name), {"input": item.input}
+                self._calls[item.call_id] = self._add_call(item, name, _dump(arguments))
+            case it.ToolSearchCall():
+                text = _object(_dump(item.arguments))
+                self._calls[item.call_id] = self._add_call(item, "tool_search", text)
+            case it.FunctionCallOutput() | it.CustomToolCallOutput():
+                parts = [it.InputText(item.output)] if isinstance(item.output, str) else item.output
+                images = [part.image_url for part in parts if isinstance(part, it.InputImage)]
+                self._read_output(item.call_id, "\n".join(_texts(parts)), images)
+            case it.ToolSearchOutput():
+                found = ", ".join(_tool_names(item))
+                text = f"These tools can now be called: {found}" if found else "No tools found."
+                self._read_output(item.call_id, text, [])
+            case it.McpApprovalRequest():
+                name = self._toolbox.name_of(item.server_label, item.name)
+                call = self._calls[item.id] = self._add_call(item, name, _object(item.arguments))
+                call.missing = _NOT_APPROVED
+            case it.McpApprovalResponse():
+                if asked := self._calls.get(item.approval_request_id):
+                    denial = f"Not run: the user refused this call. {item.reason or ''}".rstrip()
+                    asked.missing = _NOT_RUN if item.approve else denial
+                    self._close_turn()
+            case it.Compaction():
+                self._compact(item.summary)
+
+    def _read_server_call(self, item: it.McpCall) -> None:
+        if item.status == "incomplete":
+            return
+        call = self._calls.get(item.approval_request_id) if item.approval_request_id else None
+        if call is None:
+            name = self._toolbox.name_of(item.server_label, item.name)
+            call = self._add_call(item, name, _object(item.arguments))
+        result = item.result_text
+        if result is None:
+            result = "" if item.status == "completed" else _INTERRUPTED
+        # Nobody chose to send these, so they must not break a model that may take no images.
+        call.result, call.images = _shown(result, item.images or (), self._images is True)
+        self._close_turn()
+
+    def _read_output(self, call_id: str | None, text: str, images: Sequence[str]) -> None:
+        text, images = _shown(text, images, self._images is not False)
+        if call := self._calls.get(call_id):
+            call.result = text if call.result is None else f"{call.result}\n{text}"
+            call.images = [*call.images, *images]
+            self._close_turn()
+        else:
+            # Templates refuse a result that follows no call.
+            text = f"The result of an earlier tool call:\n{text}"
+            self._say("user", [_text_part(text), *map(_image_part, images)] if images else text)
+
+    def _say(self, role: str, content: str | list[dict[str, Any]]) -> None:
+        self._entries.append({"role": role, "content": content})
+        self._turn = None
+
+    def _close_turn(self) -> None:
+        if self._turn:
+            self._turn.answered = True
+
+    def _turn_of(self, item: it.Item) -> _AssistantTurn:
+        """Our ids say which generation wrote an item. Others' items go by their neighbours."""
+        origin = ids.origin(item.id)
+        generation = origin[:2] if origin and origin.generation != ids.INPUT else None
+        turn = self._turn
+        if turn is not None:
+            if generation and turn.generation:
+                if generation == turn.generation:
+                    return turn
+            elif not turn.answered or (isinstance(item, it.McpCall) and not turn.generation):
+                turn.generation = turn.generation or generation
+                return turn
+        turn = self._turn = _AssistantTurn(generation)
+        self._entries.append(turn)
+        return turn
+
+    def _add_call(self, item: it.Item, name: str, arguments: str) -> _Call:
+        turn, origin = self._turn_of(item), ids.origin(item.id)
+        ours = origin is not None and origin.generation != ids.INPUT
+        call = _Call(name, arguments, origin.position if origin and ours else len(turn.calls))
+        turn.calls.append(call)
+        return call
+
+    def _compact(self, summary: str) -> None:
+        """Keep the instructions, and the request that the model was working on."""
+        entries = self._entries
+        last = first = _last_user(entries)
+        if not any(isinstance(entry, _AssistantTurn) for entry in entries[last + 1 :]):
+            while first > self._kept and isinstance(entries[first - 1], dict):
+                first -= 1
+        said = [(index, entry) for index, entry in enumerate(entries) if isinstance(entry, dict)]
+        self._entries = [entry for _, entry in said if entry["role"] in _INSTRUCTING]
+        self._say("user", _SUMMARY + summary)
+        self._kept = len(self._entries)
+        self._entries += [e for index, e in said if index >= first and e["role"] == "user"]
+        self._calls.clear()
+
+
+_TEXT_PARTS = (it.InputText, it.OutputText)
+
+
+def _last_user(entries: list[_Entry]) -> int:
+    for index in range(len(entries) - 1, -1, -1):
+        entry = entries[index]
+        if isinstance(entry, dict) and entry["role"] == "user":
+            return index
+    return -1
+
+
+def _size(entry: _Entry) -> int:
+    if isinstance(entry, dict):
+        content = entry["content"]
+        if isinstance(content, str):
+            return len(content)
+        return sum(len(part.get("text", "")) for part in content)
+    calls = sum(len(call.arguments) + len(call.result or "") for call in entry.calls)
+    return len(entry.reasoning) + len(entry.text) + calls
+
+
+def _texts(parts: Sequence[it.Part]) -> Iterator[str]:
+    for part in parts:
+        if not isinstance(part, it.InputImage):
+            yield part.refusal if isinstance(part, it.Refusal) else part.text
+
+
+def _part(part: it.Part) -> dict[str, Any]:
+    if isinstance(part, it.InputImage):
+        return _image_part(part.image_url, part.detail)
+    return _text_part("".join(_texts([part])))
+
+
+def _text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def _image_part(url: str, detail: str = "auto") -> dict[str, Any]:
+    image = {"url": url, "detail": detail} if detail in ("low", "high") else {"url": url}
+    return {"type": "image_url", "image_url": image}
+
+
+def _shown(text: str, images: Sequence[str], takes_images: bool) -> tuple[str, Sequence[str]]:
+    if takes_images or not images:
+        return text, images
+    return f"{text}\n[{len(images)} image(s) left out: this model takes text only.]".lstrip(), ()
+
+
+def _without_billing_header(text: str) -> str:
+    return text.partition("\n")[2].lstrip() if text.startswith(_BILLING_HEADER) else text
+
+
+def _dump(value: Any) -> str:
+    return json.encode(value).decode()
+
+
+def _object(arguments: str) -> str:
+    """Arguments as a JSON object: a bad past call must not block every later turn."""
+    try:
+        value = json.decode(arguments)
+        if isinstance(value, str):
+            arguments, value = value, json.decode(value)
+    except (DecodeError, RecursionError):
+        return "{}"
+    return arguments if isinstance(value, dict) else "{}"
+
+
+def _tool_names(found: it.ToolSearchOutput) -> Iterator[str]:
+    for spec in found.tools:
+        if isinstance(spec, NamespaceTool):
+            yield from (flat_name(spec.name, tool.name) for tool in spec.tools)
+        else:
+            yield getattr(spec, "name", "tool_search")

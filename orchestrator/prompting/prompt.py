@@ -1,0 +1,144 @@
+"""One generation's prompt. The live one and an auditor's copy are both written here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+from msgspec import Struct, convert, json
+
+from orchestrator.core.events import GenerationStarted
+from orchestrator.core.items import Item
+from orchestrator.core.request import Request
+from orchestrator.core.toolbox import Choice, Tool, Toolbox
+from orchestrator.engine import ChatMessage
+from orchestrator.prompting.control import BREAK, VISIBLE_BREAK, ControlTokens
+from orchestrator.prompting.dialect import Dialect, fit_fields, fit_roles
+from orchestrator.prompting.history import Transcript
+from orchestrator.prompting.template import Template, load_template
+
+
+class Options(Struct, frozen=True, omit_defaults=True):
+    """Whatever shapes a prompt besides the history, the template and the clock. It is stored."""
+
+    dialect: Dialect = Dialect()
+    variables: dict[str, Any] = {}
+    images: bool | None = None
+    only_allowed: bool = False  # list just the tools that may be called
+    control: list[str] = []  # the model's control tokens that had to be broken up
+    exact: bool = False  # it went as token ids, which leaves no trace of those breaks
+
+
+@dataclass(slots=True)
+class Conversation:
+    """The messages and tools, ready for a template: ours, or the engine's."""
+
+    messages: list[ChatMessage]
+    tools: list[dict[str, Any]]
+    data: bytes  # both, as JSON
+    control: list[str]
+    breaks: int
+
+
+@dataclass(slots=True)
+class Prompt:
+    """A rendered template, cut wherever a control-token string was broken up."""
+
+    segments: list[str]
+    text: str
+    size: int  # in bytes: no prompt has more tokens than that
+    hash: str
+
+
+class RebuiltPrompt(Struct, frozen=True):
+    text: str  # the exact prompt, or the JSON request where the engine rendered it
+    matches: bool  # is it what the log says was sent?
+
+
+def definitions(tools: Iterable[Tool], *, strict: bool = False) -> list[dict[str, Any]]:
+    """Tools in the shape of Chat Completions, which is also what templates take."""
+    return [
+        {
+            "type": "function",
+            "function": {
+                "name": tool.name,
+                "description": tool.description or "",
+                "parameters": tool.parameters,
+                **({"strict": True} if strict and tool.strict else {}),
+            },
+        }
+        for tool in tools
+    ]
+
+
+def arrange(
+    messages: list[ChatMessage],
+    tools: Iterable[Tool],
+    options: Options,
+    control: ControlTokens,
+    *,
+    local: bool,
+    chat: bool,
+) -> Conversation:
+    """Fit the messages to a template, which is ours to render if `local`, and shield them."""
+    messages = fit_roles(messages, options.dialect)
+    if local:
+        messages = fit_fields(messages, options.dialect)
+    listed = definitions(tools, strict=chat)
+    plain = json.encode({"messages": messages, "tools": listed, **_kwargs(options, local)})
+    data, found = control.shield(plain)
+    breaks = (len(data) - len(plain)) // len(BREAK.encode())
+    if breaks:
+        if not local:
+            data = data.replace(BREAK.encode(), VISIBLE_BREAK.encode())
+        shielded = json.decode(data)
+        messages, listed = shielded["messages"], shielded["tools"]
+    return Conversation(messages, listed, data, found, breaks)
+
+
+def _kwargs(options: Options, local: bool) -> dict[str, Any]:
+    return {"chat_template_kwargs": options.variables} if options.variables and not local else {}
+
+
+def render(conversation: Conversation, template: Template, options: Options, at: int) -> Prompt:
+    text = template.render(conversation.messages, conversation.tools, options.variables, at)
+    if conversation.breaks and not options.exact:
+        text = text.replace(BREAK, VISIBLE_BREAK)
+    segments = text.split(BREAK) if conversation.breaks else [text]
+    text = "".join(segments)
+    data = text.encode()
+    return Prompt(segments, text, len(data), digest(data))
+
+
+def digest(data: bytes) -> str:
+    return sha256(data).hexdigest()[:32]
+
+
+def rebuild_prompt(
+    started: GenerationStarted,
+    template: str | None,
+    request: Request,
+    history: list[Item],
+    toolbox: Toolbox,
+    choice: Choice,
+) -> RebuiltPrompt:
+    """Write a logged generation's prompt again, with no engine and no model files."""
+    options = convert(started.content.options, Options)
+    transcript = Transcript(
+        request, history, toolbox, images=options.images, summarising=started.summarising
+    )
+    conversation = arrange(
+        transcript.messages(started.dropped),
+        choice.allowed if options.only_allowed else toolbox.tools,
+        options,
+        ControlTokens(options.control),
+        local=template is not None,
+        chat=started.mode == "chat",
+    )
+    if template is None:
+        text = conversation.data.decode()
+    else:
+        text = render(conversation, load_template(template), options, started.at).text
+    return RebuiltPrompt(text, digest(text.encode()) == started.content.prompt_hash)

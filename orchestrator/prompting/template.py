@@ -1,0 +1,130 @@
+"""Chat templates, rendered as transformers renders them, in a sandbox."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from functools import lru_cache
+from types import BuiltinMethodType
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from orchestrator.core.problems import Problem
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_STR_METHODS = frozenset(n for n in dir(str) if not n.startswith(("_", "format")))
+_LOOP_FACTS = frozenset(("index", "index0", "first", "last", "length", "previtem", "nextitem"))
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Skips the sandbox's checks, most of a render's cost, where they could only say yes."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict:
+            if attribute not in _DICT_ATTRIBUTES:
+                if attribute in obj:
+                    return obj[attribute]
+                return self.undefined(obj=obj, name=attribute)
+        elif (
+            (kind is LoopContext and attribute in _LOOP_FACTS)
+            or (kind is str and attribute in _STR_METHODS)
+            or (kind is Namespace and not attribute.startswith("_") and hasattr(obj, attribute))
+        ):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_method = type(obj) is BuiltinMethodType and type(obj.__self__) is str
+        if is_method and obj.__name__ in _STR_METHODS:
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            return obj(*args, **kwargs)
+        return super().call(context, obj, *args, **kwargs)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body).set_lineno(line)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+_SANDBOX = _Sandbox(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
+)
+_SANDBOX.filters["tojson"] = _tojson
+_SANDBOX.globals["raise_exception"] = _raise_exception
+
+
+class Template:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        try:
+            tree = _SANDBOX.parse(source)
+            self.variables = frozenset(meta.find_undeclared_variables(tree))  # those that it reads
+            self._compiled = _SANDBOX.from_string(tree)
+        except TemplateSyntaxError as error:
+            raise Problem(
+                f"The chat template is not valid Jinja (line {error.lineno}: {error.message}) "
+                "Pass another with --chat-template, or use --mode chat.",
+                code="invalid_template",
+            ) from error
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        at: int,
+    ) -> str:
+        """The prompt for the assistant's next turn. `at` is the clock, in Unix milliseconds."""
+        names = {
+            **_SANDBOX.globals,
+            "documents": None,
+            **variables,
+            "messages": messages,
+            "tools": tools or None,
+            "add_generation_prompt": True,
+            "strftime_now": lambda form: datetime.fromtimestamp(at / 1000, UTC).strftime(form),
+        }
+        compiled = self._compiled
+        try:
+            return "".join(compiled.root_render_func(compiled.new_context(names, shared=True)))
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise Problem(
+                f"The model's chat template cannot render this request: {error}",
+                code="template_error",
+                param="input",
+            ) from error
+
+
+load_template = lru_cache(maxsize=32)(Template)

@@ -1,0 +1,60 @@
+"""A model as the runtime knows it: how to prompt it, and which engines serve it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import Any, Literal
+
+from orchestrator.engine import Engine
+from orchestrator.parsing import Format
+from orchestrator.prompting.control import ControlTokens
+from orchestrator.prompting.dialect import Dialect
+from orchestrator.prompting.files import Tokenizer
+from orchestrator.prompting.template import Template
+
+
+@dataclass(slots=True)
+class Replica:
+    """One URL of a model's engine."""
+
+    engine: Engine
+    healthy: bool = True
+
+
+@dataclass(slots=True, kw_only=True)
+class Model:
+    name: str
+    engine_model: str  # the engine's name for it
+    engines: list[Replica]
+    context_length: int | None = None
+    images: bool | None = None
+    mode: Literal["raw", "chat"] = "chat"
+    why: str = ""  # why that mode
+    format: Format | None = None
+    template: Template | None = None  # in raw mode, None means that the engine renders
+    dialect: Dialect = field(default_factory=Dialect)  # where we render
+    chat_dialect: Dialect = field(default_factory=Dialect)  # where the engine does
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # the operator's
+    special_tokens: dict[str, str] = field(default_factory=dict)  # those that the template reads
+    bos_token: str | None = None
+    end_tokens: tuple[str, ...] = ()
+    control: ControlTokens = field(default_factory=ControlTokens)
+    tokenizer: Tokenizer | None = None
+    shows_tools: bool = True
+    thinks: bool = False  # it may open reasoning by itself
+    after_thinking: str = ""  # the whitespace that follows reasoning
+
+    def replica_for(self, session: str) -> Replica:
+        """The same healthy engine for a session on every worker, so that its prefix cache is warm.
+
+        With rendezvous hashing, losing an engine moves only that engine's sessions.
+        """
+        if len(self.engines) == 1:
+            return self.engines[0]
+
+        def rank(replica: Replica) -> tuple[bool, bytes]:
+            key = f"{session} {replica.engine.url}".encode()
+            return replica.healthy, blake2b(key, digest_size=8).digest()
+
+        return max(self.engines, key=rank)

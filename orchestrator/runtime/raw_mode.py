@@ -1,0 +1,241 @@
+"""A generation in raw mode: which grammar applies, and from which moment.
+
+A grammar must not apply while the model thinks, or it could never write the marker that ends its
+thinking. So reasoning is generated freely and stopped at that marker, and a second request, whose
+prompt is past the reasoning, carries the grammar. The engine's prefix cache absorbs the repeat.
+
+Where a request is running freely anyway, its calls are held and checked, and written again under a
+grammar only if they break the rules. An engine that takes structural tags constrains them by
+itself. With one that takes only a JSON schema we write a call's markup into the prompt, and
+constrain its name and its arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import count
+from typing import Any
+
+from msgspec import DecodeError, json
+
+from orchestrator.core.request import ToolChoice
+from orchestrator.core.toolbox import Tool
+from orchestrator.core.tools import Schema
+from orchestrator.engine import EngineError, Grammar
+from orchestrator.parsing import Format, Parser
+from orchestrator.prompting import grammar
+from orchestrator.prompting.prompt import definitions
+from orchestrator.runtime.drafting import Drafter
+from orchestrator.runtime.raw_output import Outcome, RawOutput, Watch
+from orchestrator.tools.schemas import violation
+
+_PREAMBLE = 2000  # characters of prose that may still lead to a call, where JSON is due
+_NOT_JSON = object()
+
+
+class RawSteering:
+    def __init__(
+        self, drafter: Drafter, output: RawOutput, format: Format, schema: Schema | None
+    ) -> None:
+        self._model, self._request, self._choice = drafter.model, drafter.request, drafter.choice
+        self._output, self._format, self._schema = output, format, schema
+        self._can = drafter.engine.capabilities
+        self._offered = len(drafter.toolbox.tools)
+
+    async def run(self, tail: str) -> None:
+        """`tail` is the end of the prompt."""
+        output, choice, schema = self._output, self._choice, self._schema
+        required, restricted = choice.mode == "required", self._restricts_calls()
+        constrained = required or restricted or schema is not None
+        outcome = await self._think(tail, constrained)
+        # A grammar would choose for the model between a call and the JSON of an answer.
+        must_choose = schema is not None and bool(choice.allowed)
+        tries_freely = not required and (must_choose or (restricted and not self._has_tags))
+        if tries_freely and outcome not in (Outcome.ENDED, Outcome.DISCARDED):
+            outcome = await output.write(watch=self._answer_watch())
+        if outcome is Outcome.ENDED:
+            return
+        if required or (choice.allowed and self._leads_to_call(output.discarded)):
+            await self._calls(guide=required)
+        elif schema is not None:
+            output.insert(self._format.answer_start, "grammar")
+            await output.write(Grammar(json_schema=schema) if self._can.raw_json_schema else None)
+        elif restricted and self._has_tags:
+            tag = grammar.text_or_calls(self._format, choice.allowed, parallel=self._parallel)
+            await output.write(Grammar(structural_tag=tag))
+        else:
+            await output.write()
+
+    async def _think(self, tail: str, constrained: bool) -> Outcome | None:
+        """Generate the reasoning by itself, if it must stop somewhere. None: nothing was asked."""
+        output, format, budget = self._output, self._format, self._request.reasoning.budget_tokens
+        thinking = output.parser.thinking
+        if not ((constrained or budget) and (thinking or self._may_think(tail))):
+            return None
+        watch = Watch(format.reasoning_closes if constrained else (), budget)
+        if constrained and not thinking:
+            watch.keep = partial(_begins_with, format.reasoning_opens)
+            watch.otherwise = self._answer_watch()
+        outcome, gap = await output.write(watch=watch), self._model.after_thinking
+        if outcome is Outcome.BUDGET:
+            output.insert(f"\n{format.reasoning_end}{gap}", "thinking_budget")
+        elif outcome is Outcome.MARKER:
+            output.insert(format.after_reasoning + gap, "grammar")
+        return outcome
+
+    def _answer_watch(self) -> Watch | None:
+        """What to accept of an answer that has no grammar. None: nothing."""
+        start, required = self._format.call_start, self._choice.mode == "required"
+        watch = Watch()
+        if required or self._restricts_calls():
+            watch.calls_from = start
+            watch.keep_calls = partial(self._obeys, every_schema=required)
+        if required:
+            watch.keep = partial(_begins_with, [start] if start else [])
+        elif self._schema is not None:
+            watch.keep = self._leads_to_call
+            return watch if self._choice.allowed else None
+        return watch
+
+    def _obeys(self, text: str, *, every_schema: bool) -> bool:
+        """Whether these calls break no rule that a grammar would have held them to."""
+        allowed = {tool.name: tool for tool in self._choice.allowed}
+        tools = definitions(allowed.values())
+        parser = Parser(self._format, tools, end_markers=self._model.end_tokens)
+        parser.feed(text)
+        parser.close("stop")
+        for call in parser.calls:
+            if (tool := allowed.get(call.name)) is None:
+                return False
+            if tool.strict or every_schema:
+                value = _decode([call.arguments]) if call.complete else None
+                if not isinstance(value, dict) or violation(tool.parameters, value):
+                    return False
+        return bool(parser.calls) or not every_schema
+
+    @property
+    def _has_tags(self) -> bool:
+        return self._can.structural_tags and self._format.spelling.style is not None
+
+    @property
+    def _fills_arguments(self) -> bool:
+        return self._can.raw_json_schema and self._format.spelling.style == "json"
+
+    @property
+    def _parallel(self) -> bool:
+        asked = self._request.tool_choice
+        names_one = isinstance(asked, ToolChoice) and asked.type != "allowed_tools"
+        forced = names_one and self._choice.mode == "required" and len(self._choice.allowed) == 1
+        return self._request.parallel_tool_calls and not forced
+
+    def _restricts_calls(self) -> bool:
+        """Whether the calls that the model may choose to make need a grammar, and can have one."""
+        if not self._offered or not self._format.call_start:
+            return False
+        allowed = self._choice.allowed
+        fewer, strict = len(allowed) < self._offered, any(tool.strict for tool in allowed)
+        if self._has_tags:
+            return fewer or strict or not self._parallel
+        steerable = bool(allowed) and self._can.raw_json_schema
+        return steerable and (fewer or (strict and self._fills_arguments))
+
+    def _may_think(self, tail: str) -> bool:
+        """A prompt that ends by closing reasoning has switched it off."""
+        return self._model.thinks and not tail.rstrip().endswith(self._format.reasoning_closes)
+
+    def _leads_to_call(self, text: str) -> bool | None:
+        """None while that cannot be told. Prose may come before a call, but JSON may not."""
+        format, text = self._format, text.lstrip()
+        if format.call_start and format.call_start in text[:_PREAMBLE]:
+            return True
+        if format.unmarked:
+            spelling = format.spelling
+            heads = [spelling.before_arguments(tool.name) for tool in self._choice.allowed]
+            starts = [*heads, *(spelling.batch_open + head for head in heads)]
+            if (verdict := _begins_with([*starts, *(f"[{h}" for h in heads)], text)) is not False:
+                return verdict
+        if format.call_start and format.call_start.startswith(text):
+            return None
+        return False if text.startswith(("{", "[", "```")) or len(text) > _PREAMBLE else None
+
+    async def _calls(self, *, guide: bool) -> None:
+        """Make the model call a tool now."""
+        if not self._has_tags:
+            return await self._steer_calls(guide)
+        tag = grammar.calls_only(
+            self._format, self._choice.allowed, parallel=self._parallel, guide=guide
+        )
+        try:
+            await self._output.write(Grammar(structural_tag=tag))
+        except EngineError as error:
+            # Only strict tools promise a schema that an engine can compile.
+            if not guide or not _refused(error):
+                raise
+            await self._calls(guide=False)
+
+    async def _steer_calls(self, guide: bool) -> None:
+        output, start = self._output, self._format.call_start
+        for index in count():
+            if not await self._steer_call(index, guide):
+                return
+            if not start or not self._parallel:
+                return output.conclude()
+            watch = Watch(calls_from=start, keep_calls=partial(self._obeys, every_schema=guide))
+            if await output.write(watch=watch) is Outcome.ENDED:
+                return
+
+    async def _steer_call(self, index: int, guide: bool) -> bool:
+        """Write one call. False if the output has ended."""
+        output, spelling = self._output, self._format.spelling
+
+        def opening(name: str) -> str:
+            return spelling.batch_open + spelling.before_arguments(name, index)
+
+        stem = opening("NAME").partition("NAME")[0]
+        tool = await self._pick_tool(stem.removesuffix('"'))
+        if output.ending and output.ending.finish != "stop":
+            return False
+        output.insert(opening(tool.name) if tool else stem, "call")
+        if tool is None or not self._fills_arguments:
+            await output.write()
+            return False
+        try:
+            chunks = await output.fill(grammar.arguments_schema(tool, guide=guide))
+        except EngineError as error:
+            if tool.strict or not guide or not _refused(error):
+                raise
+            chunks = await output.fill(grammar.arguments_schema(tool, guide=False))
+        output.keep(chunks)
+        if not output.ending or output.ending.finish != "stop" or _decode(chunks) is _NOT_JSON:
+            return False
+        output.insert(spelling.after_arguments + spelling.batch_close, "call")
+        return True
+
+    async def _pick_tool(self, lead: str) -> Tool | None:
+        tools = self._choice.allowed
+        if len(tools) == 1:
+            return tools[0]
+        if not self._can.raw_json_schema:
+            return None
+        schema = {"type": "string", "enum": [tool.name for tool in tools]}
+        name = _decode(await self._output.fill(schema, lead=lead))
+        return next((tool for tool in tools if tool.name == name), None)
+
+
+def _begins_with(starts: Sequence[str], text: str) -> bool | None:
+    text = text.lstrip()
+    if text.startswith(tuple(starts)):
+        return True
+    return None if any(start.startswith(text) for start in starts) else False
+
+
+def _decode(chunks: list[str]) -> Any:
+    try:
+        return json.decode("".join(chunks))
+    except (DecodeError, RecursionError):
+        return _NOT_JSON
+
+
+def _refused(error: EngineError) -> bool:
+    return not error.transient and error.code != "context_length_exceeded"

@@ -1,0 +1,282 @@
+"""The text of a generation in raw mode, which may be written over several engine requests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import accumulate
+
+from msgspec.structs import replace
+
+from orchestrator.core.events import Continuation
+from orchestrator.core.items import Logprob
+from orchestrator.core.tools import Schema
+from orchestrator.engine import Chunks, Ending, EngineError, Grammar, RawRequest
+from orchestrator.parsing import Format, Parser
+from orchestrator.runtime.drafting import BYTES_PER_TOKEN, Drafter
+from orchestrator.runtime.recorder import Read, Recorder, new_request_id
+
+_MARKER_CHUNKS = 32  # no marker that opens reasoning takes more
+
+
+class Outcome(Enum):
+    ENDED = auto()  # the engine ended the output
+    MARKER = auto()
+    BUDGET = auto()
+    DISCARDED = auto()
+
+
+@dataclass(slots=True)
+class Watch:
+    """Reasons to stop an engine request early.
+
+    We stop it ourselves, not by stop sequences: engines differ on whether they keep one in the
+    text and on whether they say which one it was.
+    """
+
+    until: Sequence[str] = ()  # stop after the first of these markers
+    budget: int | None = None  # stop reasoning that has taken this many chunks
+    keep: Callable[[str], bool | None] | None = None  # hold the output until this can judge it
+    otherwise: Watch | None = None  # takes over what `keep` would discard
+    calls_from: str | None = None  # hold everything from this marker on...
+    keep_calls: Callable[[str], bool] | None = None  # ...for this to judge at the end
+    held: list[str] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    calls_at: int | None = None  # where in `held` they begin
+    tail: str = ""
+    outcome: Outcome = Outcome.ENDED
+
+
+class RawOutput:
+    def __init__(
+        self,
+        drafter: Drafter,
+        recorder: Recorder,
+        first: RawRequest,
+        format: Format,
+        thinking: bool,
+    ) -> None:
+        self._drafter, self._recorder, self._first = drafter, recorder, first
+        self._ends = (*drafter.model.end_tokens, *format.end_of_turn)
+        tools = [{"name": t.name, "parameters": t.parameters} for t in drafter.toolbox.tools]
+        self.parser = Parser(
+            format, tools, thinking, (*drafter.model.end_tokens, *first.sampling.stop)
+        )
+        self.ending: Ending | None = None
+        self.discarded = ""  # what the last request wrote in vain
+        self._written: list[str] = []
+        self._inserted = ""  # since the last request
+        self._inserted_bytes = 0
+        self._reason = ""
+        self._requests = 0
+        self._watching: Watch
+        self._needs_end_token = drafter.engine.capabilities.stop_needs_end_token
+
+    async def write(self, grammar: Grammar | None = None, watch: Watch | None = None) -> Outcome:
+        """Have the model go on from where the text stands."""
+        request = await self._request(grammar)
+        if request is None:
+            return Outcome.ENDED
+        if watch is None:
+            self.ending = await self._recorder.run(request, self._take)
+            return Outcome.ENDED
+        self._watching = watch
+        try:
+            self.ending = await self._recorder.run(request, self._watch)
+            if self.ending and self.ending.finish == "stop":
+                self._judge_at_end()
+        finally:
+            watch = self._watching
+            if watch.outcome is Outcome.DISCARDED:
+                self.keep(_first(watch.held, watch.calls_at or 0))
+                self.ending, self.discarded = None, "".join(watch.held)[watch.calls_at :]
+            elif watch.held:
+                self._emit(watch.held, watch.logprobs)
+        return watch.outcome
+
+    async def fill(self, schema: Schema, *, lead: str = "") -> list[str]:
+        """Have the model write one JSON value after `lead`, for the caller to `keep` or not."""
+        request = await self._request(Grammar(json_schema=schema), lead)
+        chunks: list[str] = []
+        if request is None:
+            return chunks
+
+        def take(read: Read) -> bool:
+            chunks.extend(text for part in read if type(part) is Chunks for text in part.texts)
+            return False
+
+        sampling = replace(request.sampling, stop=[], top_logprobs=None)
+        self.ending = await self._recorder.run(replace(request, sampling=sampling), take)
+        text = "".join(chunks)
+        # The value's end token is not the end of the output.
+        end = next((end for end in self._ends if text.endswith(end)), "")
+        return _first(chunks, len(text) - len(end))
+
+    def keep(self, chunks: list[str]) -> None:
+        if chunks:
+            self._emit(chunks, [])
+
+    def insert(self, text: str, reason: str) -> None:
+        """Add text of ours, which the parser and the next request take for the model's."""
+        self._inserted += text
+        self._reason = reason
+
+    def conclude(self) -> None:
+        """End the output here, after text of ours."""
+        self._log_continuation()
+        self._needs_end_token = False
+
+    def close(self, ending: Ending | None) -> None:
+        """Release what the parser holds, and finish the generation."""
+        parser = self.parser
+        if self._inserted or self.discarded:
+            self._log_continuation(feed=False)
+        if pieces := parser.close(ending.finish if ending else "cancelled"):
+            self._recorder.parsed([], pieces, [])
+        if ending and ending.finish == "stop":
+            if parser.ended_by in self._first.sampling.stop:
+                ending = replace(ending, stop_sequence=parser.ended_by)
+            elif self._needs_end_token and not (parser.ended_by or ending.stop_sequence):
+                message = "The engine stopped without an end token, as it does when it aborts."
+                error = EngineError(message, status=502, code="engine_error")
+                ending = replace(ending, finish="error", error=error)
+        self._recorder.finished(ending, [(c.name, c.arguments, c.complete) for c in parser.calls])
+
+    async def _request(self, grammar: Grammar | None, lead: str = "") -> RawRequest | None:
+        """The next request, or None if no tokens are left."""
+        first = self._first
+        self._requests += 1
+        if self._requests == 1 and not self._inserted and not lead:
+            return first if grammar is None else replace(first, grammar=grammar)
+        assert first.max_tokens is not None
+        limit = first.max_tokens - self._recorder.output_tokens
+        if limit <= 0:
+            self.ending = Ending("length")
+            return None
+        self._log_continuation()
+        context, drafter = self._drafter.model.context_length, self._drafter
+        if context and not drafter.engine.capabilities.clamps_limit:
+            spare = context - len(first.prompt) - first.max_tokens
+            limit = max(1, limit - max(0, self._inserted_bytes + len(lead) - max(spare, 0)))
+        text = "".join(self._written) + lead
+        self._recorder.carried = len(self._written) + self._inserted_bytes // BYTES_PER_TOKEN
+        prompt: str | list[int]
+        if isinstance(first.prompt, str):
+            prompt = first.prompt + text
+        else:
+            prompt = first.prompt + await drafter.tokenize([text])
+        identity = new_request_id()
+        return replace(first, prompt=prompt, max_tokens=limit, grammar=grammar, request_id=identity)
+
+    def _log_continuation(self, *, feed: bool = True) -> None:
+        text, self._inserted = self._inserted if feed else "", ""
+        discarded, self.discarded = self.discarded, ""
+        pieces = self.parser.feed(text) if text else []
+        if text:
+            self._written.append(text)
+            self._inserted_bytes += len(text.encode())
+        reason, self._reason = self._reason or "grammar", ""
+        self._recorder.continued(reason, Continuation(text, pieces, discarded))
+
+    def _take(self, read: Read) -> bool:
+        for part in read:
+            assert type(part) is Chunks
+            self._emit(part.texts, part.logprobs)
+        return False
+
+    def _emit(self, chunks: list[str], logprobs: list[Logprob]) -> None:
+        parser = self.parser
+        self._written += chunks
+        if channel := parser.passes("".join(chunks)):
+            return self._recorder.unchanged(channel, chunks, logprobs)
+        pieces, rest = parser.feed(chunks[0]), chunks[1:]
+        # A first word never passes, though what follows it in the same read usually does.
+        if rest and (channel := parser.passes("".join(rest))):
+            if pieces == [(channel, chunks[0])]:
+                return self._recorder.unchanged(channel, chunks, logprobs)
+            pieces += [(channel, chunk) for chunk in rest]
+        else:
+            for chunk in rest:
+                pieces += parser.feed(chunk)
+        self._recorder.parsed(chunks, pieces, logprobs)
+
+    def _watch(self, read: Read) -> bool:
+        watch = self._watching
+        for part in read:
+            assert type(part) is Chunks
+            watch.held += part.texts
+            watch.logprobs += part.logprobs
+        if watch.keep:
+            verdict = watch.keep("".join(watch.held))
+            if verdict is None:
+                return False
+            if not verdict:
+                return self._reject()
+            watch.keep = None
+        if watch.calls_from:
+            self._hold_calls(watch, watch.calls_from)
+            return False
+        chunks, logprobs, watch.held, watch.logprobs = watch.held, watch.logprobs, [], []
+        if watch.until:
+            text = watch.tail + "".join(chunks)
+            if ends := [text.index(m) + len(m) for m in watch.until if m in text]:
+                chunks, watch.outcome = _first(chunks, min(ends) - len(watch.tail)), Outcome.MARKER
+            watch.tail = text[-max(map(len, watch.until)) :]
+        while chunks and watch.budget is not None and watch.budget > -_MARKER_CHUNKS:
+            if watch.budget <= 0 and self.parser.thinking:
+                watch.outcome = Outcome.BUDGET
+                return True
+            count = min(max(watch.budget, 1), len(chunks))
+            self._emit(chunks[:count], logprobs)
+            chunks, logprobs, watch.budget = chunks[count:], [], watch.budget - count
+        if chunks:
+            self._emit(chunks, logprobs)
+        return watch.outcome is Outcome.MARKER
+
+    def _reject(self) -> bool:
+        """Pass the held text to the next watch or, if there is none, stop and discard it."""
+        watch = self._watching
+        if watch.otherwise is None:
+            watch.outcome = Outcome.DISCARDED
+            return True
+        self._watching = watch.otherwise
+        self._watching.held, self._watching.logprobs = watch.held, watch.logprobs
+        return self._watch([])
+
+    def _hold_calls(self, watch: Watch, marker: str) -> None:
+        """Release the chunks that lie wholly before the marker, or before what may become it."""
+        if watch.calls_at is not None:
+            return
+        text = "".join(watch.held)
+        found = marker in text
+        starts = range(max(len(text) - len(marker), 0), len(text) + 1)
+        at = text.index(marker) if found else next(n for n in starts if marker.startswith(text[n:]))
+        count = sum(end <= at for end in accumulate(map(len, watch.held)))
+        chunks, watch.held = watch.held[:count], watch.held[count:]
+        if chunks:
+            self._emit(chunks, watch.logprobs)
+            watch.logprobs = []
+        if found:
+            watch.calls_at = at - sum(map(len, chunks))
+
+    def _judge_at_end(self) -> None:
+        while self._watching.keep:
+            if self._reject():
+                return
+        watch = self._watching
+        if watch.keep_calls and watch.calls_at is not None:
+            text = "".join(watch.held)[watch.calls_at :]
+            if not watch.keep_calls(text):
+                watch.outcome = Outcome.DISCARDED
+
+
+def _first(chunks: list[str], length: int) -> list[str]:
+    """The chunks that hold the first `length` characters."""
+    kept = []
+    for chunk in chunks:
+        if length <= 0:
+            break
+        kept.append(chunk[:length])
+        length -= len(chunk)
+    return kept
