@@ -10,6 +10,7 @@ from typing import Any, Literal, cast
 from msgspec import Struct, json
 from msgspec.structs import replace
 
+from orchestrator import clock
 from orchestrator.core.problems import Problem
 from orchestrator.engine import ChatMessage
 from orchestrator.prompting.template import Template
@@ -29,7 +30,7 @@ class Dialect(Struct, frozen=True, omit_defaults=True):
     numbered_ids: bool = False  # `functions.NAME:N`
     # The rest matter only where we render.
     string_arguments: bool = False
-    reasoning_key: str = "reasoning_content"
+    reasoning_key: str = "reasoning_content"  # "content": as a part of that
     reasoning_or_text: bool = False  # not both, beside a call
 
 
@@ -77,7 +78,11 @@ def _fit_turn(message: ChatMessage, dialect: Dialect) -> dict[str, Any]:
     if reasoning := turn.pop("reasoning_content", None):
         if dialect.reasoning_or_text and "tool_calls" in turn and turn["content"]:
             reasoning, turn["content"] = f"{reasoning}\n\n{turn['content']}", ""
-        turn[dialect.reasoning_key] = reasoning
+        if dialect.reasoning_key == "content":
+            thought = {"type": "thinking", "thinking": reasoning}
+            turn["content"] = [thought, {"type": "text", "text": turn["content"]}]
+        else:
+            turn[dialect.reasoning_key] = reasoning
     if "tool_calls" in turn and not dialect.string_arguments:
         turn["tool_calls"] = [
             {**call, "function": {**function, "arguments": json.decode(function["arguments"])}}
@@ -178,7 +183,7 @@ class Probe:
         """The prompt, or "" if the template refuses."""
         fitted = fit_fields(messages, dialect)
         try:
-            return self._template.render(fitted, SAMPLE_TOOLS * tools, self._variables, 0)
+            return self._template.render(fitted, SAMPLE_TOOLS * tools, self._variables, clock.now())
         except Problem:
             return ""
 
@@ -186,7 +191,7 @@ class Probe:
         """`late_system` is what to do if the template cannot keep such a message in its place."""
         system = self._takes("system", "user")
         names_developer = re.search("""["']developer["']""", self._template.source) is not None
-        keeps_late = self._takes("system", "user", "assistant", "user", "system")
+        keeps_late = self._takes("system", "user", "assistant", "system", "user", "system")
         dialect = Dialect(
             system=system,
             developer=names_developer and self._takes("system", "developer", "user"),
@@ -196,9 +201,17 @@ class Probe:
         if not _shows_call(self.render(sample_round(), dialect)):
             as_text = replace(dialect, string_arguments=True)
             dialect = as_text if _shows_call(self.render(sample_round(), as_text)) else dialect
-        for key in ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan"):
+        for key in (
+            "reasoning_content",
+            "reasoning",
+            "thinking",
+            "thought",
+            "tool_plan",
+            "content",
+        ):
             keyed = replace(dialect, reasoning_key=key)
-            if "zzthought" in self.render(sample_round(reasoning="zzthought"), keyed):
+            prompt = self.render(sample_round(reasoning="zzthought"), keyed)
+            if "zzthought" in prompt and not re.search("""zzthought["']}""", prompt):
                 both = self.render(sample_round(text="zztext", reasoning="zzthought"), keyed)
                 dialect = replace(keyed, reasoning_or_text="zzthought" not in both)
                 break
@@ -208,14 +221,16 @@ class Probe:
     def renders(self) -> bool:
         return self._takes("user")
 
-    def shows_tools(self) -> bool:
-        return "zzpurpose" in self.render([_said("user", "zzask")], Dialect())
+    def takes_tools(self, dialect: Dialect) -> bool:
+        """Whether it shows the tools on offer, and the result of a call."""
+        offer = self.render([_said("user", "zzask")], dialect)
+        return "zzpurpose" in offer and "zzresult0" in self.render(sample_round(), dialect)
 
     def gap_after(self, marker: str, dialect: Dialect) -> str:
         """The whitespace that the template puts after the marker that closes reasoning."""
         prompt = self.render(sample_round(reasoning="zzthought"), dialect)
         found = re.search(rf"zzthought\s*{re.escape(marker)}(\s*)", prompt)
-        return found[1] if found else ""
+        return found[1][:2] if found else ""
 
     def _takes(self, *roles: str) -> bool:
         """Whether messages of these roles all show, in order."""

@@ -11,6 +11,7 @@ from orchestrator.core.request import Effort
 _LEVELS = {
     "harmony": "low low low medium high high high",
     "mistral": "none high high high high high high",
+    "deepseek_v4": "low low low medium high max max",
     "hy_v4": "no_think low low high high high high",
     "inkling": "none minimal low medium high max max",
     "kimi_k3": "low low low high high max max",

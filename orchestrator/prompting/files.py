@@ -13,13 +13,16 @@ from orchestrator.core.problems import Problem
 if TYPE_CHECKING:
     from tokenizers import CompiledTokenizer
 
+_TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
 _WANTED = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
     "chat_template.json",
-    "additional_chat_templates/tool_use.jinja",
+    *_TEMPLATE_FILES.values(),
 ]
 
 
@@ -91,15 +94,20 @@ def _read_folder(folder: Path) -> ModelFiles:
 
 
 def _template(folder: Path, config: dict[str, Any]) -> str | None:
-    """Of several, take the one for tools: a prompt's head must not change when tools come in."""
-    for name in ("additional_chat_templates/tool_use.jinja", "chat_template.jinja"):
-        if (folder / name).exists():
-            return (folder / name).read_text(encoding="utf-8")
     found = config.get("chat_template") or _json(folder / "chat_template.json").get("chat_template")
-    if isinstance(found, list):
-        by_name = {entry["name"]: entry["template"] for entry in found}
-        found = by_name.get("tool_use") or by_name.get("default")
-    return found if isinstance(found, str) else None
+    named = (
+        {t["name"]: t["template"] for t in found} if isinstance(found, list) else {"default": found}
+    )
+    for name, file in _TEMPLATE_FILES.items():
+        if (folder / file).exists():
+            named[name] = (folder / file).read_text(encoding="utf-8")
+    default: str | None = named.get("default")
+    for_tools: str | None = named.get("tool_use")
+    if not (default and for_tools):
+        return default or for_tools
+    # As one template that chooses as transformers does, so that the log stores a single source.
+    first, second = (source.removesuffix("\n") for source in (for_tools, default))
+    return f"{{% if tools %}}\n{first}{{% else %}}\n{second}{{% endif %}}"
 
 
 def _json(path: Path) -> dict[str, Any]:

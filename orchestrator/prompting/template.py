@@ -98,6 +98,10 @@ class Template:
                 "Pass another with --chat-template, or use --mode chat.",
                 code="invalid_template",
             ) from error
+        # transformers passes None for no tools, which breaks a template that always lists them.
+        loops = (node.iter for node in tree.iter_child_nodes() if isinstance(node, nodes.For))
+        always = any(isinstance(name, nodes.Name) and name.name == "tools" for name in loops)
+        self._no_tools = () if always else None
 
     def render(
         self,
@@ -112,7 +116,7 @@ class Template:
             "documents": None,
             **variables,
             "messages": messages,
-            "tools": tools or None,
+            "tools": tools or self._no_tools,
             "add_generation_prompt": True,
             "strftime_now": lambda form: datetime.fromtimestamp(at / 1000, UTC).strftime(form),
         }

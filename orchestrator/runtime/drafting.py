@@ -86,8 +86,8 @@ class Drafter:
             raise Problem(message, code="images_not_supported", param="input")
         raw = model.mode == "raw" and not has_images
         template = model.template if raw else None
-        if template and self.toolbox.tools and not model.shows_tools:
-            message = f"The chat template of {model.name!r} ignores tools, so it cannot use any."
+        if template and self.toolbox.tools and not model.takes_tools:
+            message = f"The chat template of {model.name!r} cannot show tools and their results."
             raise Problem(message, code="tools_not_supported", param="tools")
         only_allowed = not raw and 0 < len(choice.allowed) < len(self.toolbox.tools)
         if only_allowed and self.forced_tool:

@@ -41,7 +41,7 @@ class Model:
     end_tokens: tuple[str, ...] = ()
     control: ControlTokens = field(default_factory=ControlTokens)
     tokenizer: Tokenizer | None = None
-    shows_tools: bool = True
+    takes_tools: bool = True
     thinks: bool = False  # it may open reasoning by itself
     after_thinking: str = ""  # the whitespace that follows reasoning
 

@@ -23,6 +23,8 @@ from orchestrator.runtime.model import Model, Replica
 from orchestrator.settings import EngineSettings
 
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+_ENGINE = "the engine"
+_ADDED_BY_ENGINES = {"strict", "defer_loading", "false", "False", "null", "None"}  # to tools
 _HUB_SECONDS = 5  # for a lookup that nobody asked for
 
 
@@ -70,22 +72,24 @@ async def describe(name: str, card: ModelCard, engines: list[Replica], given: Gi
     )
     wants_raw = settings.mode != "chat" and engine.capabilities.raw
     files, source = await _find_files(card, engine, given, download=wants_raw)
-    obstacle = None
-    try:
-        model.template = given.template or (
-            load_template(files.template) if files.template else None
-        )
-    except Problem as problem:
-        obstacle = problem.message
-    sample = await _engine_sample(model, engine) if wants_raw and not model.template else None
-    evidence = model.template.source if model.template else sample
-    model.format = given.format or (recognise(evidence) if evidence else None)
-    _learn_tokens(model, files, evidence or "")
-    _learn_dialect(model, settings)
+    model.template = given.template
+    if not model.template and files.template:
+        with suppress(Problem):  # the engine's own renderer may be more lenient
+            model.template = load_template(files.template)
+    _learn(model, files, given, model.template.source if model.template else "")
+    sample = None
+    if wants_raw and not given.template:
+        # We render only with a template that we can trust to be the one that the engine uses.
+        guessed = not (given.files or source == _ENGINE)
+        if guessed or not model.takes_tools or not model.template:
+            sample = await _engine_sample(model, engine)
+        if sample and "zzpurpose" in sample and not _renders_alike(model, sample):
+            model.template = None
+            _learn(model, files, given, sample)
 
     if settings.mode == "chat":
         model.why = "set by --mode chat"
-    elif obstacle := (None if sample else obstacle) or _obstacle(model, engine, sample):
+    elif obstacle := _obstacle(model, engine, sample, settings):
         if settings.mode == "raw":
             raise Problem(f"Raw mode is not possible for {name!r}. {obstacle}", param="mode")
         model.why = obstacle
@@ -118,7 +122,7 @@ async def _find_files(
     if served and not files.template:
         tokens = {name: token for name, token in served[1].items() if token}
         files = replace(files, template=served[0], special_tokens=tokens | files.special_tokens)
-        source = "the engine"
+        source = _ENGINE
     path: Path | None = given.settings.chat_template
     return files, str(path or source)
 
@@ -131,7 +135,7 @@ async def _engine_sample(model: Model, engine: Engine) -> str | None:
         model=model.engine_model,
         request_id="0" * 32,
         max_tokens=1,
-        messages=sample_round(reasoning="zzthought"),
+        messages=sample_round(),
         tools=SAMPLE_TOOLS,
         template_kwargs=model.template_kwargs,
     )
@@ -144,6 +148,20 @@ async def _engine_sample(model: Model, engine: Engine) -> str | None:
     except EngineError:
         return None
     return prompt
+
+
+def _renders_alike(model: Model, sample: str) -> bool:
+    if not model.template or not model.takes_tools:
+        return False
+    ours = _probe(model, model.template).render(sample_round(), model.dialect)
+    differences = set(re.findall(r"\w+", ours)) ^ set(re.findall(r"\w+", sample))
+    return differences <= _ADDED_BY_ENGINES
+
+
+def _learn(model: Model, files: ModelFiles, given: Given, template_or_prompt: str) -> None:
+    model.format = given.format or recognise(template_or_prompt)
+    _learn_tokens(model, files, template_or_prompt)
+    _learn_dialect(model, given.settings)
 
 
 def _learn_tokens(model: Model, files: ModelFiles, template_or_prompt: str) -> None:
@@ -177,7 +195,7 @@ def _learn_dialect(model: Model, settings: EngineSettings) -> None:
     if model.template:
         probe = _probe(model, model.template)
         dialect = probe.dialect(settings.late_system_messages)
-        model.shows_tools = probe.shows_tools()
+    model.takes_tools = not model.template or probe.takes_tools(dialect)
     model.dialect = msgspec.structs.replace(dialect, numbered_ids=numbered)
     model.chat_dialect = msgspec.structs.replace(
         model.dialect,
@@ -208,16 +226,20 @@ def _probe(model: Model, template: Template) -> Probe:
     return Probe(template, model.special_tokens | model.template_kwargs)
 
 
-def _obstacle(model: Model, engine: Engine, sample: str | None) -> str | None:
+def _obstacle(
+    model: Model, engine: Engine, sample: str | None, settings: EngineSettings
+) -> str | None:
     """Why raw mode cannot be used, and the way out."""
     if not engine.capabilities.raw:
         return f"A {engine.kind} engine has no raw completions endpoint that we can use."
-    if model.template is None and sample is None:
-        return "No chat template was found. Pass --tokenizer or --chat-template for raw mode."
+    if model.template is None and "zzpurpose" not in (sample or ""):
+        return "No chat template with tools was found. Pass --tokenizer or --chat-template for raw mode."
     if model.format is None:
         return "The template's format for calls is not recognised. Pass --format for raw mode."
     if model.template and not _probe(model, model.template).renders():
         return "The chat template fails on a plain question. Pass another with --chat-template."
+    if not model.takes_tools and settings.mode == "auto":
+        return "The chat template cannot show tools. For raw mode, pass another."
     return None
 
 
