@@ -41,6 +41,8 @@ class Capabilities(Struct, frozen=True):
     named_tool_choice: bool = True  # in chat mode
     clamps_limit: bool = True  # prompt plus token limit may exceed the context
     stop_needs_end_token: bool = False  # it reports an abort as `stop`
+    constrains_calls: bool = False  # it wants `RawRequest.tools`
+    tidy_schemas: bool = False  # its model is small enough to be put off by titles in a schema
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -75,6 +77,7 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
 class RawRequest(EngineRequest, frozen=True, kw_only=True):
     prompt: str | list[int]
     markers: tuple[str, ...] = ()  # special tokens that must stay in the output text
+    tools: list[dict[str, Any]] = []  # those that may be called, in the shape of Chat Completions
 
 
 class ChatRequest(EngineRequest, frozen=True, kw_only=True):

@@ -51,7 +51,8 @@ class Performance:
         for index, call in enumerate(parser.calls):
             self._called = True
             head = {"id": f"call-{index}", "type": "function", "function": {"name": call.name}}
-            for part in [head, *({"function": {"arguments": t}} for t in cut(call.arguments))]:
+            parts: list[Json] = [{"function": {"arguments": text}} for text in cut(call.arguments)]
+            for part in [head, *parts]:
                 yield self._choice({"delta": {"tool_calls": [{"index": index, **part}]}})
 
     def ending(self) -> bytes:

@@ -1,0 +1,112 @@
+"""A loaded model, and one generation on it. Everything here blocks, so it runs in a thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Event
+
+import numpy as np
+from llguidance import LLTokenizer
+from tokenizers import Tokenizer
+
+from orchestrator.core.events import Usage
+from orchestrator.core.items import Alternative, Logprob
+from orchestrator.engine import Chunks, Ending, EngineError, RawRequest
+from orchestrator_adapters import failures
+from orchestrator_adapters.local.checkpoint import Array, read_config, read_weights
+from orchestrator_adapters.local.constraint import Constraint
+from orchestrator_adapters.local.decoder import Decoder
+from orchestrator_adapters.local.sampler import Sampler
+
+_PREFILL_TOKENS = 128  # between two looks for an abort
+
+
+@dataclass(frozen=True)
+class Job:
+    request: RawRequest
+    prompt: list[int]
+    constraint: Constraint
+
+
+class Model:
+    def __init__(self, folder: Path) -> None:
+        self.config = config = read_config(folder / "config.json")
+        self._decoder = Decoder(config, read_weights(folder))
+        definition = (folder / "tokenizer.json").read_text(encoding="utf-8")
+        self.tokenizer = Tokenizer.from_str(definition).compile()
+        self._vocabulary = LLTokenizer(definition, config.vocab_size, config.end_tokens)
+        opener, closer = map(self.tokenizer.token_to_id, ("<tool_call>", "</tool_call>"))
+        self._markers = None if opener is None or closer is None else (opener, closer)
+        self._salt: str | None = None
+
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        encoding = self.tokenizer.encode(
+            text, add_special_tokens=False, encode_special_tokens=not special
+        )
+        return list(encoding.ids)
+
+    def accept(self, request: RawRequest) -> Job:
+        prompt = self.encode(request.prompt) if isinstance(request.prompt, str) else request.prompt
+        if len(prompt) >= (context := self.config.max_position_embeddings):
+            raise failures.overflow(f"The prompt has {len(prompt)} tokens, the context {context}.")
+        if not prompt or not 0 <= min(prompt) <= max(prompt) < self.config.vocab_size:
+            raise EngineError("The prompt is empty, or is in another model's tokens.")
+        return Job(request, prompt, Constraint(request, self._vocabulary, self._markers))
+
+    def run(self, job: Job, emit: Callable[[Chunks], None], aborted: Event) -> Ending | None:
+        """One job at a time. Returns None if it was aborted."""
+        request, prompt, decoder = job.request, job.prompt, self._decoder
+        if request.cache_salt != self._salt:
+            self._salt = request.cache_salt
+            decoder.rewind([])
+        cached = decoder.rewind(prompt)
+        room = self.config.max_position_embeddings - len(prompt)
+        limit = min(request.max_tokens or room, room)
+        sampler = Sampler(request.sampling, prompt, self.config.vocab_size)
+        pieces = self.tokenizer.decode_stream(prompt[-8:])
+        unread, text, logprobs = prompt[cached:], "", []
+
+        for count in range(1, limit + 1):
+            for at in range(0, len(unread), _PREFILL_TOKENS):
+                if aborted.is_set():
+                    return None
+                logits = decoder.forward(unread[at : at + _PREFILL_TOKENS])
+            token = sampler.choose(job.constraint.mask(logits))
+            usage = Usage(len(prompt), count, cached)
+            if token in self.config.end_tokens:
+                return Ending("stop", "stop", usage)
+            job.constraint.advance(token)
+            unread = [token]
+            if (top := request.sampling.top_logprobs) is not None:
+                logprobs.append(self._logprob(logits, token, top))
+            if piece := pieces.step(token):
+                piece, stop = _up_to_stop(text, piece, request.sampling.stop)
+                emit(Chunks("raw", [piece], logprobs))
+                text, logprobs = text + piece, []
+                if stop:
+                    return Ending("stop", "stop", usage, stop)
+        return Ending("length", "length", usage)
+
+    def _logprob(self, logits: Array, token: int, top: int) -> Logprob:
+        logprobs = logits - np.logaddexp.reduce(logits.astype(np.float64))
+
+        def fields(token: int) -> tuple[str, float, list[int]]:
+            data = self._vocabulary.decode_bytes([token])
+            return data.decode(errors="replace"), float(logprobs[token]), list(data)
+
+        best = np.argsort(-logits)[:top].tolist()
+        return Logprob(*fields(token), [Alternative(*fields(other)) for other in best])
+
+
+def _up_to_stop(before: str, piece: str, stops: list[str]) -> tuple[str, str | None]:
+    """`piece` up to the end of the first stop sequence that it completes, and that sequence."""
+    text = before + piece
+    ends = [
+        (at + len(stop), stop)
+        for stop in stops
+        if stop and (at := text.find(stop, max(len(before) - len(stop), 0))) >= 0
+    ]
+    end, stop = min(ends, default=(len(text), None))
+    return text[len(before) : end], stop
