@@ -69,7 +69,7 @@ def decide(state: State, past: Sequence[Item], now: int) -> Step:
     pending = [c for c in state.calls.values() if c.ruling.action == "dispatch" and not c.returned]
     for call in pending:
         if call.dispatched and (halt or not call.dispatched.repeatable):
-            return Record(outcome_unknown(call.slot, now, "The server stopped during this call."))
+            return Record(outcome_unknown(call.slot, now, "The call was interrupted."))
         if halt:
             return Record(not_run(call.slot, now, "The response was stopped first."))
     if halt:
@@ -108,7 +108,7 @@ def not_run(call: str, now: int, why: str) -> ev.CallReturned:
     return ev.CallReturned(at=now, call=call, outcome="not_run", content=ev.Result(error=error))
 
 
-def failed(now: int, failure: ev.Failure, message: str) -> ev.Ended:
+def _failed(now: int, failure: ev.Failure, message: str) -> ev.Ended:
     note = ev.Note(message)
     return ev.Ended(at=now, status="failed", ended_by="error", failure=failure, content=note)
 
@@ -119,16 +119,16 @@ def _end(now: int, status: ev.FinalStatus, ended_by: ev.EndedBy) -> Record:
 
 def _halt(state: State, now: int) -> ev.Ended | None:
     """The end of a response that must not go on."""
-    if state.stop == "deadline":
-        return failed(now, ev.Failure("timeout", 504), "The response ran past max_run_seconds.")
+    if state.stop and state.stop.failure:
+        return _failed(now, state.stop.failure, state.stop.content.message)
     if state.stop:
         return ev.Ended(at=now, status="cancelled", ended_by="cancel")
     if state.takeovers and not state.requested.background:
         why = "The process that ran this response stopped. Continue it with a new response."
-        return failed(now, ev.Failure("interrupted"), why)
+        return _failed(now, ev.Failure("interrupted"), why)
     if state.crashes > state.requested.rules.max_takeovers:
         why = f"The response was given up after {state.crashes} of its workers had stopped."
-        return failed(now, ev.Failure("interrupted"), why)
+        return _failed(now, ev.Failure("interrupted"), why)
     return None
 
 
@@ -169,7 +169,7 @@ def _conclude(state: State, last: Generation, now: int) -> Step | None:
             retries = _failed_tries(state) <= state.requested.rules.engine_retries
             if not last.wrote and ((failure.transient and retries) or _can_shorten(state, last)):
                 return None
-            return Record(failed(now, failure, finished.content.message or judged.content.message))
+            return Record(_failed(now, failure, finished.content.message or judged.content.message))
         case "malformed" if "refuse" in actions:
             return _end(now, "completed", "refused_batch")
         case "malformed" | "unmet":

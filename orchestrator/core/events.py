@@ -36,7 +36,7 @@ Action = Literal[
     "withhold",  # a client call that is not shown
 ]
 Outcome = Literal["ok", "error", "unknown", "not_run"]
-StopCause = Literal["cancel", "caller_left", "deadline"]
+StopCause = Literal["cancel", "caller_left", "error"]
 ToolKind = Literal["function", "custom", "tool_search", "server"]
 
 
@@ -87,11 +87,11 @@ class Rules(_Record, frozen=True):
 
 
 class ConversationView(_Record, frozen=True):
-    """What a response read: a conversation's first events, less the responses still running."""
+    """What a response read: a conversation's first events, less some of its responses."""
 
     id: str
     events: int
-    unfinished: list[str] = []
+    skipped: list[str] = []
 
 
 class Envelope(_Record, frozen=True):
@@ -176,6 +176,7 @@ class GenerationStarted(_Event, tag="generation_started", frozen=True, kw_only=T
 class Continuation(_Record, frozen=True):
     inserted: str = ""  # our own text, which the parser reads as if the model had written it
     pieces: list[tuple[Channel, str]] = []
+    discarded: str = ""  # what the model wrote before, which the parser never saw
 
 
 class GenerationContinued(_Event, tag="generation_continued", frozen=True, kw_only=True):
@@ -300,6 +301,8 @@ class KeptAlive(_Event, tag="kept_alive", frozen=True, kw_only=True):
 class StopRequested(_Event, tag="stop_requested", frozen=True, kw_only=True):
     at: int
     cause: StopCause
+    failure: Failure | None = None
+    content: Note = Note()
 
 
 class HandedOver(_Event, tag="handed_over", frozen=True, kw_only=True):

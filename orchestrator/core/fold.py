@@ -91,6 +91,7 @@ def apply(state: State, event: ev.Event, changes: list[Change]) -> None:
             _write_pieces(state, event.content.pieces, [], changes)
         case ev.ApprovalAsked():
             call = state.calls[event.call]
+            call.digest = event.digest
             call.index = _add(state, approval_request(state, call), changes)
         case ev.ApprovalAnswered():
             state.answered += 1
@@ -101,7 +102,7 @@ def apply(state: State, event: ev.Event, changes: list[Change]) -> None:
         case ev.KeptAlive():
             changes.append(StillWorking())
         case ev.StopRequested():
-            state.stop = event.cause
+            state.stop = event
         case ev.HandedOver():
             state.handed_over = True
         case ev.TakenOver():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct, field
@@ -25,7 +25,7 @@ from orchestrator.core.events import (
     Requested,
     RuledCall,
     Ruling,
-    StopCause,
+    StopRequested,
     Usage,
 )
 from orchestrator.core.items import Item, Logprob, Message, OutputText, Reasoning, ReasoningText
@@ -84,6 +84,7 @@ class Call(Struct):
     text: RuledCall
     approval_id: str | None = None
     index: int | None = None  # of its item, once it has one
+    digest: str | None = None  # of its approval request, once that is made
     dispatched: Dispatched | None = None
     returned: CallReturned | None = None
 
@@ -99,7 +100,7 @@ class State(Struct):
     asides: dict[int, Message] = {}  # what only the model is told, before that output index
     abandoned: set[int] = set()  # output indexes that enter no prompt
     usage: Usage = field(default_factory=Usage)
-    stop: StopCause | None = None
+    stop: StopRequested | None = None
     handed_over: bool = False
     takeovers: int = 0
     crashes: int = 0  # takeovers that no handover preceded
@@ -123,9 +124,11 @@ class State(Struct):
         return any(call.dispatched for call in self.calls.values())
 
     @property
-    def produced(self) -> bool:
-        """Has the model written anything, or a call been made? Until then a failure is an error."""
-        return bool(self.calls) or any(generation.wrote for generation in self.generations)
+    def failed_early(self) -> bool:
+        """Did it fail before any output or call? Its caller then gets an error, and may retry."""
+        if self.status != "failed" or self.calls or self.requested.background:
+            return False
+        return not any(generation.wrote for generation in self.generations)
 
     def items(self) -> list[Item]:
         """The output, with the text so far of an item that is still being written."""
@@ -158,7 +161,3 @@ def with_ids(items: Iterable[Item], log_id: str, start: int = 0) -> list[Item]:
         else replace(item, id=ids.item_id(item.prefix, log_id, ids.slot(ids.INPUT, n)))
         for n, item in enumerate(items, start)
     ]
-
-
-def session_history(ancestors: Sequence[State]) -> list[Item]:
-    return [item for state in ancestors for item in state.history()]

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from orchestrator.core.events import ToolKind
 from orchestrator.core.items import AdditionalTools, Item, ToolSearchOutput
+from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request, ToolChoice
 from orchestrator.core.tools import (
     CustomTool,
@@ -98,6 +99,13 @@ class Toolbox:
         entries = (choice.tools or []) if choice.type == "allowed_tools" else [choice]
         return tuple(tool for tool in self.tools if any(_names(entry, tool) for entry in entries))
 
+    def check_choice(self, request: Request) -> None:
+        asked = request.tool_choice
+        if asked == "required" and not self.tools:
+            raise Problem("tool_choice is `required`, but no tool is offered.", param="tool_choice")
+        if isinstance(asked, ToolChoice) and asked.mode != "auto" and not self.matching(asked):
+            raise Problem("tool_choice names no tool that is offered.", param="tool_choice")
+
     def choice(self, request: Request, *, first: bool) -> Choice:
         """A forced choice holds for the first generation only; a restriction holds for all."""
         asked = request.tool_choice
@@ -106,7 +114,9 @@ class Toolbox:
         if isinstance(asked, str):
             return Choice(asked if first else "auto", self.tools)
         if asked.type == "allowed_tools":
-            return Choice((asked.mode or "auto") if first else "auto", self.matching(asked))
+            allowed = self.matching(asked)
+            mode = (asked.mode or "auto") if first else "auto"
+            return Choice(mode if allowed else "none", allowed)
         return Choice("required", self.matching(asked)) if first else Choice("auto", self.tools)
 
 

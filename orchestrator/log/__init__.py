@@ -1,0 +1,1 @@
+"""The append-only log, on Postgres or SQLite."""

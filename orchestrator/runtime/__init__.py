@@ -1,0 +1,1 @@
+"""Runs responses: the loop, recovery, and the wiring of log, models and tools."""

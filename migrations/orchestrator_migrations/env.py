@@ -1,0 +1,14 @@
+"""Runs on the connection that the log passes in, or on `alembic -x url=sqlite:///FILE`."""
+
+from alembic import context
+from sqlalchemy import create_engine
+
+from orchestrator.log.schema import metadata
+from orchestrator_migrations import VERSION_TABLE
+
+connection = context.config.attributes.get("connection")
+if connection is None:
+    connection = create_engine(context.get_x_argument(as_dictionary=True)["url"]).connect()
+context.configure(connection=connection, target_metadata=metadata, version_table=VERSION_TABLE)
+with context.begin_transaction():
+    context.run_migrations()

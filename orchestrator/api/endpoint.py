@@ -1,0 +1,93 @@
+"""What every route has in common: who is calling, a JSON reply, and the API's error shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import structlog
+from msgspec import json
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from orchestrator.api.body import Json, convert, read_json
+from orchestrator.core.problems import Problem
+from orchestrator.runtime.caller import Caller
+from orchestrator.runtime.service import Runtime
+
+logger = structlog.get_logger()
+T = TypeVar("T")
+ErrorShape = Callable[[Problem], Json]
+encode = json.Encoder().encode
+
+
+@dataclass(slots=True)
+class Exchange:
+    """One HTTP request, once its caller is known."""
+
+    runtime: Runtime
+    caller: Caller
+    http: Request
+
+    async def body(self) -> Json:
+        return await read_json(self.http, self.runtime.settings)
+
+    def query(self, kind: type[T]) -> T:
+        return convert(dict(self.http.query_params), kind, strict=False)
+
+    def path(self, name: str) -> str:
+        return str(self.http.path_params[name])
+
+
+def json_reply(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(encode(value), status, headers, "application/json")
+
+
+def openai_error(problem: Problem) -> Json:
+    kinds = {401: "authentication_error", 424: "external_connector_error", 429: "rate_limit_error"}
+    usual = "invalid_request_error" if problem.status < 500 else "server_error"
+    kind = kinds.get(problem.status, usual)
+    error = {"message": problem.message, "type": kind, "param": problem.param, "code": problem.code}
+    return {"error": error}
+
+
+def error_reply(problem: Problem, shape: ErrorShape = openai_error) -> Response:
+    headers = {}
+    if problem.retry_after is not None:
+        headers["retry-after"] = str(math.ceil(problem.retry_after))
+    if problem.should_retry is not None:
+        headers["x-should-retry"] = str(problem.should_retry).lower()
+    return json_reply(shape(problem), problem.status, headers)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    method: Literal["GET", "POST", "DELETE"]
+    path: str
+    handler: Callable[[Exchange], Awaitable[ASGIApp]]  # its docstring describes the route
+    body: Any = None  # the types of the body and the query, for the OpenAPI document
+    query: type | None = None
+    access: Literal["tenant", "audit", "public"] = "tenant"
+    errors: ErrorShape = openai_error
+
+    def route(self) -> Route:
+        return Route(self.path, self, methods=[self.method], name=self.handler.__name__)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        runtime: Runtime = scope["app"].state.runtime
+        http = Request(scope, receive)
+        try:
+            reply = await self.handler(Exchange(runtime, Caller(), http))
+            return await reply(scope, receive, send)  # a reply raises only before it has begun
+        except Problem as problem:
+            reply = error_reply(problem, self.errors)
+        except Exception:
+            logger.exception("request failed", path=self.path)
+            why = "The server failed; its log says where."
+            failure = Problem(why, status=500, code="server_error", should_retry=False)
+            reply = error_reply(failure, self.errors)
+        await reply(scope, receive, send)

@@ -1,0 +1,83 @@
+"""Sending a response to an HTTP client, whole or as a stream, for any API's view of it."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any, Protocol
+
+import anyio
+from starlette.types import Receive, Scope, Send
+
+from orchestrator.api.endpoint import encode
+from orchestrator.core.changes import Change, Finished
+from orchestrator.core.problems import Problem
+from orchestrator.runtime.feed import Feed, opening, outcome
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class View(Protocol):
+    def frames(self, changes: list[Change]) -> list[bytes]:
+        """The server-sent events for the next changes."""
+
+    def broken(self, problem: Problem) -> bytes:
+        """The last frame of a stream that cannot go on."""
+
+    def whole(self) -> Any:
+        """The body for a response that has ended. May raise a Problem."""
+
+
+class Reply:
+    """An ASGI app. `eager` opens the stream at once, for a response that already exists."""
+
+    def __init__(self, feed: Feed, view: View, *, stream: bool, eager: bool = False) -> None:
+        self._feed = feed
+        self._view = view
+        self._stream = stream
+        self._eager = eager
+        self._named = (b"x-request-id", feed.state.id.encode())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with anyio.CancelScope() as present:
+            watch = asyncio.create_task(_until_disconnect(receive, present))
+            try:
+                await (self._send_stream(send) if self._stream else self._send_whole(send))
+            finally:
+                watch.cancel()
+                self._feed.leave()
+
+    async def _send_whole(self, send: Send) -> None:
+        await outcome(self._feed)
+        body = encode(self._view.whole())
+        headers = [
+            (b"content-type", b"application/json"),
+            (b"content-length", b"%d" % len(body)),
+            self._named,
+        ]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    async def _send_stream(self, send: Send) -> None:
+        feed, view = self._feed, self._view
+        changes = await (feed.read() if self._eager else opening(feed))
+        headers = [*_STREAM_HEADERS, self._named]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        try:
+            while type(changes[-1]) is not Finished:
+                if body := b"".join(view.frames(changes)):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                changes = await feed.read()
+            body = b"".join(view.frames(changes))
+        except Problem as problem:
+            body = view.broken(problem)
+        await send({"type": "http.response.body", "body": body})
+
+
+async def _until_disconnect(receive: Receive, present: anyio.CancelScope) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    present.cancel()

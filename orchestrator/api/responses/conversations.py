@@ -1,0 +1,119 @@
+"""/v1/conversations."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+from starlette.types import ASGIApp
+
+from orchestrator.api.body import Json, convert
+from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
+from orchestrator.api.responses.paging import Paging, item_list, item_page, with_status
+from orchestrator.api.responses.request import read_items
+from orchestrator.core.conversation import Conversation
+from orchestrator.core.events import ConversationContent
+from orchestrator.core.items import Item
+from orchestrator.core.problems import not_found
+from orchestrator.core.request import Metadata
+
+Items = Annotated[list[dict[str, Any]], Meta(max_length=20)]
+
+
+class NewConversation(Struct):
+    items: Items | None = None
+    metadata: Metadata | None = None
+
+
+class ConversationUpdate(Struct):
+    metadata: Metadata | None
+
+
+class NewItems(Struct):
+    items: Items
+
+
+def _object(conversation: Conversation) -> Json:
+    return {
+        "id": conversation.id,
+        "object": "conversation",
+        "created_at": conversation.created_at // 1000,
+        "metadata": conversation.metadata,
+    }
+
+
+async def _named(exchange: Exchange) -> Conversation:
+    return await exchange.runtime.conversations.get(exchange.path("id"), exchange.caller)
+
+
+async def _named_item(exchange: Exchange, conversation: Conversation) -> Item:
+    for item in await exchange.runtime.conversations.items(conversation):
+        if item.id == exchange.path("item"):
+            return item
+    raise not_found("item", exchange.path("item"))
+
+
+async def create_conversation(exchange: Exchange) -> ASGIApp:
+    """Create a conversation."""
+    body = convert(await exchange.body(), NewConversation)
+    items, metadata = read_items(body.items or [], "items"), body.metadata or {}
+    created = await exchange.runtime.conversations.create(exchange.caller, items, metadata)
+    return json_reply(_object(created))
+
+
+async def retrieve_conversation(exchange: Exchange) -> ASGIApp:
+    """Read a conversation."""
+    return json_reply(_object(await _named(exchange)))
+
+
+async def update_conversation(exchange: Exchange) -> ASGIApp:
+    """Replace a conversation's metadata."""
+    conversation = await _named(exchange)
+    edit = ConversationContent(convert(await exchange.body(), ConversationUpdate).metadata or {})
+    return json_reply(_object(await exchange.runtime.conversations.edit(conversation, edit)))
+
+
+async def delete_conversation(exchange: Exchange) -> ASGIApp:
+    """Erase a conversation and its responses."""
+    await exchange.runtime.delete_conversation(exchange.path("id"), exchange.caller)
+    return json_reply(
+        {"id": exchange.path("id"), "object": "conversation.deleted", "deleted": True}
+    )
+
+
+async def add_items(exchange: Exchange) -> ASGIApp:
+    """Add items to a conversation."""
+    conversation = await _named(exchange)
+    items = read_items(convert(await exchange.body(), NewItems).items, "items")
+    added = await exchange.runtime.conversations.add(conversation, items, exchange.caller)
+    return json_reply(item_list(added))
+
+
+async def list_items(exchange: Exchange) -> ASGIApp:
+    """List a conversation's items."""
+    items = await exchange.runtime.conversations.items(await _named(exchange))
+    return json_reply(item_page(items, exchange.query(Paging)))
+
+
+async def retrieve_item(exchange: Exchange) -> ASGIApp:
+    """Read one item of a conversation."""
+    return json_reply(with_status(await _named_item(exchange, await _named(exchange))))
+
+
+async def delete_item(exchange: Exchange) -> ASGIApp:
+    """Take an item out of a conversation. The log keeps it until the conversation is erased."""
+    conversation = await _named(exchange)
+    edit = ConversationContent(removed=(await _named_item(exchange, conversation)).id)
+    return json_reply(_object(await exchange.runtime.conversations.edit(conversation, edit)))
+
+
+ENDPOINTS = [
+    Endpoint("POST", "/v1/conversations", create_conversation, body=NewConversation),
+    Endpoint("GET", "/v1/conversations/{id}", retrieve_conversation),
+    Endpoint("POST", "/v1/conversations/{id}", update_conversation, body=ConversationUpdate),
+    Endpoint("DELETE", "/v1/conversations/{id}", delete_conversation),
+    Endpoint("POST", "/v1/conversations/{id}/items", add_items, body=NewItems),
+    Endpoint("GET", "/v1/conversations/{id}/items", list_items, query=Paging),
+    Endpoint("GET", "/v1/conversations/{id}/items/{item}", retrieve_item),
+    Endpoint("DELETE", "/v1/conversations/{id}/items/{item}", delete_item),
+]

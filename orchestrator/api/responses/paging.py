@@ -1,0 +1,51 @@
+"""Lists of items, a page at a time."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from orchestrator.api.body import Json
+from orchestrator.core.items import Item
+from orchestrator.core.problems import not_found
+
+
+class Paging(Struct):
+    after: str | None = None
+    limit: Annotated[int, Meta(ge=1, le=100)] = 20
+    order: Literal["asc", "desc"] = "desc"
+
+
+def list_object(data: list[Any], ids: list[str | None], *, has_more: bool = False) -> Json:
+    first, last = (ids[0], ids[-1]) if ids else (None, None)
+    return {
+        "object": "list",
+        "data": data,
+        "first_id": first,
+        "last_id": last,
+        "has_more": has_more,
+    }
+
+
+def with_status(item: Item) -> Item:
+    """Clients leave `status` out of what they send, and require it in what they read."""
+    return replace(item, status="completed") if getattr(item, "status", "") is None else item
+
+
+def item_list(items: list[Item], *, has_more: bool = False) -> Json:
+    return list_object(
+        list(map(with_status, items)), [item.id for item in items], has_more=has_more
+    )
+
+
+def item_page(items: list[Item], paging: Paging) -> Json:
+    ordered, start = items if paging.order == "asc" else items[::-1], 0
+    if paging.after is not None:
+        # The last of any duplicates, so that a client that pages always gets further.
+        start = max((n for n, item in enumerate(ordered, 1) if item.id == paging.after), default=0)
+        if not start:
+            raise not_found("item", paging.after, "after")
+    end = start + paging.limit
+    return item_list(ordered[start:end], has_more=end < len(ordered))

@@ -1,0 +1,147 @@
+"""/v1/responses."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+from starlette.types import ASGIApp
+
+from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
+from orchestrator.api.reply import Reply
+from orchestrator.api.responses.paging import Paging, item_page, list_object, with_status
+from orchestrator.api.responses.request import read_request
+from orchestrator.api.responses.view import (
+    ResponsesView,
+    begun_object,
+    response_object,
+    usage_object,
+)
+from orchestrator.core.ids import is_log_id
+from orchestrator.core.items import Compaction, Message
+from orchestrator.core.problems import Problem, not_found
+from orchestrator.core.request import Request
+from orchestrator.core.state import with_ids
+from orchestrator.runtime.admission import Order
+from orchestrator.runtime.feed import outcome
+
+
+class Retrieval(Struct):
+    stream: bool = False
+    starting_after: Annotated[int, Meta(ge=-1)] = -1
+
+
+async def _order(exchange: Exchange, purpose: Literal["respond", "compact"] = "respond") -> Order:
+    request, ignored = read_request(await exchange.body())
+    key = exchange.http.headers.get("idempotency-key")
+    return Order(
+        request, exchange.caller, purpose=purpose, ignored_tools=ignored, idempotency_key=key
+    )
+
+
+async def create(exchange: Exchange) -> ASGIApp:
+    """Create a response."""
+    order = await _order(exchange)
+    feed = await exchange.runtime.start(order)
+    if order.request.background and not order.request.stream:
+        try:
+            await feed.read()  # its request is on disk
+        finally:
+            feed.leave()
+        if order.idempotency_key:
+            return json_reply(
+                response_object(await exchange.runtime.load(feed.state.id, order.caller))
+            )
+        return json_reply(begun_object(feed.state.requested, "queued"))
+    return Reply(feed, ResponsesView(feed.state), stream=order.request.stream)
+
+
+async def retrieve(exchange: Exchange) -> ASGIApp:
+    """Read a response, or stream it from any event, running or ended."""
+    query, runtime = exchange.query(Retrieval), exchange.runtime
+    if not query.stream:
+        return json_reply(response_object(await runtime.load(exchange.path("id"), exchange.caller)))
+    feed = await runtime.follow(exchange.path("id"), exchange.caller)
+    return Reply(feed, ResponsesView(feed.state, query.starting_after), stream=True, eager=True)
+
+
+async def list_responses(exchange: Exchange) -> ASGIApp:
+    """List stored responses."""
+    paging, reader = exchange.query(Paging), exchange.runtime.reader
+    if paging.after is not None and not is_log_id(paging.after):
+        raise not_found("response", paging.after, "after")
+    found = await reader.visible_to(
+        exchange.caller.tenant, paging.after, paging.limit + 1, oldest_first=paging.order == "asc"
+    )
+    loaded = await reader.load_many(found[: paging.limit])
+    states = [loaded[key].state for key in found[: paging.limit]]
+    data = [response_object(state) for state in states if exchange.caller.sees(state)]
+    more = len(found) > paging.limit
+    return json_reply(list_object(data, [each["id"] for each in data], has_more=more))
+
+
+async def cancel(exchange: Exchange) -> ASGIApp:
+    """Cancel a response. Finished results are kept."""
+    state = await exchange.runtime.cancel(exchange.path("id"), exchange.caller)
+    return json_reply(response_object(state))
+
+
+async def delete(exchange: Exchange) -> ASGIApp:
+    """Cancel a response, and erase its content."""
+    await exchange.runtime.delete(exchange.path("id"), exchange.caller)
+    return json_reply({"id": exchange.path("id"), "object": "response.deleted", "deleted": True})
+
+
+async def input_items(exchange: Exchange) -> ASGIApp:
+    """List a response's own input."""
+    paging = exchange.query(Paging)
+    state = await exchange.runtime.load(exchange.path("id"), exchange.caller)
+    return json_reply(item_page(state.input_items(), paging))
+
+
+async def input_tokens(exchange: Exchange) -> ASGIApp:
+    """Count the tokens of a request's prompt."""
+    count = await exchange.runtime.count_tokens(await _order(exchange))
+    return json_reply({"object": "response.input_tokens", "input_tokens": count})
+
+
+async def compact(exchange: Exchange) -> ASGIApp:
+    """Summarise a history into one item that stands for it."""
+    order = await _order(exchange, "compact")
+    request = replace(order.request, stream=False, background=False)
+    feed = await exchange.runtime.start(dataclasses.replace(order, request=request))
+    try:
+        state = await outcome(feed)
+    finally:
+        feed.leave()
+    summaries = [item for item in state.output if isinstance(item, Compaction)]
+    if not summaries:
+        why = state.ended and (
+            state.ended.content.message or f"It ended by {state.ended.ended_by}."
+        )
+        raise Problem(f"The history was not compacted. {why}", status=502, code="compaction_failed")
+    history = await exchange.runtime.sessions.before(state.requested) + state.request.input
+    asked = [item for item in history if isinstance(item, Message) and item.role != "assistant"]
+    return json_reply(
+        {
+            "id": state.id,
+            "object": "response.compaction",
+            "created_at": state.requested.at // 1000,
+            "output": [*map(with_status, with_ids(asked, state.id, len(history))), *summaries],
+            "usage": usage_object(state.usage),
+        }
+    )
+
+
+ENDPOINTS = [
+    Endpoint("POST", "/v1/responses", create, body=Request),
+    Endpoint("GET", "/v1/responses", list_responses, query=Paging),
+    Endpoint("POST", "/v1/responses/input_tokens", input_tokens, body=Request),
+    Endpoint("POST", "/v1/responses/compact", compact, body=Request),
+    Endpoint("GET", "/v1/responses/{id}", retrieve, query=Retrieval),
+    Endpoint("DELETE", "/v1/responses/{id}", delete),
+    Endpoint("POST", "/v1/responses/{id}/cancel", cancel),
+    Endpoint("GET", "/v1/responses/{id}/input_items", input_items, query=Paging),
+]

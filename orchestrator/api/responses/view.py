@@ -1,0 +1,259 @@
+"""The fold as a Responses client sees it: the response object, and its stream of events.
+
+Both depend on the events alone, so a replay gives the bytes that the client got.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import json
+from msgspec.structs import replace
+
+from orchestrator.core.changes import (
+    Began,
+    Change,
+    Finished,
+    ItemClosed,
+    ItemOpened,
+    StillWorking,
+    TextGrew,
+)
+from orchestrator.core.events import Requested, Usage
+from orchestrator.core.items import (
+    CustomToolCall,
+    FunctionCall,
+    Item,
+    McpCall,
+    McpListTools,
+    Message,
+    OutputText,
+    Reasoning,
+    ReasoningText,
+)
+from orchestrator.core.problems import Problem
+from orchestrator.core.state import State
+
+_encode = json.Encoder().encode
+
+
+def begun_object(requested: Requested, status: str = "in_progress") -> dict[str, Any]:
+    """A response before it has any output."""
+    request, conversation = requested.content.request, requested.conversation
+    return {
+        "id": requested.id,
+        "object": "response",
+        "created_at": requested.at // 1000,
+        "completed_at": None,
+        "status": status,
+        "ended_by": None,
+        "error": None,
+        "incomplete_details": None,
+        "model": requested.model,
+        "output": [],
+        "usage": None,
+        "previous_response_id": requested.parent,
+        "conversation": {"id": conversation.id} if conversation else None,
+        "instructions": request.instructions,
+        "tools": request.tools,
+        "tool_choice": request.tool_choice,
+        "parallel_tool_calls": request.parallel_tool_calls,
+        "max_output_tokens": request.max_output_tokens,
+        "max_tool_calls": request.max_tool_calls,
+        "reasoning": {"effort": request.reasoning.effort, "summary": request.reasoning.summary},
+        "text": _text_options(requested),
+        "truncation": request.truncation,
+        "temperature": 1.0 if request.temperature is None else request.temperature,
+        "top_p": 1.0 if request.top_p is None else request.top_p,
+        "presence_penalty": request.presence_penalty or 0.0,
+        "frequency_penalty": request.frequency_penalty or 0.0,
+        "top_logprobs": request.top_logprobs or 0,
+        "store": requested.visible,
+        "background": requested.background,
+        "service_tier": "default",
+        "metadata": request.metadata,
+        "safety_identifier": request.safety_identifier,
+        "prompt_cache_key": request.prompt_cache_key,
+        "user": request.user,
+    }
+
+
+def response_object(state: State) -> dict[str, Any]:
+    response = begun_object(state.requested, state.status)
+    response["output"] = state.items()
+    if ended := state.ended:
+        response["ended_by"] = ended.ended_by
+        response["usage"] = usage_object(state.usage)
+        if ended.status == "completed":
+            response["completed_at"] = ended.at // 1000
+        elif ended.status == "incomplete":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        elif ended.failure:
+            response["error"] = {"code": ended.failure.code, "message": ended.content.message}
+    return response
+
+
+def usage_object(usage: Usage) -> dict[str, Any]:
+    return {
+        "input_tokens": usage.input_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.output_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.input_tokens + usage.output_tokens,
+    }
+
+
+def _text_options(requested: Requested) -> dict[str, Any]:
+    text = requested.content.request.text
+    shape = text.format
+    if shape.type == "json_schema" and shape.name is None:
+        shape = replace(shape, name="output")
+    return {"format": shape, "verbosity": text.verbosity} if text.verbosity else {"format": shape}
+
+
+class ResponsesView:
+    """Leaves out the events up to and including sequence number `after`."""
+
+    def __init__(self, state: State, after: int = -1) -> None:
+        self._state = state
+        self._after = after
+        self._next = 0
+        self._frames: list[bytes] = []
+        self._delta_form: tuple[int, bytes] = (-1, b"")
+        spec = state.requested.rules.reasoning_events == "open-responses"
+        self._reasoning = "reasoning" if spec else "reasoning_text"
+
+    def whole(self) -> dict[str, Any]:
+        return response_object(self._state)
+
+    def frames(self, changes: list[Change]) -> list[bytes]:
+        frames: list[bytes] = []
+        self._frames, first = frames, self._next
+        for change in changes:
+            match change:
+                case TextGrew():
+                    self._text_grew(change)
+                case ItemOpened():
+                    self._item_opened(change.index, change.item)
+                case ItemClosed():
+                    self._item_closed(change.index, change.item)
+                case Began():
+                    self._began()
+                case StillWorking():
+                    self._emit("in_progress", response=begun_object(self._state.requested))
+                case Finished():
+                    status = change.ended.status
+                    self._emit(
+                        "incomplete" if status == "cancelled" else status, response=self.whole()
+                    )
+        return frames if first > self._after else frames[self._after + 1 - first :]
+
+    def broken(self, problem: Problem) -> bytes:
+        """Not in the log, so it takes no sequence number of its own: resume after the last one."""
+        # The SDK's type is flat, and only the nested form makes it raise.
+        flat = {"code": problem.code, "message": problem.message, "param": problem.param}
+        event = {"type": "error", "sequence_number": max(self._next - 1, self._after), **flat}
+        nested = {"error": {"type": "server_error", **flat}}
+        return b"event: error\ndata: %b\n\n" % _encode(event | nested)
+
+    def _emit(self, name: str, /, **fields: Any) -> None:
+        kind = f"response.{name}"
+        data = _encode({"type": kind, "sequence_number": self._next, **fields})
+        self._frames.append(b"event: %b\ndata: %b\n\n" % (kind.encode(), data))
+        self._next += 1
+
+    def _began(self) -> None:
+        requested = self._state.requested
+        begun = begun_object(requested)
+        if requested.background:
+            queued = begun | {"status": "queued"}
+            self._emit("created", response=queued)
+            self._emit("queued", response=queued)
+        else:
+            self._emit("created", response=begun)
+        self._emit("in_progress", response=begun)
+
+    def _text_grew(self, change: TextGrew) -> None:
+        if self._delta_form[0] != change.index:
+            kind = "output_text" if change.channel == "text" else self._reasoning
+            logprobs = ',"logprobs":[]' if change.channel == "text" else ""
+            form = (
+                f'event: response.{kind}.delta\ndata: {{"type":"response.{kind}.delta",'
+                f'"sequence_number":%d,"item_id":"{change.item_id}","output_index":{change.index},'
+                f'"content_index":0,"delta":%b{logprobs}}}\n\n'
+            )
+            self._delta_form = (change.index, form.encode())
+        # One event for each of the engine's chunks. This line runs once per token.
+        numbered = enumerate(map(_encode, change.deltas), self._next)
+        self._frames += map(self._delta_form[1].__mod__, numbered)
+        self._next += len(change.deltas)
+        if change.logprobs:
+            last = self._frames[-1].removesuffix(b"[]}\n\n")
+            self._frames[-1] = b"%b%b}\n\n" % (last, _encode(change.logprobs))
+
+    def _item_opened(self, index: int, item: Item) -> None:
+        emit, where = self._emit, {"item_id": item.id, "output_index": index}
+        emit("output_item.added", output_index=index, item=_emptied(item))
+        match item:
+            case Message():
+                emit("content_part.added", **where, content_index=0, part=OutputText(""))
+            case Reasoning():
+                emit("content_part.added", **where, content_index=0, part=ReasoningText(""))
+            case McpCall():
+                emit("mcp_call.in_progress", **where)
+                if item.arguments:
+                    emit("mcp_call_arguments.delta", **where, delta=item.arguments)
+                emit("mcp_call_arguments.done", **where, arguments=item.arguments)
+            case McpListTools():
+                emit("mcp_list_tools.in_progress", **where)
+            case FunctionCall():
+                emit("function_call_arguments.delta", **where, delta=item.arguments)
+            case CustomToolCall():
+                emit("custom_tool_call_input.delta", **where, delta=item.input)
+
+    def _item_closed(self, index: int, item: Item) -> None:
+        emit, where = self._emit, {"item_id": item.id, "output_index": index}
+        match item:
+            case Message(content=[OutputText() as part]):
+                emit(
+                    "output_text.done",
+                    **where,
+                    content_index=0,
+                    text=part.text,
+                    logprobs=part.logprobs,
+                )
+                emit("content_part.done", **where, content_index=0, part=part)
+            case Reasoning(content=[thought]):
+                emit(f"{self._reasoning}.done", **where, content_index=0, text=thought.text)
+                emit("content_part.done", **where, content_index=0, part=thought)
+            case McpCall():
+                emit(
+                    "mcp_call.completed" if item.status == "completed" else "mcp_call.failed",
+                    **where,
+                )
+            case McpListTools():
+                emit("mcp_list_tools.completed", **where)
+            case FunctionCall():
+                emit(
+                    "function_call_arguments.done",
+                    **where,
+                    name=item.name,
+                    arguments=item.arguments,
+                )
+            case CustomToolCall():
+                emit("custom_tool_call_input.done", **where, input=item.input)
+        emit("output_item.done", output_index=index, item=item)
+
+
+def _emptied(item: Item) -> Item:
+    """An item as it is announced, before the events that fill it."""
+    match item:
+        case McpCall():
+            return replace(item, arguments="")
+        case FunctionCall():
+            return replace(item, arguments="", status="in_progress")
+        case CustomToolCall():
+            return replace(item, input="", status="in_progress")
+        case McpListTools():
+            return replace(item, tools=[])
+    return item

@@ -1,0 +1,50 @@
+"""/health and /v1/models."""
+
+from __future__ import annotations
+
+from starlette.types import ASGIApp
+
+from orchestrator.api.body import Json
+from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
+from orchestrator.runtime.catalog import Model
+
+
+async def ready(exchange: Exchange) -> ASGIApp:
+    """200 when the database and an engine answer, and the server is not shutting down."""
+    if reason := exchange.runtime.unready:
+        return json_reply({"status": "unavailable", "reason": reason}, 503)
+    return json_reply({"status": "ok"})
+
+
+async def alive(exchange: Exchange) -> ASGIApp:
+    """200 as long as the process runs."""
+    return json_reply({"status": "ok"})
+
+
+def _card(model: Model) -> Json:
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": 0,
+        "owned_by": "orchestrator",
+        "context_length": model.context_length,
+    }
+
+
+async def list_models(exchange: Exchange) -> ASGIApp:
+    """List the models."""
+    models = await exchange.runtime.catalog.models()
+    return json_reply({"object": "list", "data": [_card(model) for model in models]})
+
+
+async def retrieve_model(exchange: Exchange) -> ASGIApp:
+    """Describe one model."""
+    return json_reply(_card(await exchange.runtime.catalog.model(exchange.path("model"))))
+
+
+ENDPOINTS = [
+    Endpoint("GET", "/health", ready, access="public"),
+    Endpoint("GET", "/health/live", alive, access="public"),
+    Endpoint("GET", "/v1/models", list_models),
+    Endpoint("GET", "/v1/models/{model:path}", retrieve_model),
+]

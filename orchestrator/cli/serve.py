@@ -1,0 +1,12 @@
+"""orchestrator serve."""
+
+from orchestrator.cli.options import EVERY_SETTING, with_settings
+from orchestrator.settings import Settings
+
+
+@with_settings(*EVERY_SETTING)
+def serve(settings: Settings) -> None:
+    """Serve Responses, Chat Completions and Messages in front of an engine."""
+    from orchestrator.server import process
+
+    process.serve(settings)

@@ -1,0 +1,47 @@
+"""A conversation is a log of edits. Its items are those added, and those of its responses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from orchestrator.core.events import ConversationEdited, ConversationOpened, Erased, Event
+from orchestrator.core.items import Item
+from orchestrator.core.state import with_ids
+
+
+class Conversation:
+    def __init__(self, events: Sequence[Event]) -> None:
+        opened = events[0]
+        if not isinstance(opened, ConversationOpened):
+            raise ValueError("A conversation's log must start with its opening.")
+        self.id, self.tenant, self.created_at = opened.id, opened.tenant, opened.at
+        self.events = len(events)
+        self.erased = isinstance(events[-1], Erased)
+        self.metadata: dict[str, str] = {}
+        self.last_added: list[Item] = []
+        self._added = 0
+        self._entries: list[Item | str] = []  # an item, or the id of a response
+        self._removed: set[str] = set()
+        for event in events:
+            if isinstance(event, ConversationOpened | ConversationEdited):
+                self._edit(event)
+
+    def _edit(self, event: ConversationOpened | ConversationEdited) -> None:
+        edit = event.content
+        if edit.metadata is not None:
+            self.metadata = edit.metadata
+        if edit.removed:
+            self._removed.add(edit.removed)
+        self.last_added = with_ids(edit.added, self.id, self._added)
+        self._entries += self.last_added
+        self._added += len(edit.added)
+        if isinstance(event, ConversationEdited) and event.joined:
+            self._entries.append(event.joined)
+
+    @property
+    def responses(self) -> list[str]:
+        return [entry for entry in self._entries if isinstance(entry, str)]
+
+    def items(self, of_response: Callable[[str], Sequence[Item]]) -> list[Item]:
+        runs = (of_response(e) if isinstance(e, str) else [e] for e in self._entries)
+        return [item for run in runs for item in run if item.id not in self._removed]

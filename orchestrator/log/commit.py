@@ -1,0 +1,168 @@
+"""One commit for many responses, in each dialect.
+
+Rows go in only if the worker still holds its lease, nobody has written their place, and their
+claim, if they have one, is new. A row that fails leaves the others alone. These statements go
+straight to the driver: they run for every token, and SQLAlchemy would double their cost.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import sqlite3
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from orchestrator.log.database import TIMEOUT_SECONDS, Database, prepare_sqlite
+from orchestrator.log.lookup import Summary
+from orchestrator.log.rows import Row
+
+
+class Entry(NamedTuple):
+    """One response's share of a commit."""
+
+    row: Row
+    summary: Summary | None  # with its first and last rows
+    tags: set[str]
+    claim: str | None
+
+
+class Unwritable(Exception):
+    """The database is well, and will never take one of these entries."""
+
+
+class Committer(Protocol):
+    async def commit(self, worker: str, entries: Sequence[Entry]) -> set[str]:
+        """Return the ids of the responses whose rows went in."""
+
+    async def close(self) -> None: ...
+
+
+def committer_for(database: Database) -> Committer:
+    return _Sqlite(database.file) if database.file else _Postgres(database)
+
+
+_ON_END = "ON CONFLICT (id) DO UPDATE SET " + ", ".join(
+    f"{name} = excluded.{name}" for name in Summary._fields[Summary._fields.index("status") :]
+)
+
+
+@cache
+def _postgres_statement(summaries: bool, tags: bool, claims: bool) -> str:
+    """Parts with nothing to write are left out: each costs Postgres time even when empty."""
+    # A takeover deletes the lease, so it waits for this lock, and later commits find no lease.
+    parts = ["lease AS (SELECT FROM leases WHERE worker = $1 FOR KEY SHARE)"]
+    numbers = iter(range(3, 6))
+    unclaimed = ""
+    if claims:
+        wanted = f"unnest(${next(numbers)}::claims[])"
+        parts.append(
+            f"claimed AS (INSERT INTO claims SELECT c.* FROM lease, {wanted} c ORDER BY key"
+            " ON CONFLICT DO NOTHING RETURNING response_id)"
+        )
+        lost = f"SELECT response_id FROM {wanted} EXCEPT SELECT response_id FROM claimed"
+        unclaimed = f"WHERE r.log_id NOT IN ({lost})"
+    parts.append(
+        "written AS (INSERT INTO log_rows SELECT r.* FROM lease, unnest($2::log_rows[]) r"
+        f" {unclaimed} ON CONFLICT DO NOTHING RETURNING log_id)"
+    )
+    if summaries:
+        parts.append(
+            f"listed AS (INSERT INTO responses SELECT * FROM unnest(${next(numbers)}::responses[])"
+            f" WHERE id IN (SELECT log_id FROM written) {_ON_END})"
+        )
+    if tags:
+        parts.append(
+            f"tagged AS (INSERT INTO tags SELECT * FROM unnest(${next(numbers)}::tags[])"
+            " WHERE response_id IN (SELECT log_id FROM written) ON CONFLICT DO NOTHING)"
+        )
+    return f"WITH {', '.join(parts)} SELECT array(SELECT log_id FROM written)"
+
+
+class _Postgres:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._connection: Any = None
+
+    async def commit(self, worker: str, entries: Sequence[Entry]) -> set[str]:
+        summaries = [entry.summary for entry in entries if entry.summary]
+        tags = [(tag, entry.row.log_id) for entry in entries for tag in entry.tags]
+        claims = [(entry.claim, entry.row.log_id) for entry in entries if entry.claim]
+        statement = _postgres_statement(bool(summaries), bool(tags), bool(claims))
+        extras = [part for part in (claims, summaries, tags) if part]
+        try:
+            if self._connection is None:
+                self._connection = await self._connect()
+            rows = [entry.row for entry in entries]
+            written = await self._connection.fetchval(
+                statement, worker, rows, *extras, timeout=TIMEOUT_SECONDS
+            )
+        except BaseException as error:
+            await self.close()
+            # Bad data, a broken constraint, or a value past one of Postgres's limits.
+            if str(getattr(error, "sqlstate", ""))[:2] in ("22", "23", "54"):
+                raise Unwritable(type(error).__name__) from None
+            raise
+        return set(written)
+
+    async def _connect(self) -> Any:
+        connection = await self._database.connect_postgres()
+        self._connection = connection
+        await connection.execute(
+            "SET plan_cache_mode = force_generic_plan; SET jit = off;"
+            # The guarantees need a flushed commit. Stronger settings, for replicas, are kept.
+            "SELECT set_config('synchronous_commit', 'on', false)"
+            " WHERE current_setting('synchronous_commit') = 'off'",
+            timeout=TIMEOUT_SECONDS,
+        )
+        return connection
+
+    async def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.terminate()
+
+
+_INSERT_ROW = f"INSERT OR IGNORE INTO log_rows VALUES ({', '.join('?' * len(Row._fields))})"
+_UPSERT_SUMMARY = (
+    f"INSERT INTO responses VALUES ({', '.join('?' * len(Summary._fields))}) {_ON_END}"
+)
+
+
+class _Sqlite:
+    def __init__(self, file: Path) -> None:
+        self._connection = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
+        prepare_sqlite(self._connection)
+        self._thread = ThreadPoolExecutor(1, "log-writer")
+
+    async def commit(self, worker: str, entries: Sequence[Entry]) -> set[str]:
+        loop = asyncio.get_running_loop()
+        try:
+            return await loop.run_in_executor(self._thread, self._commit, worker, entries)
+        except (sqlite3.DataError, sqlite3.IntegrityError, OverflowError) as error:
+            raise Unwritable(type(error).__name__) from None
+
+    def _commit(self, worker: str, entries: Sequence[Entry]) -> set[str]:
+        written: set[str] = set()
+        run = self._connection.execute
+        with self._connection:
+            run("BEGIN IMMEDIATE")
+            if not run("SELECT 1 FROM leases WHERE worker = ?", [worker]).fetchall():
+                return written
+            for row, summary, tags, claim in entries:
+                claiming = "INSERT OR IGNORE INTO claims VALUES (?, ?)"
+                if claim and not run(claiming, [claim, row.log_id]).rowcount:
+                    continue
+                if run(_INSERT_ROW, row).rowcount:
+                    written.add(row.log_id)
+                    if summary:
+                        run(_UPSERT_SUMMARY, summary)
+                    for tag in tags:
+                        run("INSERT OR IGNORE INTO tags VALUES (?, ?)", [tag, row.log_id])
+        return written
+
+    async def close(self) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._thread, self._connection.close)
+        self._thread.shutdown()

@@ -1,0 +1,70 @@
+"""What the lookup tables hold, as a function of the log."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from orchestrator.core.events import BatchJudged, CallReturned, Dispatched, Event
+from orchestrator.core.state import State
+
+
+class Summary(NamedTuple):
+    """A row of `responses`."""
+
+    id: str
+    tenant: str
+    model: str
+    api: str
+    version: int
+    created_at: int
+    parent: str | None
+    root: str
+    background: bool
+    visible: bool
+    status: str
+    ended_by: str | None
+    ended_at: int | None
+    input_tokens: int
+    output_tokens: int
+    erased_at: int | None
+    worker: str | None
+    cancel_requested: bool | None
+    credentials: bytes | None
+
+
+def summarise(state: State, worker: str, credentials: bytes | None = None) -> Summary:
+    requested, ended = state.requested, state.ended
+    return Summary(
+        requested.id,
+        requested.tenant,
+        requested.model,
+        requested.api,
+        requested.version,
+        requested.at,
+        requested.parent,
+        requested.root or requested.id,
+        requested.background,
+        requested.visible,
+        state.status,
+        ended.ended_by if ended else None,
+        ended.at if ended else None,
+        state.usage.input_tokens,
+        state.usage.output_tokens,
+        state.erased.at if state.erased else None,
+        None if ended else worker,
+        None,
+        None if ended else credentials,
+    )
+
+
+def tags_of(events: Iterable[Event]) -> set[str]:
+    found = set()
+    for event in events:
+        if type(event) is Dispatched:
+            found.add(f"tool:{event.tool}")
+        elif type(event) is CallReturned and event.outcome == "unknown":
+            found.add("unknown")
+        elif type(event) is BatchJudged and event.verdict != "passed" and event.rulings:
+            found.add("refused")
+    return found

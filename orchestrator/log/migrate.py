@@ -1,0 +1,76 @@
+"""Creating and upgrading the schema."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
+
+from sqlalchemy import Connection, inspect, text
+
+from orchestrator.core.problems import Problem
+from orchestrator.log.database import TIMEOUT_SECONDS, Database, DatabaseUnavailable
+from orchestrator_migrations import REVISIONS, VERSION_TABLE
+
+_LOCK = 0x6F726368  # any number: the advisory lock that lets one process at a time migrate
+
+
+async def prepare(database: Database, *, upgrade: bool = False) -> str | None:
+    """Give an empty database its schema, and return the revision that it had.
+
+    An existing Postgres schema changes only with `upgrade`, since other replicas may be using it.
+    """
+    try:
+        if database.file:
+            await asyncio.to_thread(_create_file, database.file)
+        async with database.engine.connect() as connection:
+            found = await connection.run_sync(_revision)
+    except database.faults as error:
+        raise DatabaseUnavailable(f"{database.name}: {getattr(error, 'orig', error)}") from error
+    if found == REVISIONS[-1]:
+        return found
+    if found and found not in REVISIONS:
+        raise Problem(f"{database.name} was written by a newer release. Upgrade this one.")
+    if found and not database.file and not upgrade:
+        raise Problem(f"{database.name} has an older schema. Run `orchestrator db upgrade`.")
+    async with database.transaction() as connection:
+        if not database.file:
+            await connection.execute(text("SELECT pg_advisory_xact_lock(:lock)"), {"lock": _LOCK})
+        await connection.run_sync(_upgrade)
+    return found
+
+
+def _create_file(path: Path) -> None:
+    """Private to the user. SQLite gives its journal files the same mode."""
+    if not path.exists():
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        os.close(os.open(path, os.O_CREAT | os.O_RDONLY, 0o600))
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    with closing(sqlite3.connect(path)) as connection:
+        while True:
+            try:
+                connection.execute("PRAGMA journal_mode = WAL")
+                return
+            except sqlite3.OperationalError as error:
+                # Changing the mode does not wait for locks as other statements do.
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+
+
+def _revision(connection: Connection) -> str | None:
+    if not inspect(connection).has_table(VERSION_TABLE):
+        return None
+    return connection.execute(text(f"SELECT version_num FROM {VERSION_TABLE}")).scalar()
+
+
+def _upgrade(connection: Connection) -> None:
+    from alembic import command  # slow to import, and rarely needed
+    from alembic.config import Config
+
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "orchestrator_migrations:.")
+    command.upgrade(config, "head")

@@ -1,0 +1,138 @@
+"""Reading the log. It needs no secret, engine or tool."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from msgspec import json
+from sqlalchemy import bindparam, func, literal, select, text
+
+from orchestrator.core.events import Ended, Event
+from orchestrator.core.fold import fold
+from orchestrator.core.ids import is_log_id
+from orchestrator.core.state import State
+from orchestrator.log.database import Database
+from orchestrator.log.rows import Row, unpack
+from orchestrator.log.schema import log_rows, responses, templates
+
+_PAGE_ROWS = 512
+_IDS_PER_QUERY = 200
+_PAGE = (
+    select(log_rows)
+    .where(log_rows.c.log_id == bindparam("log_id"), log_rows.c.seq >= bindparam("start"))
+    .order_by(log_rows.c.seq)
+    .limit(_PAGE_ROWS)
+)
+_LOGS = (
+    select(log_rows)
+    .where(log_rows.c.log_id.in_(bindparam("ids", expanding=True)))
+    .order_by(log_rows.c.log_id, log_rows.c.seq)
+)
+_NEWS = """SELECT r.* FROM {each}(:wanted) w CROSS JOIN log_rows r
+WHERE r.log_id = w.key AND r.seq >= CAST(w.value AS integer) ORDER BY r.log_id, r.seq"""
+_ERASED_IN = (
+    select(responses.c.id)
+    .where(responses.c.root == bindparam("root"), responses.c.erased_at.is_not(None))
+    .limit(1)
+)
+_ERASURES = select(func.max(responses.c.erased_at)).where(responses.c.erased_at.is_not(None))
+
+
+class Stored(NamedTuple):
+    """A response, folded from its rows."""
+
+    state: State
+    seq: int  # of the next event
+    head: bytes  # the last row's hash
+    final_hash: bytes | None  # the hash of the row that ended it, where its children start
+    size: int
+
+
+def restore(rows: Sequence[Row]) -> Stored:
+    events: list[Event] = []
+    final_hash = None
+    for row in rows:
+        events += unpack(row)
+        if isinstance(events[-1], Ended):
+            final_hash = row.hash
+    size = sum(len(row.content or b"") for row in rows)
+    return Stored(fold(events), len(events), rows[-1].hash, final_hash, size)
+
+
+class Reader:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._news = text(_NEWS.format(each="json_each" if database.file else "json_each_text"))
+
+    async def pages(self, log_id: str, start: int = 0) -> AsyncIterator[list[Row]]:
+        """A log's rows from event `start` on, a bounded number at a time."""
+        while is_log_id(log_id):
+            found = await self.database.run(_PAGE, {"log_id": log_id, "start": start})
+            if found:
+                yield [Row(*row) for row in found]
+            if len(found) < _PAGE_ROWS:
+                return
+            start = found[-1].seq + 1
+
+    async def rows(self, log_id: str) -> list[Row]:
+        return [row async for page in self.pages(log_id) for row in page]
+
+    async def events(self, log_id: str) -> list[Event]:
+        return [event for row in await self.rows(log_id) for event in unpack(row)]
+
+    async def load(self, response_id: str) -> Stored | None:
+        rows = await self.rows(response_id) if response_id.startswith("resp_") else []
+        return restore(rows) if rows else None
+
+    async def load_many(self, response_ids: Iterable[str]) -> dict[str, Stored]:
+        wanted, loaded = list(response_ids), {}
+        for start in range(0, len(wanted), _IDS_PER_QUERY):
+            found = await self.database.run(_LOGS, {"ids": wanted[start : start + _IDS_PER_QUERY]})
+            for log_id, rows in groupby(found, lambda row: row[0]):
+                loaded[log_id] = restore([Row(*row) for row in rows])
+        return loaded
+
+    async def news(self, wanted: Mapping[str, int]) -> dict[str, list[Row]]:
+        """For many logs at once, the rows from a given event on."""
+        found = await self.database.run(self._news, {"wanted": json.encode(wanted).decode()})
+        return {key: [Row(*row) for row in rows] for key, rows in groupby(found, lambda r: r[0])}
+
+    async def lineage(self, response_id: str) -> list[str]:
+        """The ids of a session: the response's ancestors, oldest first, and then its own."""
+        if not is_log_id(response_id):
+            return []
+        start = select(responses.c.id, responses.c.parent, literal(0).label("depth"))
+        chain = start.where(responses.c.id == response_id).cte(recursive=True)
+        older = select(responses.c.id, responses.c.parent, chain.c.depth + 1)
+        chain = chain.union_all(older.where(responses.c.id == chain.c.parent))
+        found = await self.database.run(select(chain.c.id).order_by(chain.c.depth.desc()))
+        return [row.id for row in found]
+
+    async def visible_to(
+        self, tenant: str, after: str | None, limit: int, *, oldest_first: bool
+    ) -> list[str]:
+        key = responses.c.id
+        query = select(key).where(
+            responses.c.tenant == tenant, responses.c.visible, responses.c.erased_at.is_(None)
+        )
+        if after:
+            query = query.where(key > after if oldest_first else key < after)
+        found = await self.database.run(
+            query.order_by(key if oldest_first else key.desc()).limit(limit)
+        )
+        return [row.id for row in found]
+
+    async def has_erasure(self, root: str) -> bool:
+        return bool(await self.database.run(_ERASED_IN, {"root": root}))
+
+    async def last_erasure(self) -> int | None:
+        latest: int | None = (await self.database.run(_ERASURES))[0][0]
+        return latest
+
+    async def template(self, digest: str) -> str | None:
+        found = await self.database.run(
+            select(templates.c.source).where(templates.c.hash == digest)
+        )
+        return found[0].source.decode() if found else None

@@ -1,0 +1,114 @@
+"""The tables. `log_rows` is the record; `responses` and `tags` can be rebuilt from it."""
+
+from __future__ import annotations
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
+
+metadata = MetaData()
+Id = Text().with_variant(Text(collation="C"), "postgresql")
+
+
+def _partial(name: str, column: str, where: str) -> Index:
+    return Index(name, column, postgresql_where=text(where), sqlite_where=text(where))
+
+
+log_rows = Table(
+    "log_rows",
+    metadata,
+    Column("log_id", Id, primary_key=True),  # a response or a conversation
+    Column("seq", Integer, primary_key=True, autoincrement=False),  # of the row's first event
+    Column("facts", LargeBinary, nullable=False),
+    Column("content", LargeBinary),
+    Column("salt", LargeBinary),
+    Column("digest", LargeBinary, nullable=False),
+    Column("hash", LargeBinary, nullable=False),
+    Column("seal", LargeBinary),
+)
+
+responses = Table(
+    "responses",
+    metadata,
+    Column("id", Id, primary_key=True),  # sorts by time
+    Column("tenant", Id, nullable=False),
+    Column("model", Id, nullable=False),
+    Column("api", Text, nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("parent", Id),
+    Column("root", Id, nullable=False),  # the session's first response, or its conversation
+    Column("background", Boolean, nullable=False),
+    Column("visible", Boolean, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("ended_by", Text),
+    Column("ended_at", BigInteger),
+    Column("input_tokens", BigInteger, nullable=False),
+    Column("output_tokens", BigInteger, nullable=False),
+    Column("erased_at", BigInteger),  # or hidden, with keep_unstored
+    # These three are set only while it runs.
+    Column("worker", Id),
+    Column("cancel_requested", Boolean),
+    Column("credentials", LargeBinary),  # encrypted
+    Index("responses_by_tenant", "tenant", "id"),
+    Index("responses_by_model", "model", "id"),
+    _partial("responses_not_completed", "id", "status <> 'completed'"),
+    _partial("responses_running", "worker", "worker IS NOT NULL"),
+    _partial("responses_erased", "erased_at", "erased_at IS NOT NULL"),
+    _partial("responses_erased_by_root", "root", "erased_at IS NOT NULL"),
+)
+
+tags = Table(  # "tool:NAME", "refused" and "unknown"
+    "tags",
+    metadata,
+    Column("tag", Id, primary_key=True),
+    Column("response_id", Id, primary_key=True),
+)
+
+claims = Table(  # approvals and idempotency keys: each belongs to one response, once
+    "claims",
+    metadata,
+    Column("key", Id, primary_key=True),
+    Column("response_id", Id, nullable=False),
+)
+
+leases = Table(
+    "leases",
+    metadata,
+    Column("worker", Id, primary_key=True),
+    Column("expires_at", BigInteger, nullable=False),  # by the database's clock
+)
+
+templates = Table(
+    "templates",
+    metadata,
+    Column("hash", Id, primary_key=True),
+    Column("source", LargeBinary, nullable=False),
+)
+
+secrets = Table(  # which secrets may write; `verify` never takes a key from here
+    "secrets",
+    metadata,
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("id", Id, nullable=False),
+)
+
+api_keys = Table(
+    "api_keys",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("hash", LargeBinary, nullable=False, unique=True),
+    Column("tenant", Id, nullable=False),
+    Column("auditor", Boolean, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("revoked_at", BigInteger),
+)

@@ -1,0 +1,139 @@
+"""An open log, and the writes that need no lease: templates, conversations and erasure."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from hashlib import sha256
+from typing import Literal
+
+from sqlalchemy import delete, func, select, text, update
+
+from orchestrator import clock
+from orchestrator.core.events import Erased, Event
+from orchestrator.core.problems import Problem
+from orchestrator.log import migrate
+from orchestrator.log.database import Database, data_folder
+from orchestrator.log.keyring import Keyring, generated_secret
+from orchestrator.log.reader import Reader
+from orchestrator.log.rows import GENESIS, Row, pack, unpack
+from orchestrator.log.schema import claims, log_rows, responses, secrets, templates
+from orchestrator.settings import Settings
+
+
+@asynccontextmanager
+async def open_reader(url: str | None) -> AsyncIterator[Reader]:
+    database = Database(url)
+    try:
+        await migrate.prepare(database)
+        yield Reader(database)
+    finally:
+        await database.close()
+
+
+def keyring_for(settings: Settings, database: Database, *, create: bool = True) -> Keyring:
+    previous = [secret.get_secret_value() for secret in settings.previous_secrets]
+    if settings.secret and settings.secret.get_secret_value():
+        return Keyring(settings.secret.get_secret_value(), previous)
+    file = database.file
+    path = file.with_name(file.name + ".secret") if file else data_folder() / "secret"
+    if not database.is_local or not (create or path.exists()):
+        raise Problem(
+            f"{database.name} needs ORCHESTRATOR_SECRET, the same for all that write to it. "
+            "Make one with `openssl rand -base64 32`."
+        )
+    return Keyring(generated_secret(path), previous)
+
+
+class Store:
+    def __init__(self, database: Database, keyring: Keyring) -> None:
+        self.database = database
+        self.keyring = keyring
+        self._templates: dict[str, str] = {}
+
+    async def enrol_secret(self, *, force: bool = False) -> None:
+        """Refuse to write with a secret that is neither known nor the successor of a known one."""
+        current = self.keyring.ids[0]
+        while True:
+            known = [row.id for row in await self.database.run(select(secrets.c.id))]
+            if current in known:
+                return
+            if known and not force and not set(known) & set(self.keyring.ids):
+                raise Problem(
+                    f"{self.database.name} was written with another ORCHESTRATOR_SECRET. Set that "
+                    "one; or, to rotate, set the new one and put the old one in "
+                    "ORCHESTRATOR_PREVIOUS_SECRETS. If it is lost, run `orchestrator db rotate`."
+                )
+            row = self.database.insert(secrets).values(number=len(known), id=current)
+            await self.database.run(row.on_conflict_do_nothing())
+
+    async def keep_template(self, source: str) -> str:
+        if source not in self._templates:
+            data = source.encode()
+            digest = sha256(data).hexdigest()[:32]
+            row = self.database.insert(templates).values(hash=digest, source=data)
+            await self.database.run(row.on_conflict_do_nothing())
+            self._templates[source] = digest
+        return self._templates[source]
+
+    async def release_claim(self, key: str, response_id: str) -> None:
+        mine = (claims.c.key == key) & (claims.c.response_id == response_id)
+        await self.database.run(delete(claims).where(mine))
+
+    async def append(self, log_id: str, event: Event) -> int | None:
+        """Add a sealed event to a conversation. Return its place, or None if that is erased."""
+        while True:
+            last = await self._last_row(log_id)
+            if last and isinstance(unpack(last)[-1], Erased):
+                return None
+            row = self._after(log_id, last, event)
+            adding = self.database.insert(log_rows).values(row._asdict())
+            await self.database.run(adding.on_conflict_do_nothing())
+            place = (log_rows.c.log_id == log_id) & (log_rows.c.seq == row.seq)
+            if (await self.database.run(select(log_rows.c.hash).where(place)))[0].hash == row.hash:
+                return row.seq
+
+    async def erase(
+        self,
+        log_id: str,
+        cause: Literal["request", "retention"],
+        actor: str | None = None,
+        *,
+        keep_content: bool = False,
+    ) -> None:
+        """Drop the content of a conversation or an ended response, and append a tombstone."""
+        tombstone = Erased(at=clock.now(), cause=cause, actor=actor, content_kept=keep_content)
+        while last := await self._last_row(log_id):
+            final = unpack(last)[-1]
+            if isinstance(final, Erased) and (keep_content or not final.content_kept):
+                break
+            row = self._after(log_id, last, tombstone)
+            adding = self.database.insert(log_rows).values(row._asdict()).on_conflict_do_nothing()
+            async with self.database.transaction() as connection:
+                if not (await connection.execute(adding.returning(log_rows.c.seq))).all():
+                    continue
+                if not keep_content:
+                    rows = update(log_rows).where(log_rows.c.log_id == log_id)
+                    await connection.execute(rows.values(content=None, salt=None))
+                # Replicas watch the greatest value, so it must grow whatever the clocks say.
+                erased = responses.c.erased_at
+                latest = select(func.max(erased)).where(erased.is_not(None))
+                at = max(tombstone.at, ((await connection.execute(latest)).scalar() or 0) + 1)
+                await connection.execute(
+                    update(responses).where(responses.c.id == log_id).values(erased_at=at)
+                )
+
+    async def scrub(self) -> None:
+        """Remove erased content from SQLite's write-ahead file too."""
+        if self.database.file:
+            await self.database.run(text("PRAGMA wal_checkpoint(TRUNCATE)"), seconds=None)
+
+    async def _last_row(self, log_id: str) -> Row | None:
+        rows = select(log_rows).where(log_rows.c.log_id == log_id)
+        found = await self.database.run(rows.order_by(log_rows.c.seq.desc()).limit(1))
+        return Row(*found[0]) if found else None
+
+    def _after(self, log_id: str, last: Row | None, event: Event) -> Row:
+        seq, previous = (last.seq + len(unpack(last)), last.hash) if last else (0, GENESIS)
+        stored = not isinstance(event, Erased)
+        return pack(log_id, seq, previous, [event], stored=stored, sealed_by=self.keyring)

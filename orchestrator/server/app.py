@@ -1,0 +1,47 @@
+"""The ASGI app."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from orchestrator.api import status
+from orchestrator.api.endpoint import error_reply
+from orchestrator.api.responses import conversations
+from orchestrator.api.responses import routes as responses
+from orchestrator.core.problems import Problem
+from orchestrator.runtime.service import open_runtime
+from orchestrator.settings import Settings
+
+ENDPOINTS = [
+    *responses.ENDPOINTS,
+    *conversations.ENDPOINTS,
+    *status.ENDPOINTS,
+]
+
+
+def create_app(settings: Settings) -> Starlette:
+    """The app opens its runtime in its lifespan, and keeps it in `app.state.runtime`."""
+
+    @asynccontextmanager
+    async def lifespan(_: object) -> AsyncIterator[None]:
+        async with open_runtime(settings, serves=True) as app.state.runtime:
+            yield
+
+    app = Starlette(
+        routes=[endpoint.route() for endpoint in ENDPOINTS],
+        lifespan=lifespan,
+        exception_handlers={HTTPException: _no_route},
+    )
+    return app
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    why = f"{error.detail}: {request.method} {request.url.path}. The API is under /v1."
+    return error_reply(Problem(why, status=error.status_code, code="unknown_url"))

@@ -1,0 +1,54 @@
+"""Reading what a Responses client is sent, and checking it against the SDK's own types."""
+
+import json
+
+from openai.types.responses import ResponseStreamEvent
+from pydantic import TypeAdapter
+
+_EVENT = TypeAdapter(ResponseStreamEvent)
+
+
+def call(name, **arguments):
+    """A call as a Qwen model writes it."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def events_of(stream_bytes):
+    lines = stream_bytes.split(b"\n")
+    return [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
+
+
+def check_stream(events):
+    """Every event is valid and numbered, and the items add up to the final response. Return it."""
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    assert events[0]["type"] == "response.created"
+    added, done, text = {}, {}, {}
+    for event in events:
+        if event["type"] == "response.failed":  # the SDK lists only its vendor's error codes
+            error = event["response"]["error"] | {"code": "server_error"}
+            event = event | {"response": event["response"] | {"error": error}}
+        _EVENT.validate_python(event)
+        index = event.get("output_index")
+        if event["type"] == "response.output_item.added":
+            assert index == len(added)
+            added[index] = event["item"]
+        elif index is not None:
+            assert index in added and index not in done
+            assert event.get("item_id", added[index]["id"]) == added[index]["id"]
+            if event["type"] == "response.output_item.done":
+                done[index] = event["item"]
+            elif event["type"].endswith(".delta"):
+                text[index] = text.get(index, "") + event["delta"]
+    final = events[-1]["response"]
+    assert final["status"] not in ("queued", "in_progress")
+    assert final["output"] == [done[index] for index in range(len(added))]
+    for index, item in done.items():
+        whole = item["content"][0]["text"] if "content" in item else item.get("arguments")
+        assert item["type"] in ("mcp_approval_request", "tool_search_call") or (
+            text.get(index, "") == (whole or item.get("input", ""))
+        )
+    return final
+
+
+def without_ids(items):
+    return [{k: v for k, v in item.items() if k not in ("id", "call_id")} for item in items]
