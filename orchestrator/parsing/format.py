@@ -83,11 +83,17 @@ class Format:
 
     @cached_property
     def reasoning_opens(self) -> tuple[str, ...]:
-        return tuple(pair.open for pair in (self.reasoning, self.older_reasoning) if pair)
+        return tuple(pair.open for pair in self._reasoning_pairs())
 
     @cached_property
     def reasoning_closes(self) -> tuple[str, ...]:
-        return tuple(pair.close for pair in (self.reasoning, self.older_reasoning) if pair)
+        return tuple(pair.close for pair in self._reasoning_pairs())
+
+    def _reasoning_pairs(self) -> list[Markers]:
+        pairs = [pair for pair in (self.reasoning, self.older_reasoning) if pair]
+        if self.suffix:
+            pairs += [Markers(*map(self._with_suffix, pair)) for pair in pairs]
+        return pairs
 
     @cached_property
     def interruptions(self) -> tuple[str, ...]:
@@ -126,7 +132,7 @@ class Format:
         return self
 
     def _with_suffix(self, text: str) -> str:
-        return text.replace(">", self.suffix + ">")
+        return text.replace(self.suffix + ">", ">").replace(">", self.suffix + ">")
 
     def opens_thinking(self, prompt_tail: str) -> bool:
         """Whether a prompt that ends like this leaves reasoning open."""

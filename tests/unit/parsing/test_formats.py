@@ -118,6 +118,10 @@ def test_a_recognised_format_writes_the_suffix_of_its_checkpoint():
     assert format.spelling.before_arguments("f", 0) == "<tool_call:ab12>f"
     assert "<arg_value:ab12>" in format.markers
     assert format.opens_thinking("<think:ab12>")
+    assert "</think:ab12>" in format.reasoning_closes
+    for suffix in (":ab12", ":ab9", ""):
+        parsed = parse(list(f"<think{suffix}>Hm.</think{suffix}>Yes."), format)
+        assert (parsed.reasoning, parsed.text) == ("Hm.", "Yes.")
 
 
 def test_a_recognised_format_writes_the_wrapper_of_its_checkpoint():
