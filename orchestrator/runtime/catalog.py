@@ -33,11 +33,14 @@ class _Pool:
         self.name = name  # None: all the engines' models, under their own names
         self.models: dict[str, Model] = {}
         self.problem: Problem | None = None  # why the last listing failed
+        self.mistake: Problem | None = None  # in the settings, so that waiting will not help
         self.replicas: list[Replica] = []
         self._settings, self._timeout = settings, timeout
         self._given: Given
         self._by_url: dict[str, Replica] = {}
         self._cards: dict[str, ModelCard] = {}
+        self._checking = {url: asyncio.Lock() for url in settings.engine}
+        self._unheard = set(settings.engine)
         self._listing = asyncio.Lock()
         self._listed_at = 0.0
         self._examined = asyncio.Event()
@@ -45,9 +48,10 @@ class _Pool:
 
     async def start(self) -> None:
         self._given = await read_settings(self._settings)
-        urls = dict.fromkeys(self._settings.engine)
-        self._unheard = set(urls)
-        self._watchers = [asyncio.create_task(self._watch(url)) for url in urls]
+        for url in self._checking:
+            if url.partition(":")[0] == "local":
+                await self._connect(url)  # it may be a long download, and nothing else will do it
+        self._watchers = [asyncio.create_task(self._watch(url)) for url in self._checking]
 
     async def examined(self) -> None:
         """Wait until the models are known, or every engine has failed to name them."""
@@ -65,7 +69,7 @@ class _Pool:
         """Look now, for a request that names a model that is not known."""
         with anyio.move_on_after(_PATIENCE_SECONDS):
             if not self.models:
-                await asyncio.gather(*map(self._check, self._settings.engine))
+                await asyncio.gather(*map(self._check, self._checking))
             elif time.monotonic() - self._listed_at > _RELIST_SECONDS:
                 self._listed_at = time.monotonic()
                 healthy = [url for url, replica in self._by_url.items() if replica.healthy]
@@ -80,6 +84,14 @@ class _Pool:
             await asyncio.sleep(_CHECK_SECONDS)
 
     async def _check(self, url: str, *, relist: bool = False) -> None:
+        """Callers who arrive during a check share its result."""
+        lock = self._checking[url]
+        shared = lock.locked() and not relist
+        async with lock:
+            if not shared:
+                await self._examine(url, relist)
+
+    async def _examine(self, url: str, relist: bool) -> None:
         replica = self._by_url.get(url)
         try:
             replica = replica or await self._connect(url)
@@ -101,17 +113,17 @@ class _Pool:
             self._failed(replica, _unavailable("The engine did not answer a health check in time."))
         except Problem as problem:
             self._failed(replica, problem)
+        except Exception:  # the watcher must outlive anything that an engine answers
+            log.exception("engine check failed")
+            self._failed(replica, _unavailable("The engine could not be examined."))
 
     async def _connect(self, url: str) -> Replica:
         settings = self._settings
         key = settings.engine_api_key.get_secret_value() if settings.engine_api_key else None
         engine = await connect(url, kind=settings.engine_kind, api_key=key, timeout=self._timeout)
-        if url in self._by_url:  # a request and the watcher both got through
-            await engine.close()
-        else:
-            self._by_url[url] = Replica(engine, healthy=False)
-            self.replicas.append(self._by_url[url])
-        return self._by_url[url]
+        replica = self._by_url[url] = Replica(engine, healthy=False)
+        self.replicas.append(replica)
+        return replica
 
     def _failed(self, replica: Replica | None, problem: Problem) -> None:
         was_healthy = replica is not None and replica.healthy and bool(self.models)
@@ -120,6 +132,8 @@ class _Pool:
         if replica and isinstance(problem, EngineError):
             replica.healthy = False
         self.problem = problem
+        if problem.status == 400 and not (replica and isinstance(problem, EngineError)):
+            self.mistake = problem
 
     async def _take(self, cards: list[ModelCard]) -> None:
         named = {self.name: self._own_card(cards)} if self.name else {c.id: c for c in cards}
@@ -175,8 +189,8 @@ class Catalog:
                 await pool.start()
             await asyncio.gather(*(pool.examined() for pool in self._pools))
             for pool in self._pools:
-                if pool.problem and not isinstance(pool.problem, EngineError):
-                    raise pool.problem
+                if pool.mistake:
+                    raise pool.mistake
         except BaseException:
             await self.__aexit__()
             raise
@@ -193,7 +207,8 @@ class Catalog:
         return any(pool.models and any(r.healthy for r in pool.replicas) for pool in self._pools)
 
     async def models(self) -> list[Model]:
-        await asyncio.gather(*(pool.refresh() for pool in self._pools))
+        with anyio.move_on_after(_RELIST_SECONDS):
+            await asyncio.gather(*(pool.refresh() for pool in self._pools))
         return list(self._known().values())
 
     async def model(self, name: str | None) -> Model:

@@ -194,11 +194,15 @@ class Drafter:
                 prompt = await self.tokenize(draft.prompt.segments)
             elif bos:
                 prompt = prompt.removeprefix(bos)
-        if context and not can.clamps_limit:
-            limit = _clamped(
-                limit, context, None if isinstance(prompt, str) else len(prompt), draft
-            )
-        return prompt, tail[-256:], limit
+        return prompt, tail[-256:], self.raw_limit(prompt, limit)
+
+    def raw_limit(self, prompt: str | list[int], limit: int) -> int:
+        context = self.model.context_length
+        if context is None or self.engine.capabilities.clamps_limit:
+            return limit
+        if isinstance(prompt, str):
+            return _clamped(limit, context, None, len(prompt.encode()))
+        return _clamped(limit, context, len(prompt), 0)
 
     async def chat_limit(self, draft: Draft, limit: int | None) -> int | None:
         context = self.model.context_length
@@ -208,15 +212,15 @@ class Drafter:
             return None  # the rest of the context
         if self.engine.capabilities.clamps_limit or draft.size + limit <= context:
             return limit
-        return _clamped(limit, context, await self.count(draft), draft)
+        return _clamped(limit, context, await self.count(draft), draft.size)
 
 
-def _clamped(limit: int, context: int, tokens: int | None, draft: Draft) -> int:
+def _clamped(limit: int, context: int, tokens: int | None, size: int) -> int:
     """For an engine that refuses a prompt and a limit that add up to more than its context."""
     if tokens is not None:
         return max(1, min(limit, context - tokens - 1))
     # Most prompts have far fewer tokens than this, so a long one still gets a little room.
-    left = context - max(min(draft.size, 512), draft.size // _CAUTIOUS_BYTES_PER_TOKEN)
+    left = context - max(min(size, 512), size // _CAUTIOUS_BYTES_PER_TOKEN)
     return max(1, min(limit, max(left, context // 16)))
 
 

@@ -233,7 +233,7 @@ def _obstacle(
     if not engine.capabilities.raw:
         return f"A {engine.kind} engine has no raw completions endpoint that we can use."
     if model.template is None and "zzpurpose" not in (sample or ""):
-        return "No chat template with tools was found. Pass --tokenizer or --chat-template for raw mode."
+        return "No usable template was found. Pass --tokenizer or --chat-template for raw mode."
     if model.format is None:
         return "The template's format for calls is not recognised. Pass --format for raw mode."
     if model.template and not _probe(model, model.template).renders():

@@ -111,6 +111,7 @@ class RawOutput:
         text = "".join(chunks)
         # The value's end token is not the end of the output.
         end = next((end for end in self._ends if text.endswith(end)), "")
+        self.ending = self._verified(self.ending, bool(end))
         return _first(chunks, len(text) - len(end))
 
     def keep(self, chunks: list[str]) -> None:
@@ -134,14 +135,19 @@ class RawOutput:
             self._log_continuation(feed=False)
         if pieces := parser.close(ending.finish if ending else "cancelled"):
             self._recorder.parsed([], pieces, [])
-        if ending and ending.finish == "stop":
-            if parser.ended_by in self._first.sampling.stop:
-                ending = replace(ending, stop_sequence=parser.ended_by)
-            elif self._needs_end_token and not (parser.ended_by or ending.stop_sequence):
-                message = "The engine stopped without an end token, as it does when it aborts."
-                error = EngineError(message, status=502, code="engine_error")
-                ending = replace(ending, finish="error", error=error)
+        if ending and ending.finish == "stop" and parser.ended_by in self._first.sampling.stop:
+            ending = replace(ending, stop_sequence=parser.ended_by)
+        ending = self._verified(ending, parser.ended_by is not None)
         self._recorder.finished(ending, [(c.name, c.arguments, c.complete) for c in parser.calls])
+
+    def _verified(self, ending: Ending | None, has_end_token: bool) -> Ending | None:
+        if not (self._needs_end_token and ending and ending.finish == "stop"):
+            return ending
+        if has_end_token or ending.stop_sequence:
+            return ending
+        message = "The engine stopped without an end token, as it does when it aborts."
+        error = EngineError(message, status=502, code="engine_error")
+        return replace(ending, finish="error", error=error)
 
     async def _request(self, grammar: Grammar | None, lead: str = "") -> RawRequest | None:
         """The next request, or None if no tokens are left."""
@@ -155,10 +161,7 @@ class RawOutput:
             self.ending = Ending("length")
             return None
         self._log_continuation()
-        context, drafter = self._drafter.model.context_length, self._drafter
-        if context and not drafter.engine.capabilities.clamps_limit:
-            spare = context - len(first.prompt) - first.max_tokens
-            limit = max(1, limit - max(0, self._inserted_bytes + len(lead) - max(spare, 0)))
+        drafter = self._drafter
         text = "".join(self._written) + lead
         self._recorder.carried = len(self._written) + self._inserted_bytes // BYTES_PER_TOKEN
         prompt: str | list[int]
@@ -166,7 +169,7 @@ class RawOutput:
             prompt = first.prompt + text
         else:
             prompt = first.prompt + await drafter.tokenize([text])
-        identity = new_request_id()
+        limit, identity = drafter.raw_limit(prompt, limit), new_request_id()
         return replace(first, prompt=prompt, max_tokens=limit, grammar=grammar, request_id=identity)
 
     def _log_continuation(self, *, feed: bool = True) -> None:

@@ -1,0 +1,142 @@
+import socket
+from contextlib import ExitStack
+
+import anyio
+import pytest
+
+from orchestrator.core.decide import Generate
+from orchestrator.core.problems import Problem
+from orchestrator.runtime.catalog import Catalog
+from orchestrator.settings import Settings
+from orchestrator.testing import CHATML, Reply, ScriptedEngine
+from tests.support.generating import Run, catalog_of
+
+
+@pytest.fixture
+def dead_url():
+    """A port of our own on which nothing listens."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{holder.getsockname()[1]}"
+
+
+@pytest.mark.parametrize(
+    ("kind", "template", "mode", "why"),
+    [
+        ("vllm", None, "raw", "the engine renders"),
+        ("sglang", None, "raw", "the engine renders"),
+        ("llamacpp", None, "raw", "template from the engine"),
+        ("trtllm", None, "chat", "--chat-template"),
+        ("trtllm", CHATML, "raw", "format qwen, recognised"),
+        ("generic", CHATML, "chat", "no raw completions"),
+    ],
+)
+async def test_auto_takes_raw_mode_where_it_can_and_says_why(kind, template, mode, why):
+    with ScriptedEngine(kind) as engine:
+        async with catalog_of(engine, chat_template=template) as catalog:
+            model = await catalog.model(None)
+    assert (model.name, model.mode) == ("scripted", mode) and why in model.why
+
+
+async def test_an_unrecognised_format_is_never_guessed(engine, tmp_path):
+    path = tmp_path / "odd.jinja"
+    path.write_text(CHATML.read_text().replace("tool_call>", "do>"))
+    async with catalog_of(engine, chat_template=path) as catalog:
+        assert (await catalog.model(None)).mode == "chat"
+    with pytest.raises(Problem, match="--format"):
+        await catalog_of(engine, chat_template=path, mode="raw").__aenter__()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"format": "qwn"}, "Unknown format 'qwn'"),
+        ({"chat_template": "/no/such.jinja"}, "/no/such.jinja"),
+        ({"tokenizer": "/no/such/folder"}, "/no/such/folder"),
+        ({"engine_kind": "vlm"}, "vlm"),
+        ({"engine": "ftp://127.0.0.1"}, "http"),
+    ],
+)
+async def test_a_wrong_setting_fails_at_the_start_even_if_the_engine_is_down(
+    dead_url, settings, message
+):
+    with pytest.raises(Problem, match=message):
+        await Catalog(Settings(**{"engine": dead_url} | settings)).__aenter__()
+
+
+async def test_an_unknown_model_is_a_404_that_lists_the_known(engine):
+    async with catalog_of(engine) as catalog:
+        with pytest.raises(Problem, match="scripted") as raised:
+            await catalog.model("other")
+    problem = raised.value
+    assert (problem.status, problem.code, problem.param) == (404, "model_not_found", "model")
+
+
+async def test_an_engine_that_cannot_be_used_at_the_start_is_found_later():
+    with ScriptedEngine(api_key="not yet") as engine:
+        async with catalog_of(engine) as catalog:
+            assert not catalog.ready
+            with pytest.raises(Problem) as raised:
+                await catalog.model("scripted")
+            assert raised.value.status == 503
+            engine.api_key = None
+            assert (await catalog.model("scripted")).mode == "raw"
+            assert catalog.ready
+
+
+async def test_models_have_their_own_names_engines_and_settings(engine, dead_url):
+    models = {
+        "alias": {"engine_model": "scripted", "mode": "chat"},
+        "down": {"engine": dead_url},
+    }
+    async with catalog_of(engine, models=models) as catalog:
+        assert {m.name: m.mode for m in await catalog.models()} == {
+            "scripted": "raw",
+            "alias": "chat",
+        }
+        engine.says("Hello")
+        assert (await Run(await catalog.model("alias"))).text == "Hello"
+        for name, status in [("down", 503), (None, 404)]:
+            with pytest.raises(Problem) as raised:
+                await catalog.model(name)
+            assert raised.value.status == status
+
+
+async def test_sessions_keep_to_one_engine_and_only_a_lost_engines_sessions_move():
+    with ExitStack() as stack:
+        engines = [stack.enter_context(ScriptedEngine()) for _ in range(3)]
+        for engine in engines:
+            engine.respond(lambda body: Reply("Hello"))
+        async with Catalog(Settings(engine=[e.url for e in engines])) as catalog:
+            model = await catalog.model(None)
+            with anyio.fail_after(10):
+                while sum(replica.healthy for replica in model.engines) < 3:
+                    await anyio.sleep(0.005)
+
+            async def homes():
+                return [(await Run(model, session=str(n))).started.engine for n in range(40)]
+
+            before = await homes()
+            assert before == await homes() and len(set(before)) == 3
+            lost = next(engine for engine in engines if engine.url == before[0])
+            lost.__exit__()
+            assert (await Run(model, session="0")).finished.failure.transient
+            retry = await Run(model, session="0", step=Generate(None, attempt=1))
+            assert retry.text == "Hello"
+            after = await homes()
+    assert lost.url not in after
+    assert all(old == new for old, new in zip(before, after, strict=True) if old != lost.url)
+
+
+async def test_health_checks_notice_an_engine_going_and_coming_back(monkeypatch):
+    monkeypatch.setattr("orchestrator.runtime.catalog._CHECK_SECONDS", 0.01)
+    with ScriptedEngine("generic") as engine:
+        async with catalog_of(engine) as catalog:
+            with anyio.fail_after(10):
+                engine.api_key = "locked"
+                while catalog.ready:
+                    await anyio.sleep(0.005)
+                engine.model, engine.api_key = "successor", None
+                while not catalog.ready:
+                    await anyio.sleep(0.005)
+            assert (await catalog.model("successor")).name == "successor"
