@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from orchestrator.core.events import CallParsed, Dispatched
-from tests.acceptance.test_responses import WEATHER, prompt
+from orchestrator.testing import Reply
 from tests.support.server import wait_until
-from tests.support.wire import call
+from tests.support.wire import WEATHER, call, prompt
 
 PAY = call("pay", amount=120)
 CUT = '<tool_call>{"name": "pay", "arguments": {"amount": 12'
@@ -17,6 +17,11 @@ NOT_JSON = '<tool_call>{"name": "%s", "arguments": {"amount": 12,,}}</tool_call>
 
 def with_arguments(name, arguments):
     return f'<tool_call>{{"name": "{name}", "arguments": {json.dumps(arguments)}}}</tool_call>'
+
+
+def insists(engine, text):
+    """An engine that ignores grammars: it writes the same however often it is asked."""
+    engine.respond(lambda body: Reply(text))
 
 
 def statuses(response):
@@ -80,7 +85,7 @@ def test_a_broken_batch_of_client_calls_fails_the_response(client, engine, tools
 
 
 def test_a_strict_client_call_that_breaks_its_schema_is_not_handed_back(client, engine):
-    engine.calls("weather", city=7)
+    insists(engine, call("weather", city=7))
     response = client.responses.create(input="Go", tools=[WEATHER | {"strict": True}])
     assert (response.error.code, response.output) == ("malformed_tool_call", [])
 
@@ -155,15 +160,14 @@ def test_in_a_mixed_batch_server_calls_run_and_client_calls_end_it(client, engin
 
 def test_max_tool_calls_stops_the_surplus_and_allows_one_last_generation(client, engine, tools):
     engine.says(PAY + PAY)
-    engine.says("That is all." + PAY)
+    insists(engine, PAY)
     response = client.responses.create(input="Go", tools=[tools.spec], max_tool_calls=1)
     assert (statuses(response), len(tools.calls)) == (["completed", "failed", "failed"], 1)
-    assert (response.ended_by, response.output_text) == ("limit", "That is all.")
+    assert (response.status, response.ended_by) == ("completed", "limit")
 
 
 def test_the_iteration_limit_allows_one_last_generation_without_calls(serve, engine, tools):
-    for _ in range(3):
-        engine.says(PAY)
+    insists(engine, PAY)
     response = serve(max_iterations=2).client.responses.create(input="Go", tools=[tools.spec])
     assert (response.status, response.ended_by, len(tools.calls)) == ("completed", "limit", 2)
 
@@ -184,7 +188,7 @@ def test_a_forced_choice_holds_for_the_first_generation_only(client, engine, too
 
 
 def test_a_forced_call_that_is_missing_fails_clearly(client, engine, tools):
-    engine.says("No.")
+    insists(engine, "No.")
     response = client.responses.create(input="Go", tools=[tools.spec], tool_choice="required")
     assert (response.status, response.error.code) == ("failed", "missing_tool_call")
 
@@ -192,7 +196,7 @@ def test_a_forced_call_that_is_missing_fails_clearly(client, engine, tools):
 @pytest.mark.parametrize("answer", ['{"n": "one"}', "One."])
 def test_an_answer_that_breaks_its_schema_fails_clearly(client, engine, answer):
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
-    engine.says(answer)
+    insists(engine, answer)
     shape = {"format": {"type": "json_schema", "name": "n", "schema": schema}}
     response = client.responses.create(input="Go", text=shape)
     assert (response.status, response.error.code) == ("failed", "invalid_output")
@@ -223,3 +227,21 @@ def test_without_parallel_calls_only_the_first_runs(client, engine, tools):
     response = client.responses.create(input="Go", tools=offered, parallel_tool_calls=False)
     assert (statuses(response), len(tools.calls)) == (["completed", "failed"], 1)
     assert response.ended_by == "answer"
+
+
+def test_a_call_whose_closing_marker_is_missing_is_unfinished(serve, engine, tools):
+    engine.says('<tool_call>{"name": "pay", "arguments": {"amount": 12}')
+    response = serve().client.responses.create(input="Pay", tools=[tools.spec])
+    assert (response.ended_by, tools.calls) == ("refused_batch", [])
+
+
+def test_a_whole_call_of_a_cancelled_generation_is_not_dispatched(server, engine, tools):
+    engine.says(PAY + "Wait", hold=tools.release)
+    for event in server.client.responses.create(input="Pay", tools=[tools.spec], stream=True):
+        if event.type == "response.created":
+            response_id = event.response.id
+        if event.type == "response.output_text.delta":
+            server.client.responses.cancel(response_id)
+    assert (event.type, event.response.status) == ("response.incomplete", "cancelled")
+    assert (statuses(event.response), tools.calls) == (["incomplete"], [])
+    assert "stopped" in event.response.output[-1].error.message

@@ -6,18 +6,7 @@ import openai
 import pytest
 
 from tests.support.postgres import free_port
-from tests.support.wire import call, check_stream, events_of
-
-WEATHER = {
-    "type": "function",
-    "name": "weather",
-    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
-}
-
-
-def prompt(engine, n=-1):
-    body = engine.requests[n]
-    return body.get("prompt") or json.dumps(body["messages"], ensure_ascii=False)
+from tests.support.wire import WEATHER, call, check_stream, events_of, prompt
 
 
 def test_a_whole_reply_has_reasoning_text_and_usage_and_is_stored(client, engine):

@@ -6,6 +6,16 @@ from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
 _EVENT = TypeAdapter(ResponseStreamEvent)
+WEATHER = {
+    "type": "function",
+    "name": "weather",
+    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
+}
+
+
+def prompt(engine, n=-1):
+    body = engine.requests[n]
+    return body.get("prompt") or json.dumps(body["messages"], ensure_ascii=False)
 
 
 def call(name, **arguments):

@@ -1,0 +1,73 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support.server import wait_until
+from tests.support.wire import prompt
+
+
+def said(text):
+    return {"type": "message", "role": "user", "content": text}
+
+
+def texts(client, conversation):
+    items = client.conversations.items.list(conversation, order="asc", limit=2)
+    return [item.content[0].text for item in items]
+
+
+def test_responses_read_a_conversation_and_add_to_it(client, engine):
+    made = client.conversations.create(items=[said("first")], metadata={"topic": "a"})
+    engine.says("third")
+    response = client.responses.create(input="second", conversation={"id": made.id})
+    [added] = client.conversations.items.create(made.id, items=[said("fourth")]).data
+    assert response.conversation.id == made.id
+    assert texts(client, made.id) == ["first", "second", "third", "fourth"]
+    assert client.conversations.items.retrieve(added.id, conversation_id=made.id) == added
+    assert client.conversations.update(made.id, metadata={"b": "c"}).metadata == {"b": "c"}
+
+    client.conversations.items.delete(response.output[0].id, conversation_id=made.id)
+    engine.says("Hm.")
+    client.responses.create(input="fifth", conversation=made.id)
+    seen = prompt(engine)
+    assert seen.index("first") < seen.index("second") < seen.index("fourth") < seen.index("fifth")
+    assert "third" not in seen
+
+
+def test_two_responses_at_once_on_two_replicas_lose_nothing(database, serve, engine):
+    clients = [serve(database=database).client for _ in range(2)]
+    conversation, hold = clients[0].conversations.create().id, threading.Event()
+    with ThreadPoolExecutor(6) as threads:
+        for n in range(6):
+            engine.says("answer", hold=hold)
+            threads.submit(clients[n % 2].responses.create, input=str(n), conversation=conversation)
+        wait_until(lambda: len(engine.requests) == 6)
+        hold.set()
+    items = texts(clients[1], conversation)
+    assert (sorted(items[::2]), items[1::2]) == (list("012345"), ["answer"] * 6)
+
+
+def test_a_request_that_was_an_error_adds_nothing(client, engine):
+    conversation = client.conversations.create().id
+    engine.fails(400)
+    with pytest.raises(openai.BadRequestError):
+        client.responses.create(input="again", conversation=conversation)
+    engine.says("Hi.")
+    client.responses.create(input="again", conversation=conversation)
+    assert texts(client, conversation) == ["again", "Hi."] and prompt(engine).count("again") == 1
+
+
+def test_deleting_a_conversation_erases_it_and_its_responses(server, client, engine):
+    conversation = client.conversations.create(items=[said("private")]).id
+    engine.says("private")
+    response = client.responses.create(input="private", conversation=conversation)
+    assert client.conversations.delete(conversation).deleted
+    assert "private" not in repr(server.events(conversation) + server.events(response.id))
+    for use in (
+        lambda: client.conversations.retrieve(conversation),
+        lambda: client.responses.retrieve(response.id),
+        lambda: client.responses.create(input="Hi", conversation=conversation),
+    ):
+        with pytest.raises(openai.NotFoundError):
+            use()
