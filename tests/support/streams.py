@@ -1,8 +1,11 @@
 """Reading what an engine's adapter returns."""
 
+import random
 from contextlib import asynccontextmanager
+from itertools import pairwise
 
 from orchestrator.engine import CallFragment, Chunks
+from orchestrator_adapters.transcript import Transcript
 
 
 @asynccontextmanager
@@ -33,3 +36,19 @@ def calls_of(output):
             name, arguments = calls.get(part.index, ("", ""))
             calls[part.index] = (name + part.name, arguments + part.arguments)
     return list(calls.values())
+
+
+def cut_at_random(data, seed):
+    cuts = sorted(random.Random(seed).sample(range(len(data)), min(len(data), 1 + seed % 40)))
+    return [data[start:end] for start, end in pairwise([0, *cuts, len(data)]) if start < end]
+
+
+def transcribe(pieces, raw, top_logprobs=None):
+    transcript, output = Transcript(raw, top_logprobs), []
+    for piece in pieces:
+        output += transcript.feed(piece)
+        if transcript.ending:
+            break
+    else:
+        transcript.end()
+    return output, transcript.ending

@@ -29,7 +29,7 @@ class Sampler:
             lowered = np.where(logits > 0, logits / factor, logits * factor)
             logits = np.where(self._prompted | (written > 0), lowered, logits)
         if sampling.presence_penalty:
-            logits = logits - np.sign(written) * sampling.presence_penalty
+            logits = np.where(written > 0, logits - sampling.presence_penalty, logits)
         if sampling.frequency_penalty:
             logits = logits - written * sampling.frequency_penalty
         return logits
