@@ -20,7 +20,8 @@ _CLEAN = ("stop", "tool_calls")
 def _raw(events: list[Event]) -> list[str | None]:
     return [
         choice.text
-        if event.choices and not (event.error or (choice := event.choices[0]).finish_reason)
+        if event.choices
+        and not (event.error or event.usage or (choice := event.choices[0]).finish_reason)
         else None
         for event in events
     ]
@@ -31,7 +32,7 @@ def _text(events: list[Event]) -> list[str | None]:
         delta.content or ""
         if event.choices
         and (delta := (choice := event.choices[0]).delta)
-        and not (event.error or choice.finish_reason or delta.tool_calls)
+        and not (event.error or event.usage or choice.finish_reason or delta.tool_calls)
         and not (delta.reasoning or delta.reasoning_content)
         else None
         for event in events
@@ -43,7 +44,9 @@ def _reasoning(events: list[Event]) -> list[str | None]:
         delta.reasoning or delta.reasoning_content or ""
         if event.choices
         and (delta := (choice := event.choices[0]).delta)
-        and not (event.error or choice.finish_reason or delta.tool_calls or delta.content)
+        and not (
+            event.error or event.usage or choice.finish_reason or delta.tool_calls or delta.content
+        )
         else None
         for event in events
     ]
@@ -79,9 +82,7 @@ class Transcript:
                 texts = list(filter(None, texts[:count]))
             if texts:
                 output.append(Chunks(self._channel, cast("list[str]", texts)))
-            if count:
-                self._counts = events[count - 1].usage or self._counts
-                del events[:count]
+            del events[:count]
         for event in events:
             if event.error:
                 self._fail(failures.refusal(None, event.error, self._secrets))

@@ -18,6 +18,7 @@ from orchestrator.prompting.control import BREAK, VISIBLE_BREAK, ControlTokens
 from orchestrator.prompting.dialect import Dialect, fit_fields, fit_roles
 from orchestrator.prompting.history import Transcript
 from orchestrator.prompting.template import Template, load_template
+from orchestrator.prompting.tidy import tidy
 
 
 class Options(Struct, frozen=True, omit_defaults=True):
@@ -29,6 +30,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
     only_allowed: bool = False  # list just the tools that may be called
     control: list[str] = []  # the model's control tokens that had to be broken up
     exact: bool = False  # it went as token ids, which leaves no trace of those breaks
+    tidy_schemas: bool = False
 
 
 @dataclass(slots=True)
@@ -87,6 +89,9 @@ def arrange(
     if local:
         messages = fit_fields(messages, options.dialect)
     listed = definitions(tools, strict=chat)
+    if options.tidy_schemas:
+        for tool in listed:
+            tool["function"]["parameters"] = tidy(tool["function"]["parameters"])
     plain = json.encode({"messages": messages, "tools": listed, **_kwargs(options, local)})
     data, found = control.shield(plain)
     breaks = (len(data) - len(plain)) // len(BREAK.encode())

@@ -97,6 +97,7 @@ class Drafter:
             self._variables(local=template is not None),
             model.images,
             only_allowed,
+            tidy_schemas=self.engine.capabilities.tidy_schemas,
         )
         tools = choice.allowed if only_allowed else self.toolbox.tools
         local, many = template is not None, len(messages) > _THREAD_ITEMS

@@ -13,6 +13,7 @@ from orchestrator.core.request import Request
 from orchestrator.core.toolbox import Toolbox
 from orchestrator.engine import ChatRequest, Ending, EngineError, RawRequest, Sampling
 from orchestrator.prompting import RebuiltPrompt, rebuild_prompt
+from orchestrator.prompting.prompt import definitions
 from orchestrator.runtime.chat_mode import ChatOutput
 from orchestrator.runtime.drafting import BYTES_PER_TOKEN, Draft, Drafter
 from orchestrator.runtime.model import Model, Replica
@@ -71,6 +72,7 @@ async def generate(model: Model, turn: Turn) -> None:
             start(step.max_tokens)
             return recorder.finished(_failed(error, model, replica), ())
         thinking = format.opens_thinking(tail)
+        constrains_calls = replica.engine.capabilities.constrains_calls
         first = RawRequest(
             model=model.engine_model,
             request_id=new_request_id(),
@@ -79,6 +81,7 @@ async def generate(model: Model, turn: Turn) -> None:
             cache_salt=turn.cache_salt,
             prompt=prompt,
             markers=format.markers,
+            tools=definitions(turn.choice.allowed) if constrains_calls else [],
         )
         output = RawOutput(drafter, recorder, first, format, thinking)
         start(limit, thinking)

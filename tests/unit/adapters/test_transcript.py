@@ -92,8 +92,8 @@ def test_an_endless_event_is_cut_off():
     assert "over 16 MiB" in transcript.ending.error.message
 
 
-def test_usage_on_every_chunk_counts_as_its_last_value():
-    events = [event({"completion_tokens": n}, text="a") for n in (1, 2, 3)]
+def test_usage_beside_text_counts_as_its_last_value():
+    events = [event({"completion_tokens": n}, text="a") for n in (1, 2, 3)] + [event(text="b")]
     assert transcribe([b"".join(events) + STOP], raw=True)[1].usage == Usage(output_tokens=3)
 
 
