@@ -11,17 +11,16 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import Context, ContextVar
 from importlib.metadata import version
-from typing import Any, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import aiohttp
 import anyio
 from mcp import Client, MCPError
 from mcp.shared.exceptions import ConnectionClosedError
-from mcp.shared.message import SessionMessage
 from mcp_types import (
     CONNECTION_CLOSED,
     INVALID_REQUEST,
@@ -30,7 +29,6 @@ from mcp_types import (
     CallToolResult,
     EmptyResult,
     Implementation,
-    JSONRPCError,
     PingRequest,
     RequestParamsMeta,
     ToolListChangedNotification,
@@ -43,6 +41,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.tools import ListedTool
 from orchestrator.settings import Settings
 from orchestrator.tools import results
+from orchestrator.tools.received import Received
 from orchestrator.tools.redaction import Redactor
 from orchestrator.tools.server import CallContext, Returned, not_run
 from orchestrator.tools.stdio import child_streams
@@ -70,7 +69,7 @@ _redactor: ContextVar[Redactor] = ContextVar("redactor")
 def _redact_record(record: logging.LogRecord) -> bool:
     """The SDK logs what it cannot parse. Other users of it in this process are left alone."""
     if redactor := _redactor.get(None):
-        record.msg, record.args, record.exc_info = redactor.text(record.getMessage()), (), None
+        record.msg, record.args, record.exc_info = redactor.error(record.getMessage()), (), None
     return True
 
 
@@ -221,7 +220,7 @@ class Connection:
         return f"its reply does not follow the protocol ({type(error).__name__})"
 
     def _quote(self, message: str) -> str:
-        return self._redactor.text(message)[:_MAX_MESSAGE]
+        return self._redactor.error(message)[:_MAX_MESSAGE]
 
     def _heard(self) -> None:
         has_session = self._http and self._http.session_id
@@ -285,6 +284,7 @@ class Connection:
             with self._scope:
                 async with Client(
                     self._transport(),
+                    mode="legacy" if self._config.transport == "sse" else "auto",
                     client_info=_CLIENT,
                     message_handler=self._on_message,
                     validate_tool_results=False,
@@ -316,7 +316,7 @@ class Connection:
             else:
                 http = await stack.enter_async_context(http_session(self._sockets))
                 # JSON may spell a byte in six, and a result often holds its text twice.
-                limit = max(8 * self._settings.max_result_bytes, results.MAX_LIST_BYTES)
+                limit = max(8 * self._settings.max_result_bytes, 1024 * 1024)
                 endpoint = (http, url.with_user(None), self._target.request_headers(), limit)
                 if self._config.transport == "sse":
                     streams = LegacySse(*endpoint).streams()
@@ -325,7 +325,7 @@ class Connection:
                     self._http.on_interruption = self._doubt
                     streams = self._http.streams()
             read, write = await stack.enter_async_context(streams)
-            yield _Received(read, self._redactor, self._on_end), write
+            yield Received(read, self._redactor, self._on_end), write
 
     def _on_end(self) -> None:
         if self._client:  # before that, the handshake fails and says why
@@ -355,34 +355,6 @@ class Connection:
         self._share(follow())
         with anyio.move_on_after(1):
             await answered.wait()
-
-
-class _Received:
-    """The SDK's read stream. It tells us when it ends, and errors pass the SDK's spans redacted."""
-
-    def __init__(self, stream: Any, redactor: Redactor, on_end: Callable[[], None]) -> None:
-        self._stream = stream
-        self._redactor = redactor
-        self._on_end = on_end
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> SessionMessage | Exception:
-        try:
-            item: SessionMessage | Exception = await self._stream.__anext__()
-        except StopAsyncIteration:
-            self._on_end()
-            raise
-        if isinstance(item, SessionMessage) and isinstance(item.message, JSONRPCError):
-            item.message.error.message = self._redactor.text(item.message.error.message)
-        return item
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._stream.aclose()
 
 
 def _is_stateless(client: Client) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import pydantic_core
 
+MAX_LIST_BYTES = 16 * 1024 * 1024
 FULL_SIZE = "orchestrator/full-size"  # in the `_meta` of a result whose end was not kept
 
 _IS_ERROR = re.compile(rb'"isError"\s*:\s*true')
@@ -21,18 +22,18 @@ class Payload:
 
     def __init__(self, limit: int) -> None:
         self.size = 0
-        self._limit = limit
+        self.limit = limit
         self._kept = bytearray()
         self._tail = b""
         self._is_error = False
 
     @property
     def is_cut(self) -> bool:
-        return self.size > self._limit
+        return self.size > self.limit
 
     def add(self, chunk: bytes) -> None:
         self.size += len(chunk)
-        self._kept += chunk[: self._limit - len(self._kept)]
+        self._kept += chunk[: self.limit - len(self._kept)]
         if self.is_cut:
             window = (self._tail or bytes(self._kept[-32:])) + chunk
             self._is_error |= bool(_IS_ERROR.search(window))

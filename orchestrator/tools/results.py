@@ -23,10 +23,8 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.tools import ListedTool
 from orchestrator.settings import McpServerSettings, Settings
 from orchestrator.tools.redaction import Redactor
-from orchestrator.tools.replies import FULL_SIZE
+from orchestrator.tools.replies import FULL_SIZE, MAX_LIST_BYTES
 from orchestrator.tools.server import Returned
-
-MAX_LIST_BYTES = 16 * 1024 * 1024
 
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029]{1,256}")
 _IMAGE_TYPE = re.compile(r"image/[\w.+-]{1,64}", re.ASCII)
@@ -66,13 +64,13 @@ def _over(reason: str) -> Problem:
 
 def _listed(tool: Tool, config: McpServerSettings, redactor: Redactor) -> ListedTool | None:
     """None for a tool whose name cannot be shown."""
-    if not _NAME.fullmatch(tool.name) or redactor.text(tool.name) != tool.name:
+    if not _NAME.fullmatch(tool.name):
         return None
     asks = config.require_approval
     return ListedTool(
         name=tool.name,
         input_schema=redactor.json(tool.input_schema),
-        description=tool.description and redactor.text(tool.description),
+        description=tool.description and redactor.content(tool.description),
         read_only=bool(tool.annotations and tool.annotations.read_only_hint),
         needs_approval=asks if isinstance(asks, bool) else tool.name in asks,
         repeatable=tool.name in config.repeatable,
@@ -84,13 +82,10 @@ def returned(result: CallToolResult, limit: int, redactor: Redactor) -> Returned
     texts, images = [], []
     for block in result.content:
         if isinstance(block, ImageContent) and _IMAGE_TYPE.fullmatch(block.mime_type):
-            images.append(f"data:{block.mime_type};base64,{redactor.text(block.data)}")
+            images.append(f"data:{block.mime_type};base64,{block.data}")
         else:
             texts.append(_as_text(block))
-    has_text = any(isinstance(block, TextContent) and block.text for block in result.content)
-    if not has_text and result.structured_content is not None:
-        texts = [msgspec.json.encode(result.structured_content).decode(), *filter(None, texts)]
-    texts = [redactor.text(text) for text in texts]
+    texts = list(map(redactor.error if result.is_error else redactor.content, texts))
 
     text = "\n".join(texts)
     encoded = text.encode()

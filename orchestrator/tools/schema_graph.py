@@ -53,6 +53,11 @@ class Node(dict[str, Any]):
         return "the schema"
 
 
+# Nodes rather than booleans, so that they count as steps too.
+_ANYTHING = Node(step=True)
+_NOTHING = Node(step=True, nothing=True)
+
+
 class _Malformed(Exception):
     pass
 
@@ -76,11 +81,12 @@ class Graph:
             for node in self._nodes.values():
                 node.pop("unevaluatedProperties", None)
 
-    def _node(self, schema: Any) -> Node | bool:
-        if isinstance(schema, bool):
-            return schema
-        if schema is None or schema == []:  # PHP writes an empty object so
-            return True
+    def _node(self, schema: Any) -> Node:
+        self._step()
+        if schema is False:
+            return _NOTHING
+        if schema is True or schema is None or schema == []:  # PHP writes an empty object so
+            return _ANYTHING
         if isinstance(schema, str) and schema.lower() in _TYPES:
             return Node(step=True, type=_types(schema))
         if not isinstance(schema, dict):
@@ -214,7 +220,7 @@ def _number(keyword: str, value: Any) -> float:
     with suppress(ValueError):
         number = float(value) if isinstance(value, str) else value
         if type(number) in (int, float) and (number > 0 or keyword != "multipleOf"):
-            return number  # type: ignore[no-any-return]
+            return number
     raise _Malformed("must be a number" + " above 0" * (keyword == "multipleOf"))
 
 

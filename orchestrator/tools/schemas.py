@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import regex
@@ -18,9 +18,10 @@ from orchestrator.tools.schema_graph import Graph, Node
 MAX_SECONDS = 0.25  # of CPU, to prepare a schema and again to check a value
 MATCH_SECONDS = 0.05
 
-_BASE_STEPS, _STEPS_PER_BYTE = 2000, 10
+_BASE_STEPS = 2000
 _CACHE_BYTES = 4 * 1024 * 1024
 _ENTRY_BYTES = 2048  # what an entry counts for beyond its text
+_MAX_UNEVALUATED = 2000
 _MAX_REASON = 240
 _TOO_COSTLY = "checking it takes too much work"
 
@@ -48,10 +49,11 @@ _budget: ContextVar[_Budget] = ContextVar("budget")
 def violation(schema: Schema, value: Any) -> str | None:
     """Why `value` breaks `schema`, or cannot be shown to keep it. None if it keeps it."""
     try:
-        validator, fault = _cache.prepared(schema)
+        validator, fault, size = _cache.prepared(schema)
         if validator is None:
             raise _Uncheckable(fault)
-        _budget.set(_Budget(_BASE_STEPS + _STEPS_PER_BYTE * len(msgspec.json.encode(value))))
+        # Enough for each byte of the value to meet a fair part of the schema, and no more.
+        _budget.set(_Budget(_BASE_STEPS + (size // 10 + 10) * len(msgspec.json.encode(value))))
         error = next(validator.iter_errors(value), None)
         return error and _describe(error)
     except _Uncheckable as fault:
@@ -65,7 +67,7 @@ def violation(schema: Schema, value: Any) -> str | None:
 def schema_fault(schema: Schema) -> str | None:
     """What in a schema can never be checked."""
     try:
-        return _cache.prepared(schema)[1]
+        return _cache.prepared(schema).fault
     except RecursionError:
         return "it is nested too deeply"
     except (TypeError, ValueError):
@@ -86,6 +88,10 @@ def _step(validator: Any, _: Any, value: Any, node: Node) -> None:
 
 def _fault(validator: Any, fault: str, value: Any, node: Node) -> None:
     raise _Uncheckable(fault)
+
+
+def _nothing(validator: Any, _: Any, value: Any, node: Node) -> Errors:
+    yield ValidationError("no value is allowed here")
 
 
 def _matches(pattern: regex.Pattern[str], text: str) -> bool:
@@ -113,7 +119,7 @@ def _additional_properties(validator: Any, schema: Any, value: Any, node: Node) 
     for key in value if isinstance(value, dict) else ():
         if key in named or any(_matches(pattern, key) for pattern, _ in pairs):
             continue
-        if schema is False:
+        if "nothing" in schema:
             yield ValidationError(f"the property {key!r} is not allowed")
         else:
             yield from validator.descend(value[key], schema, path=key)
@@ -140,38 +146,58 @@ def _multiple_of(validator: Any, unit: float, value: Any, node: Node) -> Errors:
         yield ValidationError(f"{value} is not a multiple of {unit}")
 
 
+def _unevaluated(keyword: str) -> Callable[..., Errors]:
+    """The library's own check, which is quadratic, on values short enough for that."""
+
+    def check(validator: Any, schema: Node, value: Any, node: Node) -> Errors:
+        if isinstance(value, list | dict) and len(value) > _MAX_UNEVALUATED:
+            raise _Uncheckable(f"{keyword} is limited to {_MAX_UNEVALUATED} members")
+        yield from Draft202012Validator.VALIDATORS[keyword](validator, schema, value, node)
+
+    return check
+
+
 _Validator = validators.extend(  # type: ignore[no-untyped-call]
     Draft202012Validator,
     {
         "step": _step,
         "fault": _fault,
+        "nothing": _nothing,
         "pattern": _pattern,
         "keyPatterns": _key_patterns,
         "additionalProperties": _additional_properties,
         "uniqueItems": _unique_items,
         "multipleOf": _multiple_of,
+        "unevaluatedItems": _unevaluated("unevaluatedItems"),
+        "unevaluatedProperties": _unevaluated("unevaluatedProperties"),
     },
 )
 
 
+class _Prepared(NamedTuple):
+    validator: Any | None
+    fault: str | None  # the first
+    size: int
+
+
 class _Cache:
-    """Validators by their schema's text, with its first fault. It starts afresh when full."""
+    """Validators by their schema's text. It starts afresh when it is full."""
 
     def __init__(self) -> None:
-        self._entries: dict[bytes, tuple[Any, str | None]] = {}
+        self._entries: dict[bytes, _Prepared] = {}
         self._size = 0
 
-    def prepared(self, schema: Schema) -> tuple[Any, str | None]:
+    def prepared(self, schema: Schema) -> _Prepared:
         text = msgspec.json.encode(schema)
         if entry := self._entries.get(text):
             return entry
         size = len(text) + _ENTRY_BYTES
         try:
             graph = Graph(msgspec.json.decode(text), _Budget(float("inf")).step)
-            entry = _Validator(graph.root), next(iter(graph.faults), None)
+            entry = _Prepared(_Validator(graph.root), next(iter(graph.faults), None), len(text))
             size += graph.pattern_atoms * 10
         except _Uncheckable:
-            entry = None, "it is too large"
+            entry = _Prepared(None, "it is too large", len(text))
         if self._size + size > _CACHE_BYTES:
             self._entries, self._size = {}, 0
         self._entries[text] = entry

@@ -44,4 +44,4 @@ def _log_lines(descriptor: int, label: str, redactor: Redactor) -> None:
     """The child's standard error goes through us, as it may print its environment."""
     with open(descriptor, encoding="utf-8", errors="replace") as stderr:
         while line := stderr.readline(_MAX_LINE):
-            _log.info("mcp server wrote", server=label, line=redactor.text(line.rstrip()))
+            _log.info("mcp server wrote", server=label, line=redactor.error(line.rstrip()))

@@ -27,7 +27,6 @@ _RESERVED_HEADER = re.compile(
     # These make some proxies and frameworks serve another path, host or method.
     "|forwarded|x-forwarded-(host|prefix|uri)|x-(original|rewrite)-ur[il]|x-http-method(-override)?"
 )
-_BLANK_OR_CONTROL = re.compile(r"[\x00-\x20\x7f\\]")
 # A dot segment as some server would read it: after a backslash, or before `;` or a blank.
 _DOT_SEGMENT = re.compile(r"[/\\]\.\.(?:$|[/\\;?#\x00-\x20])")
 _UNCONFIGURED = McpServerSettings()
@@ -64,8 +63,10 @@ class Target(Struct, frozen=True):
         if self.url:
             yield "user", self.url.user or ""
             yield "password", self.url.password or ""
-            yield "query", self.url.raw_query_string
             yield from self.url.query.items()
+            for pair in self.url.raw_query_string.split("&"):  # as it is spelt on the wire
+                name, _, value = pair.partition("=")
+                yield (name, value) if value else ("", name)
 
 
 class Policy:
@@ -120,7 +121,7 @@ class Policy:
 
 def _parse_url(text: str, param: str) -> URL:
     """The URL as it will be sent, with its case, escapes and dot segments normalised."""
-    if len(text) <= MAX_URL_LENGTH and not _BLANK_OR_CONTROL.search(text):
+    if len(text) <= MAX_URL_LENGTH and text.isprintable() and not {" ", "\\"} & set(text):
         try:
             url = URL(text)
             if url.scheme in ("http", "https") and url.host and url.port:

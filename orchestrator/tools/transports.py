@@ -8,8 +8,9 @@ nothing was sent. No message is ever posted twice, except after a redirect while
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any, Self
 
 import aiohttp
@@ -30,7 +31,7 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from yarl import URL
 
 from orchestrator.tools.network import why_unreachable
-from orchestrator.tools.replies import EventReader, Payload
+from orchestrator.tools.replies import MAX_LIST_BYTES, EventReader, Payload
 
 _VERSION = "mcp-protocol-version"
 _SESSION = "mcp-session-id"
@@ -39,6 +40,7 @@ _DIAL_SECONDS = 10
 _FAREWELL_SECONDS = 2
 _MAX_ERROR_BYTES = 64 * 1024
 _MAX_REPLY_BYTES = 1024**3  # where we stop counting a reply that is too long to keep
+_MAX_NOTICES = 256
 _RESUME_ATTEMPTS = 2
 
 
@@ -132,9 +134,7 @@ class _HttpTransport:
         """Turns each fault into one of ours, without aiohttp's text, which may hold the URL."""
         if self._http.closed:
             raise NotSent("the connection was closed")
-        body = message and jsonrpc_message_adapter.dump_json(
-            message, by_alias=True, exclude_unset=True
-        )
+        body = message and message.model_dump_json(by_alias=True, exclude_unset=True).encode()
         try:
             async with self._http.request(
                 method, url, headers=headers, data=body, allow_redirects=False
@@ -149,13 +149,15 @@ class _HttpTransport:
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
             raise NoReply("the connection was lost") from None
 
-    def _notify(self, posting: Coroutine[Any, Any, None]) -> None:
-        """Post in the background, so that a cancelled caller does not wait for the server."""
+    def _notify(self, posting: Callable[[], Awaitable[None]]) -> None:
+        """Post a cancellation or an answer in the background: nothing should wait or fail on it."""
+        if len(self._notices) >= _MAX_NOTICES:
+            return
 
         async def post() -> None:
             with suppress(NotSent, MCPError, TimeoutError):
                 async with asyncio.timeout(_FAREWELL_SECONDS):
-                    await posting
+                    await posting()
 
         task = asyncio.create_task(post())
         self._notices.add(task)
@@ -173,13 +175,16 @@ class _HttpTransport:
     def _parse(self, payload: Payload, request: JSONRPCRequest | None = None) -> JSONRPCMessage:
         try:
             if not payload.is_cut:
-                return jsonrpc_message_adapter.validate_python(payload.json(), by_name=False)
+                fields = payload.json()
+                if isinstance(fields, dict) and fields.get("result") is not None:
+                    return JSONRPCResponse.model_validate(fields)  # cheaper than trying each kind
+                return jsonrpc_message_adapter.validate_python(fields, by_name=False)
             if request and request.method == "tools/call" and (start := payload.start_of_result()):
                 return JSONRPCResponse(jsonrpc="2.0", id=request.id, result=start)
         except (ValueError, RecursionError):
             if not payload.is_cut:
                 raise NoReply("its reply is not JSON-RPC") from None
-        raise NoReply(f"its reply is larger than {self._limit} bytes")
+        raise NoReply(f"its reply is larger than {payload.limit} bytes")
 
 
 class StreamableHttp(_HttpTransport):
@@ -196,20 +201,18 @@ class StreamableHttp(_HttpTransport):
         elif extra and _VERSION in extra:
             self._headers[_VERSION] = extra[_VERSION]
         headers = self._headers | (extra or {})
-        if method != "notifications/cancelled":
-            await self._post(message, method, headers)
-        elif headers.get(_VERSION) not in MODERN_PROTOCOL_VERSIONS:  # there, hanging up says it
-            self._notify(self._post(message, method, headers))
-        if method == "notifications/initialized" and self.session_id:
-            self._listener = asyncio.create_task(self._listen())
-
-    async def _post(
-        self, message: JSONRPCMessage, method: str | None, headers: dict[str, str]
-    ) -> None:
         if method == "server/discover":
             with suppress(_Moved):
                 return await self._exchange(message, headers, may_move=True)
-        await self._exchange(message, headers)
+        if isinstance(message, JSONRPCRequest):
+            await self._exchange(message, headers)
+        elif method == "notifications/initialized":
+            with suppress(HttpStatus):  # servers that do not need it may not know it
+                await self._exchange(message, headers)
+            if self.session_id:
+                self._listener = asyncio.create_task(self._listen())
+        elif headers.get(_VERSION) not in MODERN_PROTOCOL_VERSIONS:  # there, to hang up cancels
+            self._notify(partial(self._exchange, message, headers))
 
     async def _exchange(
         self, message: JSONRPCMessage, headers: dict[str, str], *, may_move: bool = False
@@ -224,12 +227,13 @@ class StreamableHttp(_HttpTransport):
                 return
             if message.method == "initialize" and (session := response.headers.get(_SESSION)):
                 self.session_id = self._headers[_SESSION] = session
+            limit = MAX_LIST_BYTES if message.method == "tools/list" else self._limit
             if not response.headers.get("content-type", "").lower().startswith(_EVENTS):
-                reply = self._parse(await _read(response, self._limit, _MAX_REPLY_BYTES), message)
+                reply = self._parse(await _read(response, limit, _MAX_REPLY_BYTES), message)
                 if not await self._pass_on(reply, message):
                     raise NoReply("its reply holds no result")
                 return
-            events = EventReader(self._limit)
+            events = EventReader(limit)
             if await self._read_events(response, events, message):
                 return
         await self._resume(events, message)
@@ -300,8 +304,8 @@ class LegacySse(_HttpTransport):
         self._endpoint = await endpoint
 
     async def send(self, item: SessionMessage, /) -> None:
-        if getattr(item.message, "method", None) == "notifications/cancelled":
-            self._notify(self._post(item.message))
+        if getattr(item.message, "method", None) in (None, "notifications/cancelled"):
+            self._notify(partial(self._post, item.message))
         else:
             await self._post(item.message)
 
@@ -312,7 +316,7 @@ class LegacySse(_HttpTransport):
             await _await_end(response)
 
     async def _listen(self, endpoint: asyncio.Future[URL]) -> None:
-        events = EventReader(self._limit)
+        events = EventReader(max(self._limit, MAX_LIST_BYTES))
         try:
             async with self._request("GET", self._url, self._headers) as response:
                 async for chunk in response.content.iter_any():

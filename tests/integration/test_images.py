@@ -1,0 +1,104 @@
+"""A TLS server on loopback stands in for the internet, and every name resolves to loopback."""
+
+import asyncio
+import base64
+import socket
+import ssl
+from types import SimpleNamespace
+
+import aiohttp.connector
+import pytest
+import trustme
+from aiohttp import web
+
+from orchestrator.core.problems import Problem
+from orchestrator.tools import images, network
+from orchestrator.tools.images import fetch_image
+from tests.support.mcp_server import PNG
+from tests.support.mcp_wire import serving
+
+
+@pytest.fixture
+async def site(monkeypatch):
+    site = SimpleNamespace(paths=[], public=True)
+
+    async def handle(request):
+        site.paths.append(request.path)
+        match request.path:
+            case "/image":
+                return web.Response(body=PNG)
+            case "/page":
+                return web.Response(text="<html>", content_type="image/png")
+            case "/to" | "/loop":
+                site.public = "inside" not in request.query_string
+                return web.Response(
+                    status=302, headers={"location": request.query.get("u", "/loop")}
+                )
+            case "/endless" | "/slow":
+                await (stream := web.StreamResponse()).prepare(request)
+                while True:
+                    await stream.write(PNG * (1000 if request.path == "/endless" else 1))
+                    await asyncio.sleep(0.01)
+        return web.Response(status=404)
+
+    authority = trustme.CA()
+    theirs, ours = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    authority.issue_cert("pictures.example", "inside.example").configure_cert(theirs)
+    authority.configure_trust(ours)
+    resolve, is_public = socket.getaddrinfo, network.is_public
+    async with serving(handle, tls=theirs) as site.port:
+        monkeypatch.setattr(socket, "getaddrinfo", lambda _, *a, **k: resolve("127.0.0.1", *a, **k))
+        monkeypatch.setattr(network, "is_public", lambda ip: site.public or is_public(ip))
+        monkeypatch.setattr(aiohttp.connector, "_SSL_CONTEXT_VERIFIED", ours)
+        site.url = f"https://pictures.example:{site.port}"
+        yield site
+
+
+async def refusal(url):
+    with pytest.raises(Problem) as raised:
+        await fetch_image(url)
+    assert (raised.value.status, "hunter2" in raised.value.message) == (400, False)
+    return raised.value.message
+
+
+async def test_an_image_becomes_a_data_url_also_after_a_redirect(site):
+    expected = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
+    assert await fetch_image(f"{site.url}/to?u=/image") == expected
+
+
+@pytest.mark.parametrize("host", ["pictures.example", "127.0.0.1", "0x7f.1", "[::ffff:127.0.0.1]"])
+async def test_an_inner_address_is_not_dialled_however_it_is_written(site, host):
+    site.public = False
+    assert "may call" in await refusal(f"https://{host}:{site.port}/image")
+    assert site.paths == []
+
+
+async def test_a_redirect_cannot_lead_inside_or_off_https(site):
+    assert "https" in await refusal(f"{site.url}/to?u=http://pictures.example:{site.port}/image")
+    assert "may call" in await refusal(f"{site.url}/to?u=https://inside.example:{site.port}/image")
+    assert site.paths == ["/to", "/to"]
+
+
+@pytest.mark.parametrize(
+    ("path", "reason"),
+    [
+        ("/missing", "HTTP 404"),
+        ("/page", "not a PNG"),
+        ("/loop", "redirects more than"),
+        ("/endless", "larger than 100000 bytes"),
+        ("/slow", "more than 1 s"),
+    ],
+)
+async def test_what_is_not_a_timely_image_is_refused(site, monkeypatch, path, reason):
+    monkeypatch.setattr(images, "MAX_IMAGE_BYTES", 100_000)
+    monkeypatch.setattr(images, "FETCH_SECONDS", 1)
+    assert reason in await refusal(f"{site.url}{path}?signature=hunter2")
+
+
+async def test_a_certificate_for_another_name_is_refused(site):
+    assert "certificate" in await refusal(f"https://other.example:{site.port}/image")
+
+
+@pytest.mark.parametrize("url", ["", "file:///a.png", "https://", "https://[", "https://a:b/"])
+async def test_a_malformed_url_is_refused(site, url):
+    assert "URL" in (await refusal(url)).partition(".")[0]
