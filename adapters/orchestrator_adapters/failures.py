@@ -50,10 +50,11 @@ def refusal(
     if isinstance(body, dict) and body.get("error"):
         body = body["error"]
     error = body if isinstance(body, dict) else {"message": body}
-    said = redact(str(error.get("message") or error.get("detail") or "no reason given"), secrets)
+    words = str(error.get("message") or error.get("detail") or "no reason given")
+    said = redact(words, secrets)
     if status is None:
         status = error["code"] if isinstance(error.get("code"), int) else 500
-    labels = f"{error.get('code')} {error.get('type')} {error.get('details')} {said}"
+    labels = f"{error.get('code')} {error.get('type')} {error.get('details')} {words}"
 
     if status in (401, 403):
         # Not the caller's key, so not a 401. The engine's words may quote part of ours.
