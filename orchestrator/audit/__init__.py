@@ -1,0 +1,1 @@
+"""Seeing, proving and re-running stored sessions."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -61,20 +62,19 @@ def restore(rows: Sequence[Row]) -> Stored:
     return Stored(fold(events), len(events), rows[-1].hash, final_hash, size)
 
 
-class Reader:
-    def __init__(self, database: Database) -> None:
-        self.database = database
-        self._news = text(_NEWS.format(each="json_each" if database.file else "json_each_text"))
+class Logs(ABC):
+    """Somewhere to read logs from: the database, or an exported bundle."""
 
-    async def pages(self, log_id: str, start: int = 0) -> AsyncIterator[list[Row]]:
+    @abstractmethod
+    def pages(self, log_id: str, start: int = 0) -> AsyncIterator[list[Row]]:
         """A log's rows from event `start` on, a bounded number at a time."""
-        while is_log_id(log_id):
-            found = await self.database.run(_PAGE, {"log_id": log_id, "start": start})
-            if found:
-                yield [Row(*row) for row in found]
-            if len(found) < _PAGE_ROWS:
-                return
-            start = found[-1].seq + 1
+
+    @abstractmethod
+    async def lineage(self, response_id: str) -> list[str]:
+        """The ids of a session: the response's ancestors, oldest first, and then its own."""
+
+    @abstractmethod
+    async def template(self, digest: str) -> str | None: ...
 
     async def rows(self, log_id: str) -> list[Row]:
         return [row async for page in self.pages(log_id) for row in page]
@@ -85,6 +85,28 @@ class Reader:
     async def load(self, response_id: str) -> Stored | None:
         rows = await self.rows(response_id) if response_id.startswith("resp_") else []
         return restore(rows) if rows else None
+
+    async def load_many(self, response_ids: Iterable[str]) -> dict[str, Stored]:
+        return {key: stored for key in response_ids if (stored := await self.load(key))}
+
+    async def has_erasure(self, root: str) -> bool:
+        """False only if no response of the session can have been erased."""
+        return True
+
+
+class Reader(Logs):
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._news = text(_NEWS.format(each="json_each" if database.file else "json_each_text"))
+
+    async def pages(self, log_id: str, start: int = 0) -> AsyncIterator[list[Row]]:
+        while is_log_id(log_id):
+            found = await self.database.run(_PAGE, {"log_id": log_id, "start": start})
+            if found:
+                yield [Row(*row) for row in found]
+            if len(found) < _PAGE_ROWS:
+                return
+            start = found[-1].seq + 1
 
     async def load_many(self, response_ids: Iterable[str]) -> dict[str, Stored]:
         wanted, loaded = list(response_ids), {}
@@ -100,7 +122,6 @@ class Reader:
         return {key: [Row(*row) for row in rows] for key, rows in groupby(found, lambda r: r[0])}
 
     async def lineage(self, response_id: str) -> list[str]:
-        """The ids of a session: the response's ancestors, oldest first, and then its own."""
         if not is_log_id(response_id):
             return []
         start = select(responses.c.id, responses.c.parent, literal(0).label("depth"))

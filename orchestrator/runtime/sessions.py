@@ -12,7 +12,7 @@ from orchestrator.core.events import ConversationView, Requested
 from orchestrator.core.items import Item
 from orchestrator.core.problems import Problem, not_found
 from orchestrator.core.state import State, with_ids
-from orchestrator.log.reader import Reader
+from orchestrator.log.reader import Logs
 
 _CACHE_BYTES = 16 * 1024 * 1024
 _ENTRY_BYTES = 4096  # what a cached session costs besides its text
@@ -42,7 +42,7 @@ def _unusable(message: str, code: str = "previous_response_not_found") -> Proble
 
 
 class Sessions:
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Logs) -> None:
         self._reader = reader
         self._tips: OrderedDict[str, Session] = OrderedDict()
         self._bytes = 0
