@@ -1,10 +1,10 @@
-"""Grammars for what follows a model's thinking, as xgrammar's structural tags."""
+"""Grammars for what follows a model's thinking, as xgrammar's structural tags or JSON schemas."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.core.toolbox import Tool
 from orchestrator.core.tools import Schema
@@ -12,14 +12,57 @@ from orchestrator.parsing import Format
 
 Tag = dict[str, Any]
 _ANY_OBJECT: Schema = {"type": "object", "additionalProperties": True}
+_ENVELOPE = re.compile(r'([^{]*)\{"(\w+)": ?"NAME", ?"(\w+)": ?')
 _NUMBER = re.compile("INDEX|ORDINAL")
 
 
-def arguments_schema(tool: Tool, *, guide: bool) -> Schema:
+def arguments_schema(tool: Tool, guide: bool) -> Schema:
     """A strict tool is held to its schema. With `guide` so is any other, which helps the model."""
     if not tool.takes_arguments and (tool.strict or guide):
         return {"type": "object", "properties": {}, "additionalProperties": False}
     return tool.parameters if tool.strict or guide else _ANY_OBJECT
+
+
+class Envelope(NamedTuple):
+    """A call that is one JSON object between two markers."""
+
+    before: str
+    name_key: str
+    arguments_key: str
+    after: str
+
+    def schema(self, tools: Sequence[Tool], guide: bool) -> Schema:
+        calls, parameters = [], {}
+        for number, tool in enumerate(tools):
+            place = f"#/$defs/tool{number}"
+            parameters[f"tool{number}"] = _moved(arguments_schema(tool, guide), place)
+            members = {self.name_key: {"const": tool.name}, self.arguments_key: {"$ref": place}}
+            calls.append(
+                {
+                    "type": "object",
+                    "properties": members,
+                    "required": list(members),
+                    "additionalProperties": False,
+                }
+            )
+        return {"anyOf": calls, "$defs": parameters}
+
+
+def envelope(format: Format) -> Envelope | None:
+    head, after = _ENVELOPE.fullmatch(format.spelling.head), format.spelling.after_arguments
+    return Envelope(head[1], head[2], head[3], after[1:]) if head and after[:1] == "}" else None
+
+
+def _moved(schema: Any, place: str) -> Any:
+    """A schema whose references to its own parts hold where it now stands."""
+    if isinstance(schema, list):
+        return [_moved(part, place) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {key: _moved(part, place) for key, part in schema.items()}
+    if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
+        moved["$ref"] = place + target[1:]
+    return moved
 
 
 def calls_only(format: Format, tools: Sequence[Tool], *, parallel: bool, guide: bool) -> Tag:
@@ -55,7 +98,7 @@ def text_or_calls(format: Format, tools: Sequence[Tool], *, parallel: bool) -> T
 
 def _call(format: Format, tool: Tool, guide: bool) -> Tag:
     spelling = format.spelling
-    content: Tag = {"type": "json_schema", "json_schema": arguments_schema(tool, guide=guide)}
+    content: Tag = {"type": "json_schema", "json_schema": arguments_schema(tool, guide)}
     if spelling.style != "json":
         content["style"] = spelling.style
     if not _NUMBER.search(spelling.head):

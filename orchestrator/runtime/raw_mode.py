@@ -12,7 +12,7 @@ constrain its name and its arguments.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 from typing import Any
@@ -56,7 +56,8 @@ class RawSteering:
             outcome = await output.write(watch=self._answer_watch())
         if outcome is Outcome.ENDED:
             return
-        if required or (choice.allowed and self._leads_to_call(output.discarded)):
+        tried = outcome is Outcome.DISCARDED and bool(choice.allowed)
+        if required or (tried and self._leads_to_call(output.discarded)):
             await self._calls(guide=required)
         elif schema is not None:
             output.insert(self._format.answer_start, "grammar")
@@ -78,8 +79,9 @@ class RawSteering:
             watch.keep = partial(_begins_with, format.reasoning_opens)
             watch.otherwise = self._answer_watch()
         outcome, gap = await output.write(watch=watch), self._model.after_thinking
-        if outcome is Outcome.BUDGET:
-            output.insert(f"\n{format.reasoning_end}{gap}", "thinking_budget")
+        if outcome in (Outcome.BUDGET, Outcome.UNCLOSED):
+            reason = "thinking_budget" if outcome is Outcome.BUDGET else "thinking_unclosed"
+            output.insert(f"\n{format.reasoning_end}{gap}", reason)
         elif outcome is Outcome.MARKER:
             output.insert(format.after_reasoning + gap, "grammar")
         return outcome
@@ -110,6 +112,7 @@ class RawSteering:
                 return False
             if tool.strict or every_schema:
                 value = _decode([call.arguments]) if call.complete else None
+                value = _decode([value]) if isinstance(value, str) else value
                 if not isinstance(value, dict) or violation(tool.parameters, value):
                     return False
         return bool(parser.calls) or not every_schema
@@ -170,7 +173,7 @@ class RawSteering:
             await self._output.write(Grammar(structural_tag=tag))
         except EngineError as error:
             # Only strict tools promise a schema that an engine can compile.
-            if not guide or not _refused(error):
+            if not guide or not _refused(error) or all(t.strict for t in self._choice.allowed):
                 raise
             await self._calls(guide=False)
 
@@ -192,6 +195,11 @@ class RawSteering:
         def opening(name: str) -> str:
             return spelling.batch_open + spelling.before_arguments(name, index)
 
+        if self._fills_arguments and (envelope := grammar.envelope(self._format)):
+            # Cutting in before the whole object leaves the model its usual tokens.
+            output.insert(spelling.batch_open + envelope.before, "call")
+            schema = partial(envelope.schema, self._choice.allowed)
+            return await self._fill(schema, guide, envelope.after + spelling.batch_close)
         stem = opening("NAME").partition("NAME")[0]
         tool = await self._pick_tool(stem.removesuffix('"'))
         if output.ending and output.ending.finish != "stop":
@@ -200,16 +208,21 @@ class RawSteering:
         if tool is None or not self._fills_arguments:
             await output.write()
             return False
+        schema = partial(grammar.arguments_schema, tool)
+        return await self._fill(schema, guide, spelling.after_arguments + spelling.batch_close)
+
+    async def _fill(self, schema: Callable[[bool], Schema], guide: bool, closing: str) -> bool:
+        output = self._output
         try:
-            chunks = await output.fill(grammar.arguments_schema(tool, guide=guide))
+            chunks = await output.fill(schema(guide))
         except EngineError as error:
-            if tool.strict or not guide or not _refused(error):
+            if not _refused(error) or schema(guide) == schema(False):
                 raise
-            chunks = await output.fill(grammar.arguments_schema(tool, guide=False))
+            chunks = await output.fill(schema(False))
         output.keep(chunks)
         if not output.ending or output.ending.finish != "stop" or _decode(chunks) is _NOT_JSON:
             return False
-        output.insert(spelling.after_arguments + spelling.batch_close, "call")
+        output.insert(closing, "call")
         return True
 
     async def _pick_tool(self, lead: str) -> Tool | None:

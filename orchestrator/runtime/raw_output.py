@@ -24,6 +24,7 @@ class Outcome(Enum):
     ENDED = auto()  # the engine ended the output
     MARKER = auto()
     BUDGET = auto()
+    UNCLOSED = auto()  # it ended in the middle of reasoning, with no call
     DISCARDED = auto()
 
 
@@ -110,9 +111,10 @@ class RawOutput:
         self.ending = await self._recorder.run(replace(request, sampling=sampling), take)
         text = "".join(chunks)
         # The value's end token is not the end of the output.
-        end = next((end for end in self._ends if text.endswith(end)), "")
+        end = self._end_token(text)
         self.ending = self._verified(self.ending, bool(end))
-        return _first(chunks, len(text) - len(end))
+        # A grammar lets the model pad the value while it waits to write the markup that follows.
+        return _first(chunks, len(text.removesuffix(end).rstrip()))
 
     def keep(self, chunks: list[str]) -> None:
         if chunks:
@@ -121,7 +123,7 @@ class RawOutput:
     def insert(self, text: str, reason: str) -> None:
         """Add text of ours, which the parser and the next request take for the model's."""
         self._inserted += text
-        self._reason = reason
+        self._reason = self._reason or reason
 
     def conclude(self) -> None:
         """End the output here, after text of ours."""
@@ -139,6 +141,9 @@ class RawOutput:
             ending = replace(ending, stop_sequence=parser.ended_by)
         ending = self._verified(ending, parser.ended_by is not None)
         self._recorder.finished(ending, [(c.name, c.arguments, c.complete) for c in parser.calls])
+
+    def _end_token(self, text: str) -> str:
+        return next((end for end in self._ends if text.endswith(end)), "")
 
     def _verified(self, ending: Ending | None, has_end_token: bool) -> Ending | None:
         if not (self._needs_end_token and ending and ending.finish == "stop"):
@@ -225,6 +230,9 @@ class RawOutput:
             text = watch.tail + "".join(chunks)
             if ends := [text.index(m) + len(m) for m in watch.until if m in text]:
                 chunks, watch.outcome = _first(chunks, min(ends) - len(watch.tail)), Outcome.MARKER
+            elif end := self._end_token(chunks[-1] if chunks else ""):
+                # The parser must not see it, if we are to go on after it.
+                chunks, watch.held = _first(chunks, len(text) - len(watch.tail) - len(end)), [end]
             watch.tail = text[-max(map(len, watch.until)) :]
         while chunks and watch.budget is not None and watch.budget > -_MARKER_CHUNKS:
             if watch.budget <= 0 and self.parser.thinking:
@@ -268,7 +276,12 @@ class RawOutput:
             if self._reject():
                 return
         watch = self._watching
-        if watch.keep_calls and watch.calls_at is not None:
+        if watch.until and self.parser.thinking:
+            ending = self._verified(self.ending, bool(watch.held))
+            if ending and ending.finish == "stop" and not ending.stop_sequence:
+                self.ending, self.discarded = None, "".join(watch.held)
+                watch.held, watch.outcome = [], Outcome.UNCLOSED
+        elif watch.keep_calls and watch.calls_at is not None:
             text = "".join(watch.held)[watch.calls_at :]
             if not watch.keep_calls(text):
                 watch.outcome = Outcome.DISCARDED

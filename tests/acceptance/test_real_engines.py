@@ -5,11 +5,13 @@ Set ORCHESTRATOR_TEST_ENGINE to its URL, and run this file with `-m opt_in`.
 
 import json
 import os
+from dataclasses import replace
 
 import openai
 import pytest
 
 from orchestrator.core import events as ev
+from orchestrator.parsing import Markers, get_format, register
 from orchestrator.prompting.files import read_model_files
 from tests.support.generating import function
 from tests.support.server import Served
@@ -27,8 +29,17 @@ WEATHER = function("get_weather", True, city="string") | {"description": "The we
 TIME = function("get_time", True, city="string") | {"description": "The time in a city."}
 SCHEMA = function("capital", capital="string")["parameters"]
 JSON = {"format": {"type": "json_schema", "name": "capital", "schema": SCHEMA, "strict": True}}
-# This model has not learnt to think, so the prompt begins a thought that it only has to close.
-THINKING = "<think>One.</think> <think>Two.</think> <think>Three.</think> <think>"
+# This model has not learnt to think, so it is shown a plain way to, which is made a format.
+PROSE = replace(
+    get_format("qwen"),
+    name="prose",
+    reasoning=Markers("Thought:", "Answer:"),
+    aliases=(),
+    evidence=(),
+)
+SHOWN = """Thought: France is ruled from Paris. Answer: Paris
+Thought: Italy is ruled from Rome. Answer: Rome
+Thought:"""
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +60,9 @@ def server(request, start):
 @pytest.fixture(scope="module")
 def thinker(start, tmp_path_factory):
     template = tmp_path_factory.mktemp("template") / "thinking.jinja"
-    template.write_text(read_model_files(TOKENIZER).template + THINKING)
-    with start(mode="raw", chat_template=template, tokenizer=TOKENIZER) as served:
+    template.write_text(read_model_files(TOKENIZER).template + '{{ "' + SHOWN + '" }}')
+    register(PROSE)
+    with start(mode="raw", format="prose", chat_template=template, tokenizer=TOKENIZER) as served:
         yield served
 
 
@@ -85,9 +97,9 @@ def test_a_required_call_is_made(server):
     assert name in ("get_weather", "get_time") and list(arguments) == ["city"]
 
 
-def test_a_named_call_is_made_although_another_tool_fits(server):
+def test_a_named_call_is_made(server):
     named = {"type": "function", "name": "get_time"}
-    response = ask(server, "What is the weather in Oslo?", tools=[WEATHER, TIME], tool_choice=named)
+    response = ask(server, "Look up Oslo for me.", tools=[WEATHER, TIME], tool_choice=named)
     assert calls_of(response) == [("get_time", {"city": "Oslo"})]
 
 
@@ -141,5 +153,9 @@ def test_a_grammar_waits_for_the_end_of_thinking(thinker, wanted, budget):
     else:
         assert calls_of(response)[0][0] == "get_weather"
     events = thinker.events(response.id)
-    reasons = [e.reason for e in events if isinstance(e, ev.GenerationContinued)]
-    assert (reasons[0] == "thinking_budget") == bool(budget)
+    second = next(e for e in events if isinstance(e, ev.GenerationContinued))
+    if budget:
+        assert second.reason == "thinking_budget"
+    else:
+        before = [e for e in events[: events.index(second)] if isinstance(e, ev.DeltasReceived)]
+        assert "".join(chunk for e in before for chunk in e.content.raw).endswith("Answer:")

@@ -2,6 +2,7 @@ import json
 from contextlib import ExitStack
 
 import pytest
+from jsonschema import Draft202012Validator
 
 from orchestrator.core import events as ev
 from orchestrator.testing import Reply, ScriptedEngine, tool_call
@@ -13,6 +14,7 @@ SCHEMA = function("answer", n="integer")["parameters"]
 JSON = {"format": {"type": "json_schema", "name": "answer", "schema": SCHEMA}}
 PAID = [("pay", '{"amount": 5}', True)]
 CALL, BAD_CALL = tool_call("pay", amount=5), tool_call("pay", amount="five")
+ENVELOPE = CALL.split("\n")[1]
 TEMPLATES = {"opens": {"opens_thinking": True}, "may": {}, "never": {"thinks": False}}
 
 
@@ -27,13 +29,13 @@ def engines():
 def play(engines, tmp_path):
     """Run one generation that must use up exactly these replies."""
 
-    async def play(replies, kind="vllm", thinking="never", mode="raw", **fields):
+    async def play(replies, kind="vllm", thinking="never", mode="raw", format=None, **fields):
         engine = engines[kind]
         engine.reset()
         script = [reply if isinstance(reply, Reply) else Reply(reply) for reply in replies]
         engine.respond(lambda body: script.pop(0))
         template = template_variant(tmp_path, **TEMPLATES[thinking])
-        async with catalog_of(engine, chat_template=template, mode=mode) as catalog:
+        async with catalog_of(engine, chat_template=template, mode=mode, format=format) as catalog:
             run = await Run(await catalog.model(None), **fields)
         assert not script
         run.requests, run.prompts = list(engine.requests), engine.prompts
@@ -148,7 +150,7 @@ async def test_a_free_call_that_breaks_no_rule_is_kept(play, kind, fields):
     assert (await play([CALL], kind, "may", **fields)).calls == PAID
 
 
-@pytest.mark.parametrize(("kind", "again"), [("vllm", CALL), ("llamacpp", '{"amount": 5}')])
+@pytest.mark.parametrize(("kind", "again"), [("vllm", CALL), ("llamacpp", ENVELOPE)])
 async def test_a_free_call_that_breaks_its_strict_schema_is_written_again(play, kind, again):
     replies = ["Paying." + BAD_CALL, again]
     run = await play(replies, kind, "may", tools=[STRICT], parallel_tool_calls=False)
@@ -164,25 +166,50 @@ async def test_forbidden_calls_keep_the_tools_in_the_prompt(play):
 
 
 @pytest.mark.parametrize("kind", ["llamacpp", "dynamo"])
-async def test_without_structural_tags_a_call_is_written_around_its_name_and_arguments(play, kind):
-    replies = ['"pay"', '{"amount": 5}', ""]
-    run = await play(replies, kind, tools=[ECHO, PAY], tool_choice="required")
+async def test_without_structural_tags_we_write_the_markup_around_a_call(play, kind):
+    nested = {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"type": "null"}}}
+    tools = [ECHO | {"parameters": nested}, PAY]
+    run = await play([ENVELOPE + "\n\t", ""], kind, tools=tools, tool_choice="required")
     assert (run.calls, run.text, run.finished.finish) == (PAID, "", "stop")
+    assert run.prompts[1].endswith("assistant\n" + CALL) and run.grammars[1] is None
+    fits = Draft202012Validator(run.grammars[0]).is_valid
+    assert fits(json.loads(ENVELOPE)) and fits({"name": "echo", "arguments": {"a": None}})
+    assert not fits({"name": "echo", "arguments": {"a": 1}})
+    assert not fits({"name": "pay", "arguments": {"a": None}})
+
+
+async def test_where_a_name_stands_between_markers_it_is_chosen_first(play):
+    replies = ['"pay"', '{"amount": 5}', ""]
+    run = await play(
+        replies, "llamacpp", format="mistral", tools=[ECHO, PAY], tool_choice="required"
+    )
     assert run.grammars == [{"type": "string", "enum": ["echo", "pay"]}, PAY["parameters"], None]
-    assert run.prompts[2].endswith("assistant\n" + CALL)
+    assert run.calls == PAID and run.prompts[2].endswith('[TOOL_CALLS]pay[ARGS]{"amount": 5}')
+
+
+@pytest.mark.parametrize("kind", ["vllm", "dynamo"])
+async def test_a_model_that_stops_in_the_middle_of_thinking_still_answers(play, kind):
+    end = ["<|im_end|>"] if kind == "vllm" else []  # the other adds it
+    run = await play([["Hm.", *end], '{"n": 5}'], kind, "opens", text=JSON)
+    assert (run.reasoning, run.text) == ("Hm.", '{"n": 5}')
+    assert run.prompts[1].endswith("<think>\nHm.\n</think>\n\n")
+
+
+async def test_an_abort_in_the_middle_of_thinking_is_not_taken_for_its_end(play):
+    assert (await play([Reply("Hm.", "abort")], "dynamo", "opens", text=JSON)).finished.failure
 
 
 @pytest.mark.parametrize("finish", ["length", "abort"])
 @pytest.mark.parametrize("kind", ["llamacpp", "dynamo"])
 async def test_arguments_that_were_cut_short_are_not_closed_for_the_model(play, kind, finish):
     named = {"type": "function", "name": "pay"}
-    run = await play([Reply('{"amount": 5', finish)], kind, tools=[PAY], tool_choice=named)
+    run = await play([Reply(ENVELOPE[:-2], finish)], kind, tools=[PAY], tool_choice=named)
     assert run.calls == [("pay", '{"amount": 5', False)] and run.finished.finish != "stop"
 
 
 async def test_whole_arguments_before_a_hidden_abort_are_an_error(play):
     named = {"type": "function", "name": "pay"}
-    run = await play([Reply('{"amount": 5}', "abort")], "dynamo", tools=[PAY], tool_choice=named)
+    run = await play([Reply(ENVELOPE, "abort")], "dynamo", tools=[PAY], tool_choice=named)
     assert run.finished.finish == "error"
 
 
