@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import gc
+import signal
 import socket
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
 
 import structlog
 import uvicorn
 
 from orchestrator.core.problems import Problem
+from orchestrator.server import workers
 from orchestrator.server.app import create_app
 from orchestrator.settings import Settings
 
@@ -16,8 +22,9 @@ logger = structlog.get_logger()
 
 
 class Server(uvicorn.Server):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, on_serving: Callable[[], None] = lambda: None) -> None:
         self.settings = settings
+        self._on_serving = on_serving
         self.app = create_app(settings)
         super().__init__(
             uvicorn.Config(
@@ -34,14 +41,29 @@ class Server(uvicorn.Server):
         )
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        # Signals are captured first and raised again last, once the runtime has closed.
         with self.capture_signals():
             async with self.app.router.lifespan_context(self.app):
                 await self._serve(sockets)
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_serving()
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or (counter % 5 == 0 and workers.orphaned())
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn, do not raise the signal again at the end: a drain is a clean exit."""
+        self.force_exit |= self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Keep listening meanwhile: probes must see that we are not ready, and callers why.
-        await self.app.state.runtime.drain()
+        logger.info("draining", seconds=self.settings.drain_seconds)
+        drain = asyncio.create_task(self.app.state.runtime.drain())
+        while not drain.done() and not self.force_exit:  # a second Ctrl-C does not wait
+            await asyncio.wait([drain], timeout=0.1)
+        drain.cancel()
         await super().shutdown(sockets)
 
 
@@ -64,9 +86,21 @@ def serve(settings: Settings) -> None:
     if not settings.engine and not settings.models:
         raise Problem("No model is configured. Pass --engine URL, or list [models] in the config.")
     with bind(settings) as listener:
-        server = Server(settings)
-        logger.info("starting", url=f"http://{settings.host}:{listener.getsockname()[1]}/v1")
-        # Little here forms cycles, so collecting as often as Python would is wasted CPU.
-        gc.freeze()
-        gc.set_threshold(50_000, 20, 20)
-        server.run([listener])
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        logger.info("starting", url=f"http://{host}:{listener.getsockname()[1]}/v1")
+        if settings.workers == 1:
+            _serve_here(settings, listener, lambda: None)
+        else:
+            each = partial(_serve_here, settings)
+            workers.supervise(each, listener, settings.workers, settings.drain_seconds)
+
+
+def _serve_here(
+    settings: Settings, listener: socket.socket, on_serving: Callable[[], None]
+) -> None:
+    """What each serving process runs. A worker is spawned: it inherits only the environment."""
+    server = Server(settings, on_serving)
+    # Little here forms cycles, so collecting as often as Python would is wasted CPU.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+    server.run([listener])
