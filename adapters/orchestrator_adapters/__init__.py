@@ -51,7 +51,7 @@ async def connect(
 
 
 async def _load(source: str) -> Engine:
-    if not (find_spec("numpy") and find_spec("llguidance")):
+    if not all(map(find_spec, ("numpy", "llguidance", "threadpoolctl"))):
         raise EngineError(
             "The local engine needs the `local` extra: pip install 'responses-orchestrator[local]'",
             status=502,

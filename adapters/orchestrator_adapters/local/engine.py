@@ -9,6 +9,7 @@ from pathlib import Path
 
 import anyio.to_thread
 import structlog
+from threadpoolctl import threadpool_limits
 
 from orchestrator.engine import (
     CallFragment,
@@ -104,7 +105,9 @@ class LocalStream:
     def produce(self, model: Model, job: Job) -> None:
         """Runs in the worker thread."""
         try:
-            ending = model.run(job, self._send, self._aborted)
+            # BLAS threads spin while they wait for each other, which crawls on a busy machine.
+            with threadpool_limits(1, "blas"):
+                ending = model.run(job, self._send, self._aborted)
         except EngineError as error:
             ending = Ending("error", error=error)
         except Exception as error:  # a reader must not be left waiting, whatever went wrong
