@@ -71,13 +71,10 @@ def convert(value: Any, kind: type[T], at: str = "", *, strict: bool = True) -> 
     try:
         return msgspec.convert(value, kind, strict=strict)
     except msgspec.ValidationError as error:
-        place, missing = _PLACE.search(str(error)), _MISSING.search(str(error))
-        param = (at + (place[1] if place else "") + (f".{missing[1]}" if missing else "")).strip(
-            "."
-        )
-        if missing:
-            why = f"Missing required parameter: {param!r}."
-            raise Problem(why, code="missing_required_parameter", param=param) from None
+        place, absent = _PLACE.search(str(error)), _MISSING.search(str(error))
+        param = (at + (place[1] if place else "") + (f".{absent[1]}" if absent else "")).strip(".")
+        if absent:
+            raise missing(param) from None
         why = f"Invalid {param or 'request'!r}: {_PLACE.sub('', str(error))[:300]}."
         raise Problem(why, param=param or None) from None
 
@@ -85,6 +82,11 @@ def convert(value: Any, kind: type[T], at: str = "", *, strict: bool = True) -> 
 def without_nulls(value: Json) -> Json:
     """Clients send null for what they leave to the default."""
     return {key: each for key, each in value.items() if each is not None}
+
+
+def missing(param: str) -> Problem:
+    why = f"Missing required parameter: {param!r}."
+    return Problem(why, code="missing_required_parameter", param=param)
 
 
 def unsupported(param: str, why: str = "") -> Problem:

@@ -61,6 +61,8 @@ def error_reply(problem: Problem, shape: ErrorShape = openai_error) -> Response:
         headers["retry-after"] = str(math.ceil(problem.retry_after))
     if problem.should_retry is not None:
         headers["x-should-retry"] = str(problem.should_retry).lower()
+    if problem.response_id:
+        headers["x-request-id"] = headers["request-id"] = problem.response_id
     return json_reply(shape(problem), problem.status, headers)
 
 

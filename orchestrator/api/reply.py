@@ -39,13 +39,16 @@ class Reply:
         self._view = view
         self._stream = stream
         self._eager = eager
-        self._named = (b"x-request-id", feed.state.id.encode())
+        self.headers = [(b"x-request-id", feed.state.id.encode())]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with anyio.CancelScope() as present:
             watch = asyncio.create_task(_until_disconnect(receive, present))
             try:
                 await (self._send_stream(send) if self._stream else self._send_whole(send))
+            except Problem as problem:
+                problem.response_id = self._feed.state.id
+                raise
             finally:
                 watch.cancel()
                 self._feed.leave()
@@ -56,7 +59,7 @@ class Reply:
         headers = [
             (b"content-type", b"application/json"),
             (b"content-length", b"%d" % len(body)),
-            self._named,
+            *self.headers,
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
@@ -64,7 +67,7 @@ class Reply:
     async def _send_stream(self, send: Send) -> None:
         feed, view = self._feed, self._view
         changes = await (feed.read() if self._eager else opening(feed))
-        headers = [*_STREAM_HEADERS, self._named]
+        headers = [*_STREAM_HEADERS, *self.headers]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             while type(changes[-1]) is not Finished:

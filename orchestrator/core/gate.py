@@ -183,6 +183,9 @@ def _rule_on_calls(
             yield _ruled("reject", tool, name, text, "Not run: make one call at a time.")
         elif tool.kind == "server" and left <= 0:
             yield _ruled("reject", tool, name, text, "Not run: max_tool_calls has been reached.")
+        elif state.requested.api == "messages" and not isinstance(value, dict):
+            # A `tool_use` block can hold nothing else.
+            yield _ruled("reject", tool, name, text, "Not run: the arguments must be an object.")
         elif fault := _argument_fault(tool, value, violation):
             yield _ruled("reject", tool, name, text, f"Not run: {fault}")
         elif tool.kind == "server":

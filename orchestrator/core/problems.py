@@ -24,6 +24,7 @@ class Problem(Exception):
         self.retry_after = retry_after
         # False wherever sending the request again could repeat a tool.
         self.should_retry = should_retry
+        self.response_id: str | None = None  # set if it got as far as being logged
 
 
 def not_found(kind: str, name: str, param: str | None = None) -> Problem:

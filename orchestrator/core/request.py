@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -17,9 +17,8 @@ Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]],
     Meta(max_length=16),
 ]
-StopSequences = Annotated[
-    list[Annotated[str, Meta(min_length=1, max_length=256)]], Meta(max_length=16)
-]
+StopSequence = Annotated[str, Meta(min_length=1, max_length=256)]
+StopSequences = Annotated[list[StopSequence], Meta(max_length=16)]
 
 
 class _Part(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -62,7 +61,23 @@ class ContextManagement(_Part, frozen=True, kw_only=True):
     compact_threshold: Positive | None = None
 
 
-class Request(_Part, frozen=True, kw_only=True):
+class SamplingOptions(_Part, frozen=True, kw_only=True):
+    """Every API takes these, under the same names."""
+
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Fraction | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    min_p: Fraction | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SamplingOptions.__struct_fields__}
+
+
+class Request(SamplingOptions, frozen=True, kw_only=True):
     model: str | None = None  # may be left out when one model is served
     input: list[Item] = []
     instructions: str | None = None
@@ -82,14 +97,6 @@ class Request(_Part, frozen=True, kw_only=True):
     truncation: Literal["disabled", "auto"] = "disabled"
     context_management: list[ContextManagement] = []
 
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: Fraction | None = None
-    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
-    min_p: Fraction | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
-    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     stop: StopSequences = []
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
 

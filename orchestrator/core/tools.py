@@ -66,9 +66,12 @@ class McpTool(_Tool, tag="mcp", frozen=True, kw_only=True):
     headers: dict[str, str] | None = None
     authorization: str | None = None
     allowed_tools: list[str] | ToolFilter | None = None
+    blocked_tools: list[str] = []
     require_approval: Literal["always", "never"] | ApprovalFilters | None = None
 
     def allows(self, tool: ListedTool) -> bool:
+        if tool.name in self.blocked_tools:
+            return False
         if isinstance(self.allowed_tools, ToolFilter):
             return self.allowed_tools.matches(tool)
         return self.allowed_tools is None or tool.name in self.allowed_tools

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal
 
 from msgspec import json
@@ -11,7 +12,14 @@ from msgspec.structs import replace
 
 from orchestrator import clock
 from orchestrator.core.events import VERSION, Api, RequestContent, Requested, Rules
-from orchestrator.core.items import AdditionalTools, Item, ToolSearchOutput
+from orchestrator.core.items import (
+    AdditionalTools,
+    ClientCall,
+    CustomToolCallOutput,
+    FunctionCallOutput,
+    Item,
+    ToolSearchOutput,
+)
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 from orchestrator.core.tools import FunctionTool, McpTool, NamespaceTool, Schema, ToolSpec
@@ -77,6 +85,8 @@ class Admission:
             conversation = await self._sessions.conversation(request.conversation, caller.tenant)
             view, past = await self._sessions.view(conversation)
         request = replace(request, input=await self._inputs.resolve(request.input, past, caller))
+        if parent:
+            _check_outputs(request.input, past)
         approvals = []
         if order.purpose == "respond":
             approvals = await verified_approvals(request, past, caller, self._reader, self._keyring)
@@ -146,6 +156,23 @@ def _check_options(order: Order) -> None:
         if key in names:
             raise Problem(f"Two tools are named {name!r}.", param=f"tools[{index}]")
         names.add(key)
+
+
+def _check_outputs(items: list[Item], past: list[Item]) -> None:
+    """We hold this session's whole history, so an output without its call is a mistake."""
+    unmatched: dict[str | None, int] = {
+        item.call_id: index
+        for index, item in enumerate(items)
+        if isinstance(item, FunctionCallOutput | CustomToolCallOutput) and item.call_id
+    }
+    for item in chain(items, reversed(past)):
+        if not unmatched:
+            return
+        if isinstance(item, ClientCall):
+            unmatched.pop(item.call_id, None)
+    for call_id, index in unmatched.items():
+        why = f"No tool call with call_id {call_id!r:.100} is in this session."
+        raise Problem(why, param=f"input[{index}].call_id")
 
 
 def _check_limits(request: Request, settings: Settings) -> None:

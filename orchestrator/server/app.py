@@ -11,8 +11,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from orchestrator.api import status
+from orchestrator.api.chat import routes as chat
 from orchestrator.api.endpoint import error_reply
-from orchestrator.api.responses import conversations
+from orchestrator.api.messages import routes as messages
+from orchestrator.api.responses import conversations, websocket
 from orchestrator.api.responses import routes as responses
 from orchestrator.core.problems import Problem
 from orchestrator.runtime.service import open_runtime
@@ -21,6 +23,8 @@ from orchestrator.settings import Settings
 ENDPOINTS = [
     *responses.ENDPOINTS,
     *conversations.ENDPOINTS,
+    *chat.ENDPOINTS,
+    *messages.ENDPOINTS,
     *status.ENDPOINTS,
 ]
 
@@ -34,7 +38,7 @@ def create_app(settings: Settings) -> Starlette:
             yield
 
     app = Starlette(
-        routes=[endpoint.route() for endpoint in ENDPOINTS],
+        routes=[*(endpoint.route() for endpoint in ENDPOINTS), websocket.ROUTE],
         lifespan=lifespan,
         exception_handlers={HTTPException: _no_route},
     )

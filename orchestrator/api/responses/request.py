@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any, get_args
 
 from orchestrator.api.body import Json, convert, unsupported, without_nulls
+from orchestrator.api.unsupported import ENGINE_FIELDS, refuse_fields
 from orchestrator.core.items import Item
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 
-# Fields that would change the result. Other unknown fields concern a vendor's own service.
-_UNSUPPORTED = {
+_UNSUPPORTED = ENGINE_FIELDS | {
     "prompt": "Stored prompts are not kept here; send `instructions`.",
     "moderation": "No moderation runs here.",
     "image": "Images are not generated here.",
@@ -19,10 +19,7 @@ _UNSUPPORTED = {
     "max_completion_tokens": "Send `max_output_tokens`.",
     "response_format": "Send `text.format`.",
     "reasoning_effort": "Send `reasoning.effort`.",
-    "logit_bias": "",
     "chat_template_kwargs": "Send `reasoning.effort`, or configure `template_kwargs`.",
-    "structured_outputs": "Send `text.format`.",
-    "guided_json": "Send `text.format`.",
 }
 _HOSTED = (
     "web_search",
@@ -44,8 +41,7 @@ _PART_TYPES = ("input_text", "output_text", "input_image", "refusal")
 def read_request(body: Json) -> tuple[Request, list[str]]:
     """Return the request, and the types of the hosted tools that were left out of it."""
     body = without_nulls(body)
-    for name in body.keys() & _UNSUPPORTED.keys():
-        raise unsupported(name, _UNSUPPORTED[name])
+    refuse_fields(body, _UNSUPPORTED)
     ignored: list[str] = []
     if isinstance(given := body.get("input"), str):
         body["input"] = [{"role": "user", "content": given}]

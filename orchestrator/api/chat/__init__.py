@@ -1,0 +1,1 @@
+"""Chat Completions: a translation of its request, and a view of the fold."""

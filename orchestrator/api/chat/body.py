@@ -1,0 +1,155 @@
+"""A Chat Completions request, as its clients write it. They send null for any default."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from orchestrator.core.request import (
+    Effort,
+    Metadata,
+    Positive,
+    SamplingOptions,
+    StopSequence,
+    StopSequences,
+)
+from orchestrator.core.tools import Name, Schema
+
+
+class TextPart(Struct, tag="text"):
+    text: str
+
+
+class RefusalPart(Struct, tag="refusal"):
+    refusal: str
+
+
+class ImageUrl(Struct):
+    url: str
+    detail: str | None = None
+
+
+class ImagePart(Struct, tag="image_url"):
+    image_url: ImageUrl | str
+
+
+Content = str | list[TextPart | RefusalPart | ImagePart]
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str | None = None
+
+
+class CalledCustom(Struct):
+    name: str
+    input: str
+
+
+class ToolCall(Struct):
+    id: str
+    function: CalledFunction | None = None
+    custom: CalledCustom | None = None
+
+
+class ChatMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    function_call: None = None  # the retired form: dropping it would falsify the history
+
+
+class FunctionDefinition(Struct):
+    name: Name
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+
+class Grammar(Struct):
+    syntax: str
+    definition: str
+
+
+class CustomFormat(Struct):
+    grammar: Grammar | None = None
+
+
+class CustomDefinition(Struct):
+    name: Name
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
+class ChatFunction(Struct, tag="function"):
+    function: FunctionDefinition
+
+
+class ChatCustom(Struct, tag="custom"):
+    custom: CustomDefinition
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[ChatFunction | ChatCustom]
+
+
+class AllowedChoice(Struct, tag="allowed_tools"):
+    allowed_tools: AllowedTools
+
+
+ChatChoice = Literal["auto", "none", "required"] | ChatFunction | ChatCustom | AllowedChoice
+
+
+class NamedSchema(Struct):
+    schema: Schema
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class ThinkingSwitch(Struct, forbid_unknown_fields=True):
+    """The one template variable that a request may set, under both of its usual names."""
+
+    enable_thinking: bool | None = None
+    thinking: bool | None = None
+
+
+class ChatBody(SamplingOptions, frozen=True, kw_only=True):
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    store: bool | None = None
+    tools: list[ChatFunction | ChatCustom] | None = None
+    tool_choice: ChatChoice | None = None
+    parallel_tool_calls: bool | None = None
+    max_completion_tokens: Positive | None = None
+    max_tokens: Positive | None = None
+    n: Positive | None = None
+    modalities: list[str] | None = None
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: ThinkingSwitch | None = None
+    response_format: ResponseFormat | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+    stop: StopSequence | StopSequences | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    metadata: Metadata | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    user: str | None = None

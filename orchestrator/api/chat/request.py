@@ -1,0 +1,161 @@
+"""A Chat Completions request, made into ours."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal
+
+from orchestrator.api.body import Json, convert, missing, unsupported
+from orchestrator.api.chat import body as wire
+from orchestrator.api.unsupported import ENGINE_FIELDS, refuse_fields
+from orchestrator.core import items as it
+from orchestrator.core.request import (
+    Effort,
+    ReasoningOptions,
+    Request,
+    TextFormat,
+    TextOptions,
+    ToolChoice,
+)
+from orchestrator.core.tools import CustomTool, FunctionTool
+
+_UNSUPPORTED = ENGINE_FIELDS | {
+    "functions": "Send `tools`.",
+    "function_call": "Send `tool_choice`.",
+    "audio": "Only text is generated here.",
+    "moderation": "No moderation runs here.",
+    "input": "It belongs to /v1/responses; send `messages`.",
+    "previous_response_id": "It belongs to /v1/responses.",
+}
+
+
+def read_body(given: Json) -> wire.ChatBody:
+    refuse_fields(given, _UNSUPPORTED)
+    body = convert(given, wire.ChatBody)
+    if body.n not in (None, 1):
+        raise unsupported("n", "Send one request for each choice.")
+    if body.modalities and body.modalities != ["text"]:
+        raise unsupported("modalities", "Only text is generated here.")
+    if given.get("add_generation_prompt") is False:
+        raise unsupported("add_generation_prompt")
+    return body
+
+
+def translate(body: wire.ChatBody) -> Request:
+    return Request(
+        model=body.model,
+        input=[item for n, message in enumerate(body.messages) for item in _items(message, n)],
+        store=body.store is not False,
+        stream=bool(body.stream),
+        tools=[_tool(tool) for tool in body.tools or ()],
+        tool_choice=_choice(body.tool_choice or "auto"),
+        parallel_tool_calls=body.parallel_tool_calls is not False,
+        max_output_tokens=body.max_completion_tokens or body.max_tokens,
+        reasoning=ReasoningOptions(effort=_effort(body)),
+        text=TextOptions(format=_format(body.response_format), verbosity=body.verbosity),
+        stop=[body.stop] if isinstance(body.stop, str) else body.stop or [],
+        top_logprobs=body.top_logprobs,
+        include=["message.output_text.logprobs"] if body.logprobs else [],
+        metadata=body.metadata or {},
+        prompt_cache_key=body.prompt_cache_key,
+        safety_identifier=body.safety_identifier,
+        user=body.user,
+        **body.sampling(),
+    )
+
+
+def _items(message: wire.ChatMessage, index: int) -> Iterator[it.Item]:
+    role, content = message.role, message.content
+    if role == "assistant":
+        yield from _assistant_items(message, index)
+    elif content is None:
+        raise missing(f"messages[{index}].content")
+    elif role != "tool":
+        yield it.Message(role=role, content=_parts(content, it.InputText))
+    elif message.tool_call_id is None:
+        raise missing(f"messages[{index}].tool_call_id")
+    else:
+        output = content if isinstance(content, str) else _parts(content, it.InputText)
+        yield it.FunctionCallOutput(call_id=message.tool_call_id, output=output)
+
+
+def _assistant_items(message: wire.ChatMessage, index: int) -> Iterator[it.Item]:
+    if thought := message.reasoning_content or message.reasoning:
+        yield it.Reasoning(content=[it.ReasoningText(thought)])
+    if said := message.content or message.refusal:
+        yield it.Message(role="assistant", content=_parts(said, it.OutputText))
+    for position, call in enumerate(message.tool_calls or ()):
+        if call.custom:
+            yield it.CustomToolCall(call_id=call.id, name=call.custom.name, input=call.custom.input)
+        elif function := call.function:
+            arguments = function.arguments or "{}"
+            yield it.FunctionCall(call_id=call.id, name=function.name, arguments=arguments)
+        else:
+            raise missing(f"messages[{index}].tool_calls[{position}].function")
+
+
+def _parts(content: wire.Content, text: type[it.InputText | it.OutputText]) -> list[it.Part]:
+    if isinstance(content, str):
+        return [text(content)]
+    parts: list[it.Part] = []
+    for part in content:
+        if isinstance(part, wire.TextPart):
+            parts.append(text(part.text))
+        elif isinstance(part, wire.RefusalPart):
+            parts.append(it.Refusal(part.refusal))
+        elif isinstance(part.image_url, str):
+            parts.append(it.InputImage(part.image_url))
+        else:
+            parts.append(it.InputImage(part.image_url.url, part.image_url.detail or "auto"))
+    return parts
+
+
+def _tool(tool: wire.ChatFunction | wire.ChatCustom) -> FunctionTool | CustomTool:
+    if isinstance(tool, wire.ChatFunction):
+        function = tool.function
+        return FunctionTool(
+            name=function.name,
+            description=function.description,
+            parameters=function.parameters,
+            strict=function.strict,
+        )
+    custom, shape = tool.custom, None
+    if custom.format and (grammar := custom.format.grammar):
+        shape = {"type": "grammar", "syntax": grammar.syntax, "definition": grammar.definition}
+    return CustomTool(name=custom.name, description=custom.description, format=shape)
+
+
+def _choice(choice: wire.ChatChoice) -> Literal["auto", "none", "required"] | ToolChoice:
+    if isinstance(choice, wire.AllowedChoice):
+        allowed = choice.allowed_tools
+        tools = [_named(tool) for tool in allowed.tools]
+        return ToolChoice(type="allowed_tools", mode=allowed.mode, tools=tools)
+    return choice if isinstance(choice, str) else _named(choice)
+
+
+def _named(tool: wire.ChatFunction | wire.ChatCustom) -> ToolChoice:
+    if isinstance(tool, wire.ChatFunction):
+        return ToolChoice(type="function", name=tool.function.name)
+    return ToolChoice(type="custom", name=tool.custom.name)
+
+
+def _effort(body: wire.ChatBody) -> Effort | None:
+    switch = body.chat_template_kwargs
+    settings = (switch.enable_thinking, switch.thinking) if switch else ()
+    if False in settings:
+        return "none"
+    return body.reasoning_effort or ("medium" if True in settings else None)
+
+
+def _format(wanted: wire.ResponseFormat | None) -> TextFormat:
+    if wanted is None or wanted.type != "json_schema":
+        return TextFormat(type=wanted.type if wanted else "text")
+    if (named := wanted.json_schema) is None:
+        raise missing("response_format.json_schema")
+    return TextFormat(
+        type="json_schema",
+        name=named.name,
+        description=named.description,
+        schema=named.schema,
+        strict=named.strict,
+    )

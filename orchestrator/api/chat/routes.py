@@ -1,0 +1,36 @@
+"""/v1/chat/completions."""
+
+from __future__ import annotations
+
+from starlette.types import ASGIApp
+
+from orchestrator.api.chat.body import ChatBody
+from orchestrator.api.chat.request import read_body, translate
+from orchestrator.api.chat.view import ChatView, chat_error
+from orchestrator.api.endpoint import Endpoint, Exchange
+from orchestrator.api.reply import Reply
+from orchestrator.runtime.admission import Order
+
+
+async def create_chat_completion(exchange: Exchange) -> ASGIApp:
+    """Create a chat completion. Its id is that of a response."""
+    given = await exchange.body()
+    body = read_body(given)
+    order = Order(
+        translate(body),
+        exchange.caller,
+        api="chat",
+        ignored_tools=[] if given.get("web_search_options") is None else ["web_search"],
+        idempotency_key=exchange.http.headers.get("idempotency-key"),
+    )
+    feed = await exchange.runtime.start(order)
+    include_usage = bool(body.stream_options and body.stream_options.include_usage)
+    view = ChatView(feed.state, include_usage=include_usage)
+    return Reply(feed, view, stream=order.request.stream)
+
+
+ENDPOINTS = [
+    Endpoint(
+        "POST", "/v1/chat/completions", create_chat_completion, body=ChatBody, errors=chat_error
+    ),
+]

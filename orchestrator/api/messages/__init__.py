@@ -1,0 +1,1 @@
+"""Anthropic Messages: a translation of its request, and a view of the fold."""

@@ -1,0 +1,184 @@
+"""A Messages request, as its clients write it."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from orchestrator.core.request import Effort, Positive, SamplingOptions, StopSequences
+from orchestrator.core.tools import Name, Schema
+
+
+class TextBlock(Struct, tag="text"):
+    text: str
+
+
+class Base64Source(Struct, tag="base64"):
+    media_type: Annotated[str, Meta(pattern=r"^image/[\w.+-]+$")]
+    data: str
+
+
+class UrlSource(Struct, tag="url"):
+    url: str
+
+
+class ImageBlock(Struct, tag="image"):
+    source: Base64Source | UrlSource
+
+
+class TextSource(Struct):
+    type: Literal["text"]
+    data: str
+
+
+class DocumentBlock(Struct, tag="document"):
+    source: TextSource
+    title: str | None = None
+    context: str | None = None
+
+
+class ToolReferenceBlock(Struct, tag="tool_reference"):
+    tool_name: str
+
+
+PlainBlock = TextBlock | ImageBlock | DocumentBlock | ToolReferenceBlock
+
+
+class ThinkingBlock(Struct, tag="thinking"):
+    thinking: str
+    signature: str | None = None
+
+
+class RedactedThinkingBlock(Struct, tag="redacted_thinking"):
+    """Only another vendor can read it."""
+
+
+class ToolUseBlock(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class McpToolUseBlock(ToolUseBlock, tag="mcp_tool_use"):
+    server_name: str
+
+
+class ToolResultBlock(Struct, tag="tool_result"):
+    tool_use_id: str
+    content: str | list[PlainBlock] | None = None
+    is_error: bool | None = None
+
+
+class McpToolResultBlock(Struct, tag="mcp_tool_result"):
+    tool_use_id: str
+    content: str | list[TextBlock] | None = None
+    is_error: bool | None = None
+
+
+Block = (
+    PlainBlock
+    | ThinkingBlock
+    | RedactedThinkingBlock
+    | ToolUseBlock
+    | ToolResultBlock
+    | McpToolUseBlock
+    | McpToolResultBlock
+)
+
+
+class Turn(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+
+
+# A misspelt key in any of the next three would otherwise leave a tool switched on.
+class ToolSwitch(Struct, forbid_unknown_fields=True):
+    enabled: bool | None = None
+    defer_loading: bool | None = None
+
+
+class ServerTools(Struct, forbid_unknown_fields=True):
+    enabled: bool | None = None
+    allowed_tools: list[str] | None = None
+
+
+class McpServer(Struct, forbid_unknown_fields=True):
+    name: Name
+    type: Literal["url"] = "url"
+    url: str | None = None  # left out for a server that the operator has configured
+    authorization_token: str | None = None
+    tool_configuration: ServerTools | None = None
+
+
+class MessagesTool(Struct):
+    """A client's tool, an `mcp_toolset`, or under any other type one of the vendor's own."""
+
+    type: str | None = None
+    name: Name | None = None
+    description: str | None = None
+    input_schema: Schema | None = None
+    input_examples: list[dict[str, Any]] | None = None
+    strict: bool | None = None
+    allowed_callers: list[str] | None = None
+    mcp_server_name: str | None = None
+    default_config: ToolSwitch | None = None
+    configs: dict[str, ToolSwitch] | None = None
+    tools: None = None  # a toolset's pinned listing: we always ask the server
+
+
+class MessagesChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Struct):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Positive | None = None
+    display: str | None = None
+
+
+class OutputFormat(Struct):
+    type: Literal["json_schema"]
+    schema: Schema
+
+
+class OutputConfig(Struct):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+    task_budget: None = None
+
+
+class ContextEdit(Struct):
+    type: str
+    keep: Any = None
+
+
+class ContextEdits(Struct):
+    edits: list[ContextEdit] = []
+
+
+class UserMetadata(Struct):
+    user_id: str | None = None
+
+
+class CountBody(SamplingOptions, frozen=True, kw_only=True):
+    messages: Annotated[list[Turn], Meta(min_length=1)]
+    model: str | None = None
+    system: str | list[TextBlock] | None = None
+    tools: list[MessagesTool] | None = None
+    tool_choice: MessagesChoice | None = None
+    mcp_servers: list[McpServer] | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = None
+    context_management: ContextEdits | None = None
+
+
+class MessagesBody(CountBody, frozen=True, kw_only=True):
+    max_tokens: Positive
+    stream: bool | None = None
+    store: bool | None = None
+    stop_sequences: StopSequences | None = None
+    metadata: UserMetadata | None = None

@@ -1,0 +1,38 @@
+"""Errors in the Messages API's shape."""
+
+from __future__ import annotations
+
+from orchestrator.api.body import Json
+from orchestrator.core.problems import Problem
+
+_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+class FailedMessage(Problem):
+    """A failure that comes with the message so far, so that no tool's result is lost."""
+
+    def __init__(self, cause: Problem, partial: Json) -> None:
+        super().__init__(
+            cause.message, status=cause.status, code=cause.code, should_retry=cause.should_retry
+        )
+        self.partial = partial
+
+
+def messages_error(problem: Problem) -> Json:
+    usual = "invalid_request_error" if problem.status < 500 else "api_error"
+    message = problem.message
+    if problem.code == "context_length_exceeded":
+        message = f"prompt is too long: {message}"  # clients compact on these words
+    error = {"type": _KINDS.get(problem.status, usual), "message": message, "code": problem.code}
+    body = {"type": "error", "error": error, "request_id": problem.response_id}
+    if isinstance(problem, FailedMessage):
+        return body | {"partial_message": problem.partial}
+    return body

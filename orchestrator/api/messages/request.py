@@ -1,0 +1,150 @@
+"""A Messages request, made into ours."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import json
+from msgspec.structs import replace
+
+from orchestrator.api.body import Json, convert, missing, unsupported
+from orchestrator.api.messages import body as wire
+from orchestrator.api.messages.history import history
+from orchestrator.api.unsupported import ENGINE_FIELDS, refuse_fields
+from orchestrator.core.items import Message
+from orchestrator.core.problems import Problem
+from orchestrator.core.request import (
+    ReasoningOptions,
+    Request,
+    TextFormat,
+    TextOptions,
+    ToolChoice,
+)
+from orchestrator.core.tools import FunctionTool, McpTool, ToolSpec
+
+_UNSUPPORTED = ENGINE_FIELDS | {
+    "container": "No code runs here.",
+    "compaction": "Use `context_management` of /v1/responses.",
+    "thread": "Send the whole history in `messages`.",
+    "resumption": "Resume with GET /v1/responses/{id}?stream=true.",
+    "chat_template_kwargs": "Send `thinking`, or configure `template_kwargs`.",
+}
+_CLIENT_TYPES = (None, "custom")
+
+
+def read_request(given: Json) -> tuple[Request, list[str]]:
+    """Return the request, and the types of the vendor's own tools that were left out of it."""
+    refuse_fields(given, _UNSUPPORTED)
+    body = convert(given, wire.MessagesBody)
+    request = _translate(body)
+    last = request.input[-1] if request.input else None
+    if isinstance(last, Message) and last.role == "assistant" and last.text:
+        why = "An assistant message cannot be continued (prefill). End with a user message."
+        raise unsupported(f"messages[{len(body.messages) - 1}]", why)
+    request = replace(
+        request,
+        max_output_tokens=body.max_tokens,
+        stream=bool(body.stream),
+        store=body.store is not False,
+        stop=body.stop_sequences or [],
+        user=body.metadata.user_id if body.metadata else None,
+    )
+    kinds = [tool.type for tool in body.tools or ()]
+    return request, [kind for kind in kinds if kind and kind not in ("custom", "mcp_toolset")]
+
+
+def read_count_request(given: Json) -> Request:
+    refuse_fields(given, _UNSUPPORTED)
+    return _translate(convert(given, wire.CountBody))
+
+
+def _translate(body: wire.CountBody) -> Request:
+    for index, edit in enumerate(body.context_management.edits if body.context_management else ()):
+        if not (edit.type.startswith("clear_thinking") and edit.keep in ("all", {"type": "all"})):
+            raise unsupported(f"context_management.edits[{index}]", "History is not edited here.")
+    config, choice = body.output_config or wire.OutputConfig(), body.tool_choice
+    text = TextOptions()
+    if wanted := config.format or body.output_format:
+        text = TextOptions(format=TextFormat(type="json_schema", schema=wanted.schema))
+    omitted = body.thinking is not None and body.thinking.display == "omitted"
+    return Request(
+        model=body.model,
+        input=history(body.system, body.messages),
+        tools=_tools(body),
+        tool_choice=_choice(choice),
+        parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
+        reasoning=_reasoning(body.thinking, config),
+        include=["reasoning.encrypted_content"] if omitted else [],
+        text=text,
+        **body.sampling(),
+    )
+
+
+def _reasoning(thinking: wire.Thinking | None, config: wire.OutputConfig) -> ReasoningOptions:
+    if thinking is None:
+        return ReasoningOptions(effort=config.effort)
+    if thinking.type == "disabled":
+        return ReasoningOptions(effort="none")
+    return ReasoningOptions(effort=config.effort or "medium", budget_tokens=thinking.budget_tokens)
+
+
+def _choice(choice: wire.MessagesChoice | None) -> Literal["auto", "none", "required"] | ToolChoice:
+    if choice is None:
+        return "auto"
+    if choice.type != "tool":
+        return "required" if choice.type == "any" else choice.type
+    if choice.name is None:
+        raise missing("tool_choice.name")
+    return ToolChoice(type="function", name=choice.name)
+
+
+def _tools(body: wire.CountBody) -> list[ToolSpec]:
+    servers = body.mcp_servers or []
+    names = {server.name for server in servers}
+    toolsets: dict[str, wire.MessagesTool] = {}
+    tools: list[ToolSpec] = []
+    for index, tool in enumerate(body.tools or ()):
+        at = f"tools[{index}]"
+        if tool.type in _CLIENT_TYPES:
+            tools.append(_function(tool, at))
+        elif tool.type == "mcp_toolset":
+            name = tool.mcp_server_name
+            if name is None or name not in names or name in toolsets:
+                why = "Each mcp_toolset must name a server of its own from `mcp_servers`."
+                raise Problem(why, param=f"{at}.mcp_server_name")
+            toolsets[name] = tool
+    for server in servers:
+        if not server.tool_configuration or server.tool_configuration.enabled is not False:
+            tools.append(_server(server, toolsets.get(server.name)))
+    return tools
+
+
+def _function(tool: wire.MessagesTool, at: str) -> FunctionTool:
+    if tool.name is None or tool.input_schema is None:
+        raise missing(f"{at}.name" if tool.name is None else f"{at}.input_schema")
+    if tool.allowed_callers is not None and "direct" not in tool.allowed_callers:
+        raise unsupported(f"{at}.allowed_callers", "Only the model calls tools here.")
+    description = tool.description
+    if tool.input_examples:
+        examples = json.encode(tool.input_examples).decode()
+        description = f"{description or ''}\n\nExamples of input: {examples}".lstrip()
+    return FunctionTool(
+        name=tool.name, description=description, parameters=tool.input_schema, strict=tool.strict
+    )
+
+
+def _server(server: wire.McpServer, toolset: wire.MessagesTool | None) -> McpTool:
+    """A tool is offered only if both the server's entry and its toolset allow it."""
+    allowed = server.tool_configuration.allowed_tools if server.tool_configuration else None
+    switches = (toolset.configs if toolset else None) or {}
+    if toolset and toolset.default_config and toolset.default_config.enabled is False:
+        enabled = [name for name, switch in switches.items() if switch.enabled]
+        allowed = [name for name in enabled if allowed is None or name in allowed]
+    return McpTool(
+        server_label=server.name,
+        server_url=server.url,
+        authorization=server.authorization_token,
+        allowed_tools=allowed,
+        blocked_tools=[name for name, switch in switches.items() if switch.enabled is False],
+        require_approval="never",
+    )

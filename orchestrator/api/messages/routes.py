@@ -1,0 +1,43 @@
+"""/v1/messages."""
+
+from __future__ import annotations
+
+from starlette.types import ASGIApp
+
+from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
+from orchestrator.api.messages.body import CountBody, MessagesBody
+from orchestrator.api.messages.errors import messages_error
+from orchestrator.api.messages.request import read_count_request, read_request
+from orchestrator.api.messages.view import MessagesView
+from orchestrator.api.reply import Reply
+from orchestrator.runtime.admission import Order
+
+
+async def create_message(exchange: Exchange) -> ASGIApp:
+    """Create a message. Its id is that of a response."""
+    request, ignored = read_request(await exchange.body())
+    key = exchange.http.headers.get("idempotency-key")
+    feed = await exchange.runtime.start(
+        Order(request, exchange.caller, "messages", ignored_tools=ignored, idempotency_key=key)
+    )
+    reply = Reply(feed, MessagesView(feed.state), stream=request.stream)
+    reply.headers.append((b"request-id", feed.state.id.encode()))  # where this API's SDKs look
+    return reply
+
+
+async def count_message_tokens(exchange: Exchange) -> ASGIApp:
+    """Count the tokens of a message request's prompt."""
+    order = Order(read_count_request(await exchange.body()), exchange.caller, "messages")
+    return json_reply({"input_tokens": await exchange.runtime.count_tokens(order)})
+
+
+ENDPOINTS = [
+    Endpoint("POST", "/v1/messages", create_message, body=MessagesBody, errors=messages_error),
+    Endpoint(
+        "POST",
+        "/v1/messages/count_tokens",
+        count_message_tokens,
+        body=CountBody,
+        errors=messages_error,
+    ),
+]

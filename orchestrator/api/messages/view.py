@@ -1,0 +1,222 @@
+"""The fold as a Messages client sees it: content blocks, whole or as events.
+
+Blocks cannot overlap, while a batch's server calls run together and return in any order. So a
+batch shows as all its uses, then all its results in call order.
+"""
+
+from __future__ import annotations
+
+from itertools import groupby
+
+from msgspec import Raw
+
+from orchestrator.api.body import Json
+from orchestrator.api.endpoint import encode
+from orchestrator.api.failure import failure_of
+from orchestrator.api.messages.errors import FailedMessage, messages_error
+from orchestrator.api.messages.history import signature
+from orchestrator.core import ids
+from orchestrator.core.changes import (
+    Began,
+    Change,
+    Finished,
+    ItemClosed,
+    ItemOpened,
+    StillWorking,
+    TextGrew,
+)
+from orchestrator.core.events import Usage
+from orchestrator.core.fold import NOT_SENT
+from orchestrator.core.items import FunctionCall, Item, McpCall, Message, ProtocolError, Reasoning
+from orchestrator.core.problems import Problem
+from orchestrator.core.state import State
+from orchestrator.core.tools import McpTool
+
+_DELTA = (
+    'event: content_block_delta\ndata: {{"type":"content_block_delta","index":{0},'
+    '"delta":{{"type":"{1}_delta","{1}":%b}}}}\n\n'
+)
+
+
+class MessagesView:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._omits_thinking = "reasoning.encrypted_content" in state.request.include
+        self._has_servers = any(isinstance(tool, McpTool) for tool in state.request.tools)
+        self._frames: list[bytes] = []
+        self._index = -1  # of the last block begun
+        self._delta_form = b""  # empty while the text is not shown
+        self._batch: int | None = None
+        self._unanswered: dict[int, McpCall | None] = {}  # uses shown, and results held back
+
+    def whole(self) -> Json:
+        state = self._state
+        content: list[Json] = []
+        for _, run in groupby(filter(self._shows, state.output), _batch):
+            items = list(run)
+            content += map(self._block, items)
+            content += [_result(item) for item in items if type(item) is McpCall]
+        message = self._message(content, state.usage)
+        if problem := failure_of(state):
+            raise FailedMessage(problem, message)
+        return message | self._stop()
+
+    def frames(self, changes: list[Change]) -> list[bytes]:
+        frames: list[bytes] = []
+        self._frames = frames
+        for change in changes:
+            match change:
+                case TextGrew():
+                    if self._delta_form:
+                        # One event for each of the engine's chunks. This line runs once per token.
+                        frames += map(self._delta_form.__mod__, map(encode, change.deltas))
+                case ItemOpened() if self._shows(change.item):
+                    self._item_opened(change.index, change.item)
+                case ItemClosed() if self._shows(change.item):
+                    self._item_closed(change.index, change.item)
+                case Began():
+                    self._emit("message_start", message=self._message([], Usage()))
+                case StillWorking():
+                    self._emit("ping")
+                case Finished():
+                    self._finished()
+        return frames
+
+    def broken(self, problem: Problem) -> bytes:
+        self._frames = []
+        self._fail(problem)
+        return b"".join(self._frames)
+
+    def _shows(self, item: Item) -> bool:
+        if type(item) is McpCall:
+            # The gate's refusals have no arguments, and this API no way to mark a use as not run.
+            return self._has_servers and bool(item.arguments)
+        return isinstance(item, Message | Reasoning | FunctionCall)
+
+    def _message(self, content: list[Json], usage: Usage) -> Json:
+        return {
+            "id": self._state.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self._state.requested.model,
+            "content": content,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(usage),
+        }
+
+    def _block(self, item: Item) -> Json:
+        if isinstance(item, FunctionCall | McpCall):
+            return _use(item) | {"input": Raw(_input(item))}
+        if isinstance(item, Reasoning):
+            thinking = "" if self._omits_thinking else item.text
+            return {"type": "thinking", "thinking": thinking, "signature": signature(item)}
+        assert isinstance(item, Message)
+        return {"type": "text", "text": item.text}
+
+    def _stop(self) -> Json:
+        state = self._state
+        assert state.ended is not None
+        ended_by, finished = state.ended.ended_by, state.generations[-1].finished
+        sequence = finished.content.stop_sequence if finished and ended_by == "answer" else None
+        if sequence in state.request.stop:
+            return {"stop_reason": "stop_sequence", "stop_sequence": sequence, "ended_by": ended_by}
+        reason = {"truncation": "max_tokens", "client_calls": "tool_use"}.get(ended_by, "end_turn")
+        return {"stop_reason": reason, "stop_sequence": None, "ended_by": ended_by}
+
+    def _emit(self, kind: str, /, **fields: object) -> None:
+        data = encode({"type": kind, **fields})
+        self._frames.append(b"event: %b\ndata: %b\n\n" % (kind.encode(), data))
+
+    def _begin(self, block: Json) -> None:
+        self._index += 1
+        self._emit("content_block_start", index=self._index, content_block=block)
+
+    def _end(self, last_delta: Json | None = None) -> None:
+        if last_delta:
+            self._emit("content_block_delta", index=self._index, delta=last_delta)
+        self._emit("content_block_stop", index=self._index)
+
+    def _item_opened(self, index: int, item: Item) -> None:
+        if (batch := _batch(item)) != self._batch:
+            self._batch = batch
+            self._send_results()
+        if isinstance(item, FunctionCall | McpCall):
+            self._begin(_use(item))
+            self._end({"type": "input_json_delta", "partial_json": _input(item)})
+            if isinstance(item, McpCall):
+                self._unanswered[index] = None
+        elif isinstance(item, Reasoning):
+            self._begin({"type": "thinking", "thinking": "", "signature": ""})
+            shown = not self._omits_thinking
+            self._delta_form = _DELTA.format(self._index, "thinking").encode() if shown else b""
+        else:
+            self._begin({"type": "text", "text": ""})
+            self._delta_form = _DELTA.format(self._index, "text").encode()
+
+    def _item_closed(self, index: int, item: Item) -> None:
+        if isinstance(item, Message):
+            self._end()
+        elif isinstance(item, Reasoning):
+            self._end({"type": "signature_delta", "signature": signature(item)})
+        elif isinstance(item, McpCall):
+            self._unanswered[index] = item
+            # A call that was not sent closes at once, before the rest of its batch has opened.
+            if not (isinstance(item.error, ProtocolError) and item.error.code == NOT_SENT):
+                self._send_results()
+
+    def _send_results(self, *, skip_running: bool = False) -> None:
+        for index, call in list(self._unanswered.items()):
+            if call is not None:
+                del self._unanswered[index]
+                self._begin(_result(call))
+                self._end()
+            elif not skip_running:
+                return
+
+    def _finished(self) -> None:
+        if problem := failure_of(self._state):
+            return self._fail(problem)
+        self._send_results()
+        self._emit("message_delta", delta=self._stop(), usage=_usage(self._state.usage))
+        self._emit("message_stop")
+
+    def _fail(self, problem: Problem) -> None:
+        self._send_results(skip_running=True)
+        self._emit("error", **messages_error(problem) | {"request_id": self._state.id})
+
+
+def _batch(item: Item) -> int | None:
+    """The generation that made a server call. Other items are in no batch."""
+    origin = ids.origin(item.id) if type(item) is McpCall else None
+    return origin.generation if origin else None
+
+
+def _use(call: FunctionCall | McpCall) -> Json:
+    if isinstance(call, FunctionCall):
+        return {"type": "tool_use", "id": call.call_id, "name": call.name, "input": {}}
+    block = {"type": "mcp_tool_use", "id": call.id, "name": call.name}
+    return block | {"server_name": call.server_label, "input": {}}
+
+
+def _input(call: FunctionCall | McpCall) -> str:
+    """Only a call that the gate rejected can have arguments that are no object."""
+    return call.arguments if call.arguments.lstrip().startswith("{") else "{}"
+
+
+def _result(call: McpCall) -> Json:
+    return {
+        "type": "mcp_tool_result",
+        "tool_use_id": call.id,
+        "is_error": call.status != "completed",
+        "content": [{"type": "text", "text": call.result_text or ""}],
+    }
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.input_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.output_tokens,
+    }
