@@ -18,23 +18,56 @@ from pydantic import (
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        hide_input_in_errors=True,
+        defer_build=True,
+        allow_inf_nan=False,
+    )
 
 
 class EngineSettings(_Section):
     """How to call a model. At the top level these apply to every model of `engine`."""
 
-    engine: list[str] = []  # URLs that serve the same models, or "local"
-    engine_kind: str | None = None  # detected if left out
-    engine_api_key: SecretStr | None = None
-    mode: Literal["auto", "raw", "chat"] = "auto"
-    format: str | None = None
-    tokenizer: str | None = None
-    chat_template: Path | None = None
-    template_kwargs: dict[str, Any] = {}
-    context_length: PositiveInt | None = None
-    late_system_messages: Literal["user", "merge"] = "user"
-    images: bool | None = None
+    engine: list[str] = Field(
+        default=[],
+        description="An engine's URL, or `local` for a small built-in one. Repeat it for replicas.",
+    )
+    engine_kind: str | None = Field(
+        default=None,
+        description="vllm, sglang, trtllm, dynamo, llamacpp or generic. Detected if left out.",
+    )
+    engine_api_key: SecretStr | None = Field(
+        default=None, description="The key that the engine asks for."
+    )
+    mode: Literal["auto", "raw", "chat"] = Field(
+        default="auto",
+        description="raw: we render the prompt and parse the output. chat: the engine does.",
+    )
+    format: str | None = Field(
+        default=None,
+        description="The model's notation for reasoning and calls. Recognised if left out.",
+    )
+    tokenizer: str | None = Field(
+        default=None,
+        description="The model's folder or hub id, for its tokenizer and chat template.",
+    )
+    chat_template: Path | None = Field(
+        default=None, description="A Jinja chat template, to use instead of the model's own."
+    )
+    template_kwargs: dict[str, Any] = Field(
+        default={}, description="Extra variables for the chat template."
+    )
+    context_length: PositiveInt | None = Field(
+        default=None, description="The model's context in tokens. The engine is asked if left out."
+    )
+    late_system_messages: Literal["user", "merge"] = Field(
+        default="user", description="Where a late system message goes if the template refuses it."
+    )
+    images: bool | None = Field(
+        default=None, description="Whether the model takes images. Detected if left out."
+    )
 
     @field_validator("engine", mode="before")
     @classmethod
@@ -43,62 +76,162 @@ class EngineSettings(_Section):
 
 
 class ModelSettings(EngineSettings):
-    engine_model: str | None = None  # the engine's name for it, if that differs
+    engine_model: str | None = Field(
+        default=None, description="The engine's name for the model, if that differs."
+    )
 
 
 class McpServerSettings(_Section):
-    url: str | None = None
-    transport: Literal["http", "sse"] = "http"
-    headers: dict[str, SecretStr] = {}
-    command: str | None = None
-    args: list[str] = []
-    env: dict[str, SecretStr] = {}
-    cwd: Path | None = None
-    require_approval: bool | list[str] = False  # whatever a request says; a list names tools
-    repeatable: list[str] = []  # tools that are safe to send again after a crash
-    tenants: list[str] | None = None  # None: every tenant
-    shared: bool = False  # one connection and tool list for all tenants
-    forward_context: bool = False  # send the tenant and trace context with each call
-    timeout_seconds: PositiveFloat | None = None
+    url: str | None = Field(default=None, description="The server's URL. Give this or `command`.")
+    transport: Literal["http", "sse"] = Field(
+        default="http", description="Streamable HTTP, or the older SSE."
+    )
+    headers: dict[str, SecretStr] = Field(
+        default={}, description="Headers for every request to `url`."
+    )
+    command: str | None = Field(
+        default=None, description="A program that speaks MCP on its standard input and output."
+    )
+    args: list[str] = Field(default=[], description="The command's arguments.")
+    env: dict[str, SecretStr] = Field(
+        default={}, description="Variables for the command, besides PATH, HOME and a few like them."
+    )
+    cwd: Path | None = Field(default=None, description="The folder that the command runs in.")
+    require_approval: bool | list[str] = Field(
+        default=False,
+        description="Ask first, whatever a request says: true, or the names of tools.",
+    )
+    repeatable: list[str] = Field(
+        default=[], description="Tools that are safe to send again after a crash."
+    )
+    tenants: list[str] | None = Field(
+        default=None, description="The tenants that may use it. All, if left out."
+    )
+    shared: bool = Field(default=False, description="One connection and tool list for all tenants.")
+    forward_context: bool = Field(
+        default=False, description="Send the tenant and trace context with each call."
+    )
+    timeout_seconds: PositiveFloat | None = Field(
+        default=None, description="This server's own `tool_timeout_seconds`."
+    )
 
 
 class Settings(EngineSettings):
-    models: dict[str, ModelSettings] = {}
-    mcp_servers: dict[str, McpServerSettings] = {}
+    models: dict[str, ModelSettings] = Field(
+        default={}, description="Models by name, each with its own engine settings."
+    )
+    mcp_servers: dict[str, McpServerSettings] = Field(
+        default={}, description="MCP servers by label."
+    )
+    mcp_config: Path | None = Field(
+        default=None,
+        description="A JSON file of further servers, in the `mcpServers` form of other tools.",
+    )
 
-    database: str | None = Field(default=None, repr=False)  # None: SQLite in the user's data folder
-    secret: SecretStr | None = None
-    previous_secrets: list[SecretStr] = []
-    api_key: SecretStr | None = None  # seeds the first key
-    keep_unstored: bool = False
-    retention_days: PositiveFloat | None = None
+    database: str | None = Field(
+        default=None,
+        repr=False,
+        description="postgresql://HOST/NAME or sqlite:///FILE. Else a file in your data folder.",
+    )
+    secret: SecretStr | None = Field(
+        default=None,
+        description="Signs the log and encrypts credentials. Generated for a local database.",
+    )
+    previous_secrets: list[SecretStr] = Field(
+        default=[], description="Earlier secrets, while you rotate."
+    )
+    api_key: SecretStr | None = Field(default=None, description="Seeds the first API key.")
+    keep_unstored: bool = Field(
+        default=False,
+        description="Log everything in full: `store: false` and DELETE only hide a response.",
+    )
+    retention_days: PositiveFloat | None = Field(
+        default=None, description="Erase a session this long after its newest response."
+    )
 
-    host: str = "127.0.0.1"
-    port: int = Field(default=8080, ge=0, le=65535)
-    workers: PositiveInt = 1
-    allow_mcp: list[str] = []
-    allow_public_mcp: bool = False
-    reasoning_events: Literal["openai", "open-responses"] = "openai"
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(
+        default=8080, ge=0, le=65535, description="The port to listen on. 0 takes a free one."
+    )
+    workers: PositiveInt = Field(default=1, description="How many processes serve.")
+    allow_mcp: list[str] = Field(
+        default=[],
+        description="A URL prefix under which requests may name MCP servers. Repeatable.",
+    )
+    allow_public_mcp: bool = Field(
+        default=False, description="Let requests name any MCP server at a public https address."
+    )
+    reasoning_events: Literal["openai", "open-responses"] = Field(
+        default="openai", description="Whose names a stream uses for reasoning events."
+    )
 
-    max_iterations: int = Field(default=32, ge=1, le=10_000)
-    repair_attempts: int = Field(default=0, ge=0, le=100)
-    engine_retries: int = Field(default=2, ge=0, le=10)
-    max_takeovers: NonNegativeInt = 3
+    max_iterations: int = Field(
+        default=32,
+        ge=1,
+        le=10_000,
+        description="Rounds of calls in a response, before the model must answer.",
+    )
+    repair_attempts: int = Field(
+        default=0, ge=0, le=100, description="How often a malformed batch is generated again."
+    )
+    engine_retries: int = Field(
+        default=2,
+        ge=0,
+        le=10,
+        description="Further tries of a generation that fails before any output.",
+    )
+    max_takeovers: NonNegativeInt = Field(
+        default=3, description="Crashes that a background response survives."
+    )
 
-    lease_seconds: PositiveFloat = 15
-    keep_alive_seconds: PositiveFloat = 10
-    drain_seconds: PositiveFloat = 25
-    max_tick_ms: int = Field(default=100, ge=0, le=1000)
-    engine_timeout_seconds: PositiveFloat = 600  # of silence from the engine
-    tool_timeout_seconds: PositiveFloat = 300
-    tool_list_seconds: float = Field(default=60, ge=0)  # how long a tool list is cached
+    lease_seconds: PositiveFloat = Field(
+        default=15,
+        description="How long a silent process keeps its responses before another takes over.",
+    )
+    keep_alive_seconds: PositiveFloat = Field(
+        default=10, description="The longest silence in a stream."
+    )
+    drain_seconds: PositiveFloat = Field(
+        default=25, description="How long running responses get to finish at shutdown."
+    )
+    max_tick_ms: int = Field(
+        default=100,
+        ge=0,
+        le=1000,
+        description="The longest that output is held back under load, to batch commits.",
+    )
+    engine_timeout_seconds: PositiveFloat = Field(
+        default=600, description="The longest silence from an engine."
+    )
+    tool_timeout_seconds: PositiveFloat = Field(
+        default=300, description="The longest that a call may take."
+    )
+    tool_list_seconds: float = Field(
+        default=60, ge=0, description="How long an MCP server's tool list is cached."
+    )
 
-    max_run_seconds: PositiveFloat = 3600
-    max_body_bytes: PositiveInt = 32 * 1024 * 1024
-    max_nesting: PositiveInt = 100
-    max_input_items: PositiveInt = 20_000
-    max_tools: PositiveInt = 1024
-    max_schema_bytes: PositiveInt = 256 * 1024
-    max_result_bytes: PositiveInt = 1024 * 1024
-    max_responses: PositiveInt = 4096
-    max_responses_per_tenant: PositiveInt = 2048
+    max_run_seconds: PositiveFloat = Field(
+        default=3600, description="The longest that a response may run."
+    )
+    max_body_bytes: PositiveInt = Field(
+        default=32 * 1024 * 1024, description="The largest request body."
+    )
+    max_nesting: PositiveInt = Field(default=100, description="The deepest JSON in a request.")
+    max_input_items: PositiveInt = Field(
+        default=20_000, description="The most input items in a request."
+    )
+    max_tools: PositiveInt = Field(
+        default=1024, description="The most tools in a request, or from one MCP server."
+    )
+    max_schema_bytes: PositiveInt = Field(
+        default=256 * 1024, description="The largest JSON schema."
+    )
+    max_result_bytes: PositiveInt = Field(
+        default=1024 * 1024, description="A call's result is cut at this size."
+    )
+    max_responses: PositiveInt = Field(
+        default=4096, description="The most responses that a process runs at once."
+    )
+    max_responses_per_tenant: PositiveInt = Field(
+        default=2048, description="The same, for one tenant."
+    )
