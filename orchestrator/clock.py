@@ -2,11 +2,17 @@
 
 import os
 import time
+from datetime import UTC, datetime
 
 
 def now() -> int:
     """Unix milliseconds."""
     return time.time_ns() // 1_000_000
+
+
+def iso(at: int) -> str:
+    """For people: in UTC, to the second."""
+    return datetime.fromtimestamp(at // 1000, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def new_id(prefix: str, at: int) -> str:

@@ -290,7 +290,7 @@ class CallReturned(_Event, tag="call_returned", frozen=True, kw_only=True):
     call: str
     outcome: Outcome
     size: int | None = None  # of the whole result in bytes, if it had to be cut
-    recorded_in: str | None = None  # the response that ran it, when an approval is repeated
+    recorded_in: str | None = None  # the response that ran it: a repeated approval, or a re-run
     content: Result = Result()
 
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from msgspec import json
 from sqlalchemy import bindparam, func, literal, select, text
 
-from orchestrator.core.events import Ended, Event
+from orchestrator import clock
+from orchestrator.core.events import Ended, Event, Requested
 from orchestrator.core.fold import fold
 from orchestrator.core.ids import is_log_id
 from orchestrator.core.state import State
@@ -116,6 +117,13 @@ class Reader(Logs):
                 loaded[log_id] = restore([Row(*row) for row in rows])
         return loaded
 
+    async def ends(self, log_id: str) -> list[Row]:
+        """A log's first and last rows."""
+        own = log_rows.c.log_id == log_id
+        last = select(func.max(log_rows.c.seq)).where(own).correlate(None).scalar_subquery()
+        query = select(log_rows).where(own, log_rows.c.seq.in_([0, last])).order_by(log_rows.c.seq)
+        return [Row(*row) for row in await self.database.run(query)] if is_log_id(log_id) else []
+
     async def news(self, wanted: Mapping[str, int]) -> dict[str, list[Row]]:
         """For many logs at once, the rows from a given event on."""
         found = await self.database.run(self._news, {"wanted": json.encode(wanted).decode()})
@@ -130,6 +138,19 @@ class Reader(Logs):
         chain = chain.union_all(older.where(responses.c.id == chain.c.parent))
         found = await self.database.run(select(chain.c.id).order_by(chain.c.depth.desc()))
         return [row.id for row in found]
+
+    async def children(self, parent: Requested) -> list[str]:
+        """The visible responses that continue one, newest first."""
+        # Ids sort by time, so an index bounds the search. An hour allows for unequal clocks.
+        since = clock.new_id("resp", parent.at - 3_600_000)
+        query = select(responses.c.id).where(
+            responses.c.tenant == parent.tenant,
+            responses.c.id > since,
+            responses.c.parent == parent.id,
+            responses.c.visible,
+            responses.c.erased_at.is_(None),
+        )
+        return [row.id for row in await self.database.run(query.order_by(responses.c.id.desc()))]
 
     async def visible_to(
         self, tenant: str, after: str | None, limit: int, *, oldest_first: bool

@@ -13,11 +13,12 @@ from orchestrator import clock
 from orchestrator.core.events import Erased, Event
 from orchestrator.core.problems import Problem
 from orchestrator.log import migrate
-from orchestrator.log.database import Database, data_folder
+from orchestrator.log.database import TIMEOUT_SECONDS, Database, data_folder
 from orchestrator.log.keyring import Keyring, generated_secret
 from orchestrator.log.reader import Reader
 from orchestrator.log.rows import GENESIS, Row, pack, unpack
 from orchestrator.log.schema import claims, log_rows, responses, secrets, templates
+from orchestrator.log.writer import HOLDER
 from orchestrator.settings import Settings
 
 
@@ -45,6 +46,10 @@ def keyring_for(settings: Settings, database: Database, *, create: bool = True) 
     return Keyring(generated_secret(path), previous)
 
 
+def template_hash(source: bytes) -> str:
+    return sha256(source).hexdigest()[:32]
+
+
 class Store:
     def __init__(self, database: Database, keyring: Keyring) -> None:
         self.database = database
@@ -70,11 +75,15 @@ class Store:
     async def keep_template(self, source: str) -> str:
         if source not in self._templates:
             data = source.encode()
-            digest = sha256(data).hexdigest()[:32]
+            digest = template_hash(data)
             row = self.database.insert(templates).values(hash=digest, source=data)
             await self.database.run(row.on_conflict_do_nothing())
             self._templates[source] = digest
         return self._templates[source]
+
+    async def holder(self, key: str) -> str | None:
+        found = await self.database.run(HOLDER, {"key": key})
+        return found[0].response_id if found else None
 
     async def release_claim(self, key: str, response_id: str) -> None:
         mine = (claims.c.key == key) & (claims.c.response_id == response_id)
@@ -109,7 +118,7 @@ class Store:
                 break
             row = self._after(log_id, last, tombstone)
             adding = self.database.insert(log_rows).values(row._asdict()).on_conflict_do_nothing()
-            async with self.database.transaction() as connection:
+            async with self.database.transaction(3 * TIMEOUT_SECONDS) as connection:
                 if not (await connection.execute(adding.returning(log_rows.c.seq))).all():
                     continue
                 if not keep_content:

@@ -71,6 +71,7 @@ class Run:
         self._scope: anyio.CancelScope | None = None
         self._calling = False
         self._handing_over = False
+        self._resent: set[str] = set()  # calls of repeatable tools that an earlier worker sent
 
     async def drive(self) -> None:
         """Run until the response has ended or been handed over, and that is committed."""
@@ -228,6 +229,8 @@ class Run:
                 tool=tool.own_name,
                 repeatable=tool.repeatable,
             )
+            if call.dispatched:
+                self._resent.add(call.slot)
             if not call.approval_id or call.dispatched:
                 self.append(event)
             elif holder := await self.journal.claim(claim_key(call.approval_id), event):
@@ -237,7 +240,7 @@ class Run:
         await self.journal.committed()  # nothing is sent until its dispatch is on disk
         if self.state.stop:
             for call in sending:
-                self.append(
+                self._close(
                     steps.not_run(call.slot, clock.now(), "The response was stopped first.")
                 )
             return
@@ -254,15 +257,22 @@ class Run:
         context = CallContext(item_id, self.caller.tenant, self.caller.traceparent)
         server = self._servers[call.ruling.server]
         returned = await server.call(call.text.name, json.decode(call.text.arguments), context)
-        self.append(
+        self._close(
             ev.CallReturned(
                 at=clock.now(),
                 call=call.slot,
                 outcome=returned.outcome,
                 size=returned.size,
+                recorded_in=returned.recorded_in,
                 content=returned.result,
             )
         )
+
+    def _close(self, returned: ev.CallReturned) -> None:
+        if returned.outcome == "not_run" and returned.call in self._resent:
+            why = "The call was interrupted, and could not be sent again."
+            returned = steps.outcome_unknown(returned.call, returned.at, why)
+        self.append(returned)
         self.journal.hurry()  # a result cannot be had again
 
     async def _copy_outcome(self, call: Call, holder: str) -> None:

@@ -21,11 +21,18 @@ class Returned(Struct, frozen=True):
     outcome: Outcome
     result: Result
     size: int | None = None  # of the whole result in bytes, if it had to be cut
+    recorded_in: str | None = None  # nothing was called: the result is that response's
 
 
 def not_run(reason: str) -> Returned:
     message = f"The call was not sent to the MCP server: {reason}."
     return Returned("not_run", Result(error=ProtocolError(-32000, message)))
+
+
+def cut(text: bytes, size: int, limit: int) -> str:
+    """As much of a result as the limit allows, and a note for the model."""
+    note = f"[Cut: the result has {size} bytes, and the limit is {limit}.]"
+    return f"{text[:limit].decode(errors='ignore')}\n{note}"
 
 
 class ToolServer(Protocol):
