@@ -105,9 +105,10 @@ def parse(
     tools: Sequence[Mapping[str, Any]] = (),
     thinking: bool = False,
     finish: str = "stop",
+    end_markers: Sequence[str] = (),
 ) -> Parsed:
     """Parse a whole output, given as one string or as its chunks."""
-    parser = Parser(format, tools, thinking)
+    parser = Parser(format, tools, thinking, end_markers)
     pieces: list[Piece] = []
     for chunk in [chunks] if isinstance(chunks, str) else chunks:
         pieces += parser.feed(chunk)
