@@ -154,6 +154,10 @@ class Settings(EngineSettings):
         default=8080, ge=0, le=65535, description="The port to listen on. 0 takes a free one."
     )
     workers: PositiveInt = Field(default=1, description="How many processes serve.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        default="info",
+        description="debug adds what stdio MCP servers print, which may hold content.",
+    )
     allow_mcp: list[str] = Field(
         default=[],
         description="A URL prefix under which requests may name MCP servers. Repeatable.",

@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-import structlog
 from msgspec import json
 from starlette.requests import Request
 from starlette.responses import Response
@@ -16,10 +15,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from orchestrator.api.body import Json, convert, read_json
 from orchestrator.core.problems import Problem
+from orchestrator.logs import get_logger
 from orchestrator.runtime.caller import Caller
 from orchestrator.runtime.service import Runtime
 
-logger = structlog.get_logger()
+logger = get_logger(__name__)
 T = TypeVar("T")
 ErrorShape = Callable[[Problem], Json]
 encode = json.Encoder().encode

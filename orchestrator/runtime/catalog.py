@@ -7,10 +7,10 @@ import time
 from typing import Self
 
 import anyio
-import structlog
 
 from orchestrator.core.problems import Problem
 from orchestrator.engine import EngineError, EngineUnavailable, ModelCard
+from orchestrator.logs import get_logger
 from orchestrator.runtime.model import Model, Replica
 from orchestrator.runtime.modes import Given, describe, read_settings
 from orchestrator.settings import EngineSettings, ModelSettings, Settings
@@ -23,7 +23,7 @@ _ANSWER_SECONDS = 3.0  # for an engine to answer one
 _RELIST_SECONDS = 1.0  # at least, between listings that requests cause
 _PATIENCE_SECONDS = 8.0  # that start-up or a request waits for an engine to be examined
 
-log = structlog.get_logger()
+log = get_logger(__name__)
 
 
 class _Pool:

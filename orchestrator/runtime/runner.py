@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import anyio
-import structlog
 from msgspec import json
 from msgspec.structs import replace
 
@@ -24,6 +23,7 @@ from orchestrator.core.toolbox import Toolbox
 from orchestrator.core.tools import McpTool
 from orchestrator.log.journal import Journal, JournalLost
 from orchestrator.log.store import Store
+from orchestrator.logs import get_logger
 from orchestrator.runtime.approvals import claim_key, fingerprint
 from orchestrator.runtime.caller import Caller
 from orchestrator.runtime.catalog import Catalog
@@ -34,7 +34,7 @@ from orchestrator.runtime.turn import Turn
 from orchestrator.tools.schemas import violation
 from orchestrator.tools.server import CallContext, ToolServer
 
-logger = structlog.get_logger()
+logger = get_logger(__name__)
 T = TypeVar("T")
 
 

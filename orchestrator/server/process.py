@@ -10,15 +10,15 @@ from collections.abc import Callable
 from functools import partial
 from types import FrameType
 
-import structlog
 import uvicorn
 
 from orchestrator.core.problems import Problem
+from orchestrator.logs import configure, get_logger
 from orchestrator.server import workers
 from orchestrator.server.app import create_app
 from orchestrator.settings import Settings
 
-logger = structlog.get_logger()
+logger = get_logger(__name__)
 
 
 class Server(uvicorn.Server):
@@ -82,12 +82,25 @@ def bind(settings: Settings) -> socket.socket:
     return listener
 
 
+def storage_policy(settings: Settings) -> str:
+    unstored = (
+        "Everything is logged in full: `store: false` and DELETE only hide a response."
+        if settings.keep_unstored
+        else "`store: false` keeps no content, and DELETE erases."
+    )
+    if days := settings.retention_days:
+        return f"{unstored} A session is erased {days:g} days after its newest response."
+    return f"{unstored} Nothing is pruned."
+
+
 def serve(settings: Settings) -> None:
     if not settings.engine and not settings.models:
         raise Problem("No model is configured. Pass --engine URL, or list [models] in the config.")
+    configure(settings.log_level)
     with bind(settings) as listener:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         logger.info("starting", url=f"http://{host}:{listener.getsockname()[1]}/v1")
+        logger.info("storage", policy=storage_policy(settings))
         if settings.workers == 1:
             _serve_here(settings, listener, lambda: None)
         else:
@@ -99,6 +112,7 @@ def _serve_here(
     settings: Settings, listener: socket.socket, on_serving: Callable[[], None]
 ) -> None:
     """What each serving process runs. A worker is spawned: it inherits only the environment."""
+    configure(settings.log_level)
     server = Server(settings, on_serving)
     # Little here forms cycles, so collecting as often as Python would is wasted CPU.
     gc.freeze()

@@ -13,11 +13,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-import structlog
-
 from orchestrator.core.problems import Problem
+from orchestrator.logs import get_logger
 
-logger = structlog.get_logger()
+logger = get_logger(__name__)
 
 Serve = Callable[[socket.socket, Callable[[], None]], None]  # calls back once it is serving
 

@@ -8,15 +8,15 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
-import structlog
 from mcp import StdioServerParameters, stdio_client
 
+from orchestrator.logs import get_logger
 from orchestrator.settings import McpServerSettings
 from orchestrator.tools.redaction import Redactor
 from orchestrator.tools.transports import NotSent
 
 _MAX_LINE = 64 * 1024
-_log = structlog.get_logger()
+_log = get_logger(__name__)
 
 
 @asynccontextmanager
@@ -44,4 +44,4 @@ def _log_lines(descriptor: int, label: str, redactor: Redactor) -> None:
     """The child's standard error goes through us, as it may print its environment."""
     with open(descriptor, encoding="utf-8", errors="replace") as stderr:
         while line := stderr.readline(_MAX_LINE):
-            _log.info("mcp server wrote", server=label, line=redactor.error(line.rstrip()))
+            _log.debug("mcp server wrote", server=label, line=redactor.error(line.rstrip()))

@@ -8,7 +8,6 @@ import sys
 import psutil
 import pytest
 from mcp.server.mcpserver import Context
-from structlog.testing import capture_logs
 
 from orchestrator.core.items import ExecutionError
 from orchestrator.core.problems import Problem
@@ -61,6 +60,13 @@ async def test_text_images_and_errors_come_back(shop):
     assert isinstance(failure.result.error, ExecutionError)
     assert "out of stock" in failure.result.error.content[0]["text"]
     assert [name for name, _ in shop.calls] == ["echo", "picture", "fail"]
+
+
+async def test_a_result_too_long_to_read_still_gives_its_start(shop):
+    async with pool_for(shop) as pool:
+        returned = await call(hold(pool), "big", size=17_000_000)
+    assert returned.result.output.startswith("x" * 1024 * 1024 + "\n[Cut:")
+    assert 17_000_000 <= returned.size < 17_001_000
 
 
 async def test_calls_run_at_once_and_each_gets_its_own_result(shop):
@@ -172,12 +178,11 @@ async def test_a_command_is_started_restarted_and_stopped():
 async def test_a_command_that_fails_is_named_and_its_environment_is_not_logged(caplog):
     script = "import os, sys; key = os.environ['KEY']; print(key); sys.exit('bad key ' + key)"
     config = {"command": sys.executable, "args": ["-c", script], "env": {"KEY": "hunter2-key"}}
-    with capture_logs() as lines, caplog.at_level("DEBUG"):
+    with caplog.at_level("DEBUG"):
         async with pool_with(mcp_servers={"shop": config}) as pool:
             with pytest.raises(Problem, match="'shop': the connection was lost"):
                 await hold(pool).list_tools()
-        await until(lambda: lines)
-    assert lines[0]["line"] == "bad key [redacted]"
+        await until(lambda: "bad key [redacted]" in caplog.text)
     assert "hunter2" not in caplog.text
 
 

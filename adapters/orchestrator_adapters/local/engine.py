@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import anyio.to_thread
-import structlog
 from threadpoolctl import threadpool_limits
 
 from orchestrator.engine import (
@@ -22,6 +21,7 @@ from orchestrator.engine import (
     RawRequest,
     Stream,
 )
+from orchestrator.logs import get_logger
 from orchestrator_adapters import failures
 from orchestrator_adapters.local.checkpoint import locate
 from orchestrator_adapters.local.model import Job, Model
@@ -29,7 +29,7 @@ from orchestrator_adapters.local.model import Job, Model
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 _RAW_ONLY = "The local engine takes only raw prompts, and no images. Use --mode raw."
 
-log = structlog.get_logger()
+log = get_logger(__name__)
 
 
 class LocalEngine:

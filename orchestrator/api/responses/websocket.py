@@ -12,7 +12,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Annotated
 
-import structlog
 from msgspec import Meta, Struct
 from starlette.routing import WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -22,13 +21,14 @@ from orchestrator.api.endpoint import encode, openai_error
 from orchestrator.api.responses.request import read_request
 from orchestrator.api.responses.view import ResponsesView
 from orchestrator.core.problems import Problem
+from orchestrator.logs import get_logger
 from orchestrator.runtime.admission import Order
 from orchestrator.runtime.caller import Caller
 from orchestrator.runtime.feed import opening
 from orchestrator.runtime.service import Runtime
 from orchestrator.runtime.sessions import Session
 
-logger = structlog.get_logger()
+logger = get_logger(__name__)
 
 MAX_REQUESTS = 64  # running or waiting, on one connection
 MAX_HELD = 64  # lanes whose last response is remembered
