@@ -194,6 +194,8 @@ class Connection:
                 return _failed("error", ProtocolError(error.code, self._quote(error.body.message)))
             return _failed("error", HttpError(error.status, f"The call failed: {reason}."))
         if isinstance(error, MCPError) and not isinstance(error, NoReply | ConnectionClosedError):
+            if error.code == PARSE_ERROR:  # also the SDK's word for a reply that it cannot read
+                return _failed("unknown", ProtocolError(error.code, _may_have_run(reason)))
             return _failed("error", ProtocolError(error.code, self._quote(error.message)))
         self._trusted_until = 0
         code = REQUEST_TIMEOUT if isinstance(error, TimeoutError) else CONNECTION_CLOSED

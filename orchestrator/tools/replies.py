@@ -14,6 +14,8 @@ MAX_LIST_BYTES = 16 * 1024 * 1024
 FULL_SIZE = "orchestrator/full-size"  # in the `_meta` of a result whose end was not kept
 
 _IS_ERROR = re.compile(rb'"isError"\s*:\s*true')
+_FIRST_ID = re.compile(rb'\s*\{[^{]*"id":\s*(\d+)')
+_LAST_ID = re.compile(rb'"id":\s*(\d+)[^{}]*\}\s*$')
 _MAX_FIELD = 1024
 
 
@@ -52,11 +54,16 @@ class Payload:
             mended = lenient.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
             return json.loads(mended)
 
+    def reply_id(self) -> int | None:
+        """Of a cut reply. Servers write it before the result, or after."""
+        found = _FIRST_ID.match(self._kept[:64]) or _LAST_ID.search(self._tail)
+        return int(found[1]) if found else None
+
     def start_of_result(self) -> dict[str, Any] | None:
-        """The text that a cut reply begins with, as a tool's result. None if it has no result."""
+        """The text that a cut reply begins with, as a tool's result. None if it is no such reply."""
         message = pydantic_core.from_json(self.text(), allow_partial="trailing-strings")
         result = message.get("result") if isinstance(message, dict) else None
-        if not isinstance(result, dict):
+        if not isinstance(result, dict) or not {"content", "structuredContent"} & set(result):
             return None
         content = result.get("content")
         texts = [_text_of(block) for block in content] if isinstance(content, list) else []

@@ -179,8 +179,9 @@ class _HttpTransport:
                 if isinstance(fields, dict) and fields.get("result") is not None:
                     return JSONRPCResponse.model_validate(fields)  # cheaper than trying each kind
                 return jsonrpc_message_adapter.validate_python(fields, by_name=False)
-            if request and request.method == "tools/call" and (start := payload.start_of_result()):
-                return JSONRPCResponse(jsonrpc="2.0", id=request.id, result=start)
+            reply_id = request.id if request else payload.reply_id()
+            if reply_id is not None and (start := payload.start_of_result()):
+                return JSONRPCResponse(jsonrpc="2.0", id=reply_id, result=start)
         except (ValueError, RecursionError):
             if not payload.is_cut:
                 raise NoReply("its reply is not JSON-RPC") from None

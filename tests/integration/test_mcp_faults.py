@@ -204,6 +204,7 @@ async def test_a_cancelled_call_is_cancelled_at_the_server(wire, pool):
     [
         (lambda m: error_reply(m, "no", -32602), "error", ProtocolError, -32602),
         (lambda m: error_reply(m, "no", -32020, 400), "error", ProtocolError, -32020),
+        (lambda m: error_reply(m, "unreadable", -32700), "unknown", ProtocolError, -32700),
         (lambda m: web.Response(status=403), "error", HttpError, 403),
         (lambda m: web.Response(status=404), "error", HttpError, 404),
         (lambda m: web.Response(status=503), "error", HttpError, 503),
