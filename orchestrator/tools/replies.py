@@ -60,7 +60,7 @@ class Payload:
         return int(found[1]) if found else None
 
     def start_of_result(self) -> dict[str, Any] | None:
-        """The text that a cut reply begins with, as a tool's result. None if it is no such reply."""
+        """The text that a cut reply begins with, as a tool's result. None if it is not one."""
         message = pydantic_core.from_json(self.text(), allow_partial="trailing-strings")
         result = message.get("result") if isinstance(message, dict) else None
         if not isinstance(result, dict) or not {"content", "structuredContent"} & set(result):
