@@ -28,3 +28,18 @@ def upgrade(settings: Settings) -> None:
         print(f"{database.name} {verb} at revision {REVISIONS[-1]}.")
 
     asyncio.run(run())
+
+
+@app.command()
+@with_settings("database")
+def rotate(settings: Settings) -> None:
+    """Let ORCHESTRATOR_SECRET write to this database, when the old secret is lost."""
+    from orchestrator.log.store import Store, keyring_for, open_reader
+
+    async def run() -> None:
+        async with open_reader(settings.database) as reader:
+            store = Store(reader.database, keyring_for(settings, reader.database))
+            await store.enrol_secret(force=True)
+        print(f"{reader.database.name} now accepts the secret with id {store.keyring.ids[0]}.")
+
+    asyncio.run(run())

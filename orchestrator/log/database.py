@@ -6,9 +6,10 @@ import asyncio
 import os
 import sqlite3
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from platformdirs import user_data_path
 from sqlalchemy import URL, BigInteger, Executable, Row, Table, event, literal_column, make_url
@@ -20,6 +21,7 @@ from orchestrator.core.problems import Problem
 
 TIMEOUT_SECONDS = 10
 _POSTGRES_NOW = "CAST(extract(epoch FROM clock_timestamp()) * 1000 AS bigint)"
+_POSTGRES_START = "CAST(extract(epoch FROM pg_postmaster_start_time()) * 1000 AS bigint)"
 _SQLITE_NOW = "CAST((julianday('now') - 2440587.5) * 86400000 AS integer)"
 
 
@@ -69,6 +71,8 @@ class Database:
         self.name = self.url.set(query={}).render_as_string(hide_password=True)
         self.file = Path(self.url.database or "") if self.url.drivername == "sqlite" else None
         self.now = literal_column(_SQLITE_NOW if self.file else _POSTGRES_NOW, BigInteger)
+        self.up_since = literal_column("0" if self.file else _POSTGRES_START, BigInteger)
+        self._connections: WeakSet[Any] = WeakSet()
         self.faults: tuple[type[BaseException], ...] = (OSError, SQLAlchemyError, sqlite3.Error)
         options: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "hide_parameters": True}
         if self.file:
@@ -103,7 +107,15 @@ class Database:
         import asyncpg
 
         # asyncpg reads the URL itself, so libpq's options (sslmode...) work as typed.
-        return await asyncpg.connect(self.url.render_as_string(hide_password=False), timeout=5)
+        url = self.url.render_as_string(hide_password=False)
+        connection = await asyncpg.connect(url, timeout=5)
+        self._connections.add(connection)
+        return connection
+
+    def drop_connections(self) -> None:
+        """After a failover they all lead nowhere, and each would take a timeout to find out."""
+        for connection in list(self._connections):
+            connection.terminate()
 
     def insert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
         """An INSERT that has `on_conflict_do_nothing`."""
@@ -135,9 +147,9 @@ class Database:
             return result.all() if result.returns_rows else []
 
     @asynccontextmanager
-    async def transaction(self) -> AsyncIterator[AsyncConnection]:
+    async def transaction(self, seconds: float | None = None) -> AsyncIterator[AsyncConnection]:
         try:
-            async with self.engine.connect() as connection:
+            async with asyncio.timeout(seconds), self.engine.connect() as connection:
                 await connection.exec_driver_sql("BEGIN IMMEDIATE" if self.file else "BEGIN")
                 try:
                     yield connection
@@ -149,4 +161,7 @@ class Database:
             raise DatabaseUnavailable(error) from error
 
     async def close(self) -> None:
-        await self.engine.dispose()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(2):
+                await self.engine.dispose()
+        self.drop_connections()

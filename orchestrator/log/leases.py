@@ -2,30 +2,52 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
-from sqlalchemy import delete, exists, select, update
+from sqlalchemy import bindparam, delete, exists, func, select, text, update
 
 from orchestrator import clock
 from orchestrator.core.events import VERSION
-from orchestrator.log.database import Database
+from orchestrator.log.database import Database, DatabaseUnavailable
 from orchestrator.log.schema import leases, responses
 
 NOBODY = ""  # the worker of a response that has been handed over
 
+# Hops from worker to worker in the index: every process asks this more than once a second, so
+# its cost must not grow with the number of running responses.
+_GONE = text("""WITH RECURSIVE busy (name) AS (
+    SELECT min(worker) FROM responses WHERE worker IS NOT NULL
+    UNION ALL
+    SELECT (SELECT min(worker) FROM responses WHERE worker > name) FROM busy WHERE name IS NOT NULL
+) SELECT name FROM busy WHERE name IS NOT NULL AND name NOT IN (SELECT worker FROM leases)""")
+_HELD = select(responses.c.id, responses.c.cancel_requested).where(
+    responses.c.worker == bindparam("holder")
+)
 
-class Running(NamedTuple):
+
+class Orphan(NamedTuple):
     id: str
-    worker: str
     cancel_requested: bool | None
     credentials: bytes | None
+
+
+class Reading(NamedTuple):
+    """Times by the database's clock, in milliseconds."""
+
+    now: int
+    up_since: int
+    first_expiry: int | None  # among the other workers' leases
 
 
 class Leases:
     def __init__(self, database: Database, seconds: float) -> None:
         self._database = database
         self._expiry = database.now + int(seconds * 1000)
-        self._running = select(*(responses.c[name] for name in Running._fields))
+        self._patience = max(seconds / 4, 2)  # leaves time for a second try on a new connection
+        others = leases.c.worker != bindparam("asker")
+        self._reading = select(database.now, database.up_since, func.min(leases.c.expires_at))
+        self._reading = self._reading.where(others)
 
     async def take(self) -> str:
         worker = clock.new_id("worker", clock.now())
@@ -36,35 +58,54 @@ class Leases:
     async def renew(self, worker: str) -> bool:
         """False once the worker has been fenced."""
         renewal = update(leases).where(leases.c.worker == worker).values(expires_at=self._expiry)
-        return bool(await self._database.run(renewal.returning(leases.c.worker)))
+        try:
+            renewed = await self._database.run(
+                renewal.returning(leases.c.worker), seconds=self._patience
+            )
+        except DatabaseUnavailable as problem:
+            if isinstance(problem.__cause__, TimeoutError):
+                self._database.drop_connections()
+            raise
+        return bool(renewed)
 
     async def release(self, worker: str) -> None:
-        await self._database.run(delete(leases).where(leases.c.worker == worker))
+        await self._database.run(delete(leases).where(leases.c.worker == worker), seconds=2)
 
-    async def fence_expired(self) -> None:
-        await self._database.run(delete(leases).where(leases.c.expires_at < self._database.now))
+    async def read(self, worker: str) -> Reading:
+        return Reading(*(await self._database.run(self._reading, {"asker": worker}))[0])
+
+    async def fence(self, expired_before: int, *, sparing: str) -> None:
+        """The time is given: held up by an outage, this would otherwise fence the living too."""
+        expired = (leases.c.expires_at < expired_before) & (leases.c.worker != sparing)
+        await self._database.run(delete(leases).where(expired))
 
     async def held_by(self, worker: str) -> list[tuple[str, bool | None]]:
         """The worker's running responses, and whether each is to be cancelled."""
-        mine = select(responses.c.id, responses.c.cancel_requested)
-        found = await self._database.run(mine.where(responses.c.worker == worker))
-        return [(row[0], row[1]) for row in found]
+        return [(row[0], row[1]) for row in await self._database.run(_HELD, {"holder": worker})]
 
-    async def orphans(self, limit: int, *, background: bool) -> list[Running]:
-        """Running responses whose worker has no lease, and whose events we understand."""
-        query = self._running.where(
-            responses.c.worker.is_not(None),
-            ~exists().where(leases.c.worker == responses.c.worker),
-            responses.c.version <= VERSION,
+    async def adopt(
+        self, worker: str, limit: int, *, background: bool, but: Collection[str]
+    ) -> list[Orphan]:
+        """Give `worker` running responses whose own has no lease, if we understand their events."""
+        gone = [row[0] for row in await self._database.run(_GONE)]
+        if not gone:
+            return []
+        orphans = select(responses.c.id).where(
+            responses.c.worker.in_(gone), responses.c.version <= VERSION, responses.c.id.not_in(but)
         )
         if not background:
-            query = query.where(~responses.c.background | responses.c.cancel_requested)
-        return [Running(*row) for row in await self._database.run(query.limit(limit))]
+            orphans = orphans.where(~responses.c.background | responses.c.cancel_requested)
+        share = orphans.limit(limit).with_for_update(skip_locked=True).correlate(None)
+        adoption = update(responses).where(
+            responses.c.id.in_(share), exists().where(leases.c.worker == worker)
+        )
+        columns = (responses.c[name] for name in Orphan._fields)
+        adopted = await self._database.run(adoption.values(worker=worker).returning(*columns))
+        return [Orphan(*row) for row in adopted]
 
-    async def move(self, response_id: str, old: str, new: str) -> bool:
-        """Of several workers that try, one succeeds."""
-        moving = update(responses).where(responses.c.id == response_id, responses.c.worker == old)
-        return bool(await self._database.run(moving.values(worker=new).returning(responses.c.id)))
+    async def give_up(self, response_id: str, worker: str) -> None:
+        ours = (responses.c.id == response_id) & (responses.c.worker == worker)
+        await self._database.run(update(responses).where(ours).values(worker=NOBODY))
 
     async def request_cancel(self, response_id: str) -> None:
         running = (responses.c.id == response_id) & responses.c.worker.is_not(None)

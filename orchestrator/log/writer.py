@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
-import structlog
 from sqlalchemy import bindparam, select
 
 from orchestrator.log.commit import Entry, Unwritable, committer_for
@@ -14,8 +13,9 @@ from orchestrator.log.database import Database, DatabaseUnavailable
 from orchestrator.log.journal import Journal, JournalLost
 from orchestrator.log.keyring import Keyring
 from orchestrator.log.schema import claims, log_rows
+from orchestrator.logs import get_logger
 
-logger = structlog.get_logger()
+logger = get_logger(__name__)
 
 # Events that nobody waits for yet linger this long, so a short response is one row and one commit.
 _LINGER_SECONDS = 0.05
@@ -32,7 +32,8 @@ class Writer:
     def __init__(self, database: Database, keyring: Keyring, worker: str) -> None:
         self.worker = worker  # the lease that new journals are written under
         self.on_commit: Callable[[float], None] = lambda seconds: None
-        self.on_rejection: Callable[[], None] = lambda: None
+        # Returns once `worker` names a live lease: the same one, or a new one after a fence.
+        self.renew_lease: Callable[[], Awaitable[None]] | None = None
         self._database = database
         self._outages: tuple[type[BaseException], ...] = (DatabaseUnavailable, *database.faults)
         self._keyring = keyring
@@ -138,13 +139,19 @@ class Writer:
 
     async def _explain(self, journal: Journal, entry: Entry) -> None:
         """Find out why a row did not go in."""
+        if journal.lost:
+            return
         row = entry.row
         found = await self._database.run(_HASH_AT, {"log_id": row.log_id, "seq": row.seq})
         if found and found[0].hash == row.hash:
             return journal.settle(entry)  # it did, earlier, and the reply was lost
-        if entry.claim and not found:
-            holders = await self._database.run(HOLDER, {"key": entry.claim})
-            if holders and holders[0].response_id != row.log_id:
-                return journal.settle_claim(holders[0].response_id)
-        journal.lose(JournalLost(TAKEN_OVER))
-        self.on_rejection()
+        holders = await self._database.run(HOLDER, {"key": entry.claim}) if entry.claim else ()
+        if not found and holders and holders[0].response_id != row.log_id:
+            return journal.settle_claim(holders[0].response_id)
+        if self.renew_lease:
+            await self.renew_lease()
+        if found or holders or not self.renew_lease:
+            return journal.lose(JournalLost(TAKEN_OVER))
+        # Its claim was released meanwhile, or we were fenced. Then `_take` lets only a response
+        # of which nothing is logged go on, under the new lease.
+        self.commit_now(journal)

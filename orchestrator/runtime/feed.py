@@ -118,6 +118,7 @@ class Follower:
         self._patience = patience_seconds
         self._waiting: dict[asyncio.Future[list[Row]], tuple[str, int]] = {}
         self._task: asyncio.Task[None] | None = None
+        self._dismissed = False
 
     async def follow(self, response_id: str) -> StoredFeed:
         """From the first event, whether the response is running or has ended, here or elsewhere."""
@@ -127,6 +128,8 @@ class Follower:
         return StoredFeed(self, rows)
 
     async def rows_from(self, response_id: str, seq: int) -> list[Row]:
+        if self._dismissed:
+            raise _resume_elsewhere()
         waiter = asyncio.get_running_loop().create_future()
         self._waiting[waiter] = (response_id, seq)
         if self._task is None or self._task.done():
@@ -136,6 +139,10 @@ class Follower:
         finally:
             del self._waiting[waiter]
         return rows
+
+    def dismiss(self) -> None:
+        """End every feed that one more look at the log does not."""
+        self._dismissed = True
 
     async def close(self) -> None:
         for waiter in self._waiting:
@@ -157,13 +164,21 @@ class Follower:
                 news, answered = await self._reader.news(wanted), loop.time()
             except DatabaseUnavailable as problem:
                 for waiter in asked:
-                    if loop.time() - answered > self._patience and not waiter.done():
+                    late = self._dismissed or loop.time() - answered > self._patience
+                    if late and not waiter.done():
                         waiter.set_exception(problem)
                 continue
             for waiter, (response_id, seq) in asked.items():
                 rows = [row for row in news.get(response_id, ()) if row.seq >= seq]
                 if rows and not waiter.done():
                     waiter.set_result(rows)
+                elif self._dismissed and not waiter.done():
+                    waiter.set_exception(_resume_elsewhere())
+
+
+def _resume_elsewhere() -> Problem:
+    why = "This server is shutting down. Resume the stream."
+    return Problem(why, status=503, code="shutting_down", retry_after=1)
 
 
 class StoredFeed:

@@ -205,6 +205,7 @@ class Runtime:
 
     async def drain(self) -> None:
         await self.worker.drain(self.settings.drain_seconds)
+        self.follower.dismiss()
 
     async def close(self) -> None:
         await self.worker.drain(0)
@@ -254,10 +255,8 @@ class Runtime:
         if order.idempotency_key:
             requested = replace(
                 requested,
-                idempotency_key=keyring.digest(
-                    json.encode([requested.tenant, order.idempotency_key])
-                ),
-                body_digest=keyring.digest(json.encode([order.api, order.purpose, order.request])),
+                idempotency_key=keyring.digest(_key_of(order)),
+                body_digest=keyring.digest(_body_of(order)),
             )
         journal = Journal.begin(self.writer, requested)
         if requested.background:
@@ -265,20 +264,29 @@ class Runtime:
             journal.credentials = Credentials(order.caller, servers).encrypt(keyring, requested.id)
         if not requested.idempotency_key and not requested.conversation:
             return journal, None
+        self.worker.entering.add(requested.id)
         try:
             async with asyncio.timeout(OUTAGE_SECONDS):
-                return journal, await self._enter(journal, order.caller)
-        except TimeoutError:
-            raise DatabaseUnavailable("commits are failing") from None
+                return journal, await self._enter(journal, order)
+        except (TimeoutError, DatabaseUnavailable):
+            problem = DatabaseUnavailable("commits are failing")
+            if requested.background and not requested.idempotency_key:
+                problem.should_retry = False  # it may be on disk, and is then run
+            raise problem from None
+        finally:
+            self.worker.entering.discard(requested.id)
 
-    async def _enter(self, journal: Journal, caller: Caller) -> Feed | None:
+    async def _enter(self, journal: Journal, order: Order) -> Feed | None:
         """Claim the idempotency key and join the conversation, before anything runs."""
-        requested = journal.state.requested
-        while (key := requested.idempotency_key) and (holder := await journal.claim(key)):
-            first = await self.follower.follow(holder)
-            if not first.state.failed_early:
-                return _repeat(first, requested, caller)
-            await self.store.release_claim(key, holder)  # nothing happened: it may run again
+        requested, keyring = journal.state.requested, self.store.keyring
+        keys = keyring.digests(_key_of(order)) if order.idempotency_key else []
+        for key in reversed(keys):  # one from before a rotation still stands for its response
+            find = journal.claim if key == keys[0] else self.store.holder
+            while holder := await find(key):
+                first = await self.follower.follow(holder)
+                if not first.state.failed_early:
+                    return _repeat(first, keyring.digests(_body_of(order)), order.caller)
+                await self.store.release_claim(key, holder)  # nothing happened: it may run again
         if view := requested.conversation:
             await journal.committed()
             joined = ev.ConversationEdited(at=requested.at, joined=requested.id)
@@ -366,8 +374,16 @@ def _shutting_down() -> Problem:
     return Problem(why, status=503, code="shutting_down", retry_after=1)
 
 
-def _repeat(first: Feed, requested: ev.Requested, caller: Caller) -> Feed:
-    if first.state.requested.body_digest != requested.body_digest:
+def _key_of(order: Order) -> bytes:
+    return json.encode([order.caller.tenant, order.idempotency_key])
+
+
+def _body_of(order: Order) -> bytes:
+    return json.encode([order.api, order.purpose, order.request])
+
+
+def _repeat(first: Feed, body_digests: list[str], caller: Caller) -> Feed:
+    if first.state.requested.body_digest not in body_digests:
         why = "This Idempotency-Key was used with another request."
     elif not caller.sees(first.state):
         why = f"This request already ran as {first.state.id}, whose content is not kept."

@@ -6,8 +6,6 @@ import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
-import structlog
-
 from orchestrator import clock
 from orchestrator.core import events as ev
 from orchestrator.core.changes import Change, Finished
@@ -15,13 +13,14 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.state import State
 from orchestrator.log.database import DatabaseUnavailable
 from orchestrator.log.journal import JournalLost
-from orchestrator.log.leases import NOBODY, Leases
+from orchestrator.log.leases import Leases
 from orchestrator.log.writer import Writer
+from orchestrator.logs import get_logger
 from orchestrator.runtime.feed import LiveFeed
 from orchestrator.runtime.runner import Run
 from orchestrator.settings import Settings
 
-logger = structlog.get_logger()
+logger = get_logger(__name__)
 
 _FIRST_KEEP_ALIVE_MS = 1000  # after an engine has accepted: a stream's client needs the id
 OUTAGE_SECONDS = 8  # how long a caller waits for the database
@@ -35,6 +34,7 @@ class Observer(Protocol):
 class Worker:
     def __init__(self, settings: Settings, writer: Writer, leases: Leases) -> None:
         self.runs: dict[str, Run] = {}
+        self.entering: set[str] = set()  # in the log perhaps, and about to run
         self.observers: list[Observer] = []
         self.draining = False
         self._settings = settings
@@ -71,9 +71,11 @@ class Worker:
     async def _drive(self, run: Run, on_exit: Callable[[], None]) -> None:
         state = run.state
         try:
+            if state.takeovers:
+                await run.journal.committed()  # so it counts, should this response kill us too
             await run.drive()
             if state.handed_over:
-                await self._leases.move(state.id, run.journal.worker, NOBODY)
+                await self._leases.give_up(state.id, run.journal.worker)
                 run.journal.lose(JournalLost("This server is shutting down. Resume the stream."))
         except (JournalLost, DatabaseUnavailable) as problem:
             logger.warning("response let go", response=state.id, reason=problem.code)
@@ -87,7 +89,9 @@ class Worker:
 
     def _detach(self, run: Run, feed: LiveFeed, cause: Problem) -> None:
         state = run.state
-        repeats = state.dispatched or (state.requested.background and run.journal.seq > 0)
+        # A background request may be on disk though we never heard so, and would then be run.
+        unkeyed = state.requested.background and not state.requested.idempotency_key
+        repeats = state.dispatched or unkeyed
         feed.fail(
             Problem(
                 f"{cause.message} (Response {state.id}.)",
@@ -106,9 +110,7 @@ class Worker:
             for key, run in list(self.runs.items()):
                 state = run.state
                 if outage and run.journal.behind:
-                    self._detach(run, self._feeds[key], DatabaseUnavailable("commits are failing"))
-                    if not state.requested.background:
-                        run.stop("caller_left")
+                    self._turn_away(run, self._feeds[key])
                 elif state.ended or state.handed_over:
                     continue
                 elif now - state.requested.at > settings.max_run_seconds * 1000:
@@ -116,6 +118,14 @@ class Worker:
                     run.stop("error", ev.Failure("timeout", 504), why)
                 elif run.watched and now >= self._keep_alive_due(run):
                     run.append(ev.KeptAlive(at=now))
+
+    def _turn_away(self, run: Run, feed: LiveFeed) -> None:
+        """Background work outlasts an outage if its caller has its id, or a key to ask with."""
+        problem, requested = DatabaseUnavailable("commits are failing"), run.state.requested
+        self._detach(run, feed, problem)
+        if not (requested.background and (run.journal.seq or requested.idempotency_key)):
+            failure = ev.Failure(problem.code, problem.status, transient=True)
+            run.stop("caller_left", failure, problem.message)
 
     def _keep_alive_due(self, run: Run) -> float:
         due = (run.shown_at or run.state.requested.at) + self._settings.keep_alive_seconds * 1000
