@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 
+from msgspec import json
+
 from orchestrator.api.responses.view import ResponsesView
+from orchestrator.core import items as it
 from orchestrator.core.changes import Change
 from orchestrator.core.events import VERSION, Erased, Event, Requested
 from orchestrator.core.fold import apply, fold
@@ -69,6 +72,15 @@ async def replay_stream(
             yield b"".join(frames)
 
 
+async def kept_events(logs: Logs, response_id: str) -> list[Event]:
+    """All of a response's events, or a Problem if their content is not kept."""
+    rows = await logs.rows(response_id) if response_id.startswith("resp_") else []
+    if not rows:
+        raise not_found("response", response_id)
+    with undamaged(response_id):
+        return [event for row in rows for event in _with_content(row)]
+
+
 def _with_content(row: Row) -> list[Event]:
     events = unpack(row)
     first = events[0]
@@ -80,3 +92,32 @@ def _with_content(row: Row) -> list[Event]:
         why = f"{row.log_id} {cause}. `orchestrator show` gives the facts that remain."
         raise Problem(why, status=410, code="content_not_kept")
     return events
+
+
+def outline(state: State, first_item: int = 0) -> list[str]:
+    """A response's output as lines of plain text, with no ids or times."""
+    lines = [line for text in _describe(state.output[first_item:]) for line in text.splitlines()]
+    ended_by = f", ended by {state.ended.ended_by}" if state.ended else ""
+    return [*lines, f"status: {state.status}{ended_by}"]
+
+
+def _describe(output: Sequence[it.Item]) -> Iterator[str]:
+    for item in output:
+        match item:
+            case it.Reasoning():
+                yield f"reasoning: {item.text}"
+            case it.Message():
+                yield f"text: {item.text}"
+            case it.McpCall():
+                yield f"call: {item.name} {item.arguments}"
+                yield f"{'result' if item.status == 'completed' else 'error'}: {item.result_text}"
+            case it.McpApprovalRequest():
+                yield f"asks approval: {item.name} {item.arguments}"
+            case it.FunctionCall():
+                yield f"client call: {item.name} {item.arguments}"
+            case it.CustomToolCall():
+                yield f"client call: {item.name} {item.input}"
+            case it.ToolSearchCall():
+                yield f"tool search: {json.encode(item.arguments).decode()}"
+            case it.Compaction():
+                yield f"summary: {item.summary}"

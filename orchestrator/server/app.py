@@ -16,6 +16,7 @@ from orchestrator.api.endpoint import error_reply
 from orchestrator.api.messages import routes as messages
 from orchestrator.api.responses import conversations, websocket
 from orchestrator.api.responses import routes as responses
+from orchestrator.audit import routes as audit
 from orchestrator.core.problems import Problem
 from orchestrator.runtime.service import open_runtime
 from orchestrator.settings import Settings
@@ -25,6 +26,7 @@ ENDPOINTS = [
     *conversations.ENDPOINTS,
     *chat.ENDPOINTS,
     *messages.ENDPOINTS,
+    *audit.ENDPOINTS,
     *status.ENDPOINTS,
 ]
 

@@ -1,0 +1,123 @@
+"""The shape of a timeline, as `show --json` and the REST API give it.
+
+Times are Unix milliseconds, and `seq` is the number of the event in its response's log.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from orchestrator.core import events as ev
+
+Standing = Literal["asked", "approved", "denied"]
+
+
+class Said(Struct):
+    """An item of a request's input."""
+
+    who: str  # a role, or the item's type
+    text: str
+
+
+class Raw(Struct):
+    """A run of a generation's output, before parsing."""
+
+    # `inserted` is ours, to steer it; `discarded` was written again under a grammar.
+    source: Literal["model", "inserted", "discarded"]
+    text: str
+
+
+class ParsedCall(Struct):
+    name: str
+    arguments: str
+    complete: bool
+    action: ev.Action | None = None
+    reason: str = ""
+
+
+class GenerationStep(Struct, tag="generation"):
+    seq: int
+    at: int
+    number: int
+    engine: str
+    mode: str
+    format: str | None
+    summarising: bool
+    raw: list[Raw] = []
+    reasoning: str = ""
+    text: str = ""
+    calls: list[ParsedCall] = []
+    ended_at: int | None = None
+    finish: ev.Finish | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    verdict: ev.Verdict | None = None
+    refused: bool = False  # it had calls, and they did not pass
+    message: str = ""  # why it failed, or did not pass
+
+
+class CallStep(Struct, tag="call"):
+    seq: int
+    at: int
+    server: str
+    tool: str
+    arguments: str
+    approval: str | None
+    dispatches: int = 0
+    ended_at: int | None = None
+    outcome: ev.Outcome | None = None
+    result: str = ""
+    images: int = 0
+    cut_from: int | None = None  # the result's whole size in bytes, if it was cut
+    recorded_in: str | None = None  # the tool was not called: this is that response's result
+
+
+class ApprovalStep(Struct, tag="approval"):
+    seq: int
+    at: int
+    id: str
+    server: str
+    tool: str
+    arguments: str
+    standing: Standing
+    actor: str | None = None  # the id of the key that answered
+
+
+class NoteStep(Struct, tag="note"):
+    seq: int
+    at: int
+    text: str
+
+
+Step = GenerationStep | CallStep | ApprovalStep | NoteStep
+
+
+class ResponseTimeline(Struct):
+    id: str
+    tenant: str
+    actor: str | None
+    model: str
+    api: str
+    parent: str | None
+    conversation: str | None
+    called_by: str | None
+    at: int
+    ended_at: int | None
+    status: str
+    ended_by: str | None
+    error: str | None
+    input_tokens: int
+    output_tokens: int
+    content: Literal["kept", "unstored", "erased", "missing"]
+    hidden: bool  # from its tenant
+    events: int
+    instructions: str | None
+    input: list[Said]
+    steps: list[Step]
+
+
+class Timeline(Struct):
+    id: str
+    responses: list[ResponseTimeline]  # oldest first
