@@ -13,7 +13,6 @@ from orchestrator.parsing import Format
 Tag = dict[str, Any]
 _ANY_OBJECT: Schema = {"type": "object", "additionalProperties": True}
 _ENVELOPE = re.compile(r'([^{]*)\{"(\w+)": ?"NAME", ?"(\w+)": ?')
-_NUMBER = re.compile("INDEX|ORDINAL")
 
 
 def arguments_schema(tool: Tool, guide: bool) -> Schema:
@@ -68,14 +67,16 @@ def _moved(schema: Any, place: str) -> Any:
 def calls_only(format: Format, tools: Sequence[Tool], *, parallel: bool, guide: bool) -> Tag:
     """At least one call, and nothing else."""
     spelling = format.spelling
+    # xgrammar needs an end for a batch. Where there is none, each call is a batch of its own.
+    lead = "" if spelling.batch_close else spelling.batch_open
     calls: Tag = {
         "type": "tags_with_separator",
-        "tags": [_call(format, tool, guide) for tool in tools],
-        "separator": spelling.separator,
+        "tags": [_call(format, tool, guide, lead) for tool in tools],
+        "separator": "" if lead else spelling.separator,
         "at_least_one": True,
         "stop_after_first": not parallel,
     }
-    if not spelling.batch_open:
+    if not spelling.batch_close:
         return calls
     return _tag(spelling.batch_open, calls, spelling.batch_close)
 
@@ -91,20 +92,21 @@ def text_or_calls(format: Format, tools: Sequence[Tool], *, parallel: bool) -> T
     return {
         "type": "triggered_tags",
         "triggers": [start],
-        "tags": [calls] if format.spelling.batch_open else calls["tags"],
+        "tags": [calls] if format.spelling.batch_close else calls["tags"],
         "stop_after_first": not parallel,
     }
 
 
-def _call(format: Format, tool: Tool, guide: bool) -> Tag:
+def _call(format: Format, tool: Tool, guide: bool, lead: str) -> Tag:
     spelling = format.spelling
     content: Tag = {"type": "json_schema", "json_schema": arguments_schema(tool, guide)}
     if spelling.style != "json":
-        content["style"] = spelling.style
-    if not _NUMBER.search(spelling.head):
-        return _tag(spelling.before_arguments(tool.name), content, spelling.after_arguments)
+        held = tool.strict or guide
+        content = content | {"style": spelling.style} if held else {"type": "any_text"}
+    first, second = (lead + spelling.before_arguments(tool.name, index) for index in (0, 1))
+    if first == second:
+        return _tag(first, content, spelling.after_arguments)
     # The model numbers its calls itself. The number is the only place where these two differ.
-    first, second = (spelling.before_arguments(tool.name, index) for index in (0, 1))
     at = next(n for n, (a, b) in enumerate(zip(first, second, strict=True)) if a != b)
     number = {"type": "regex", "pattern": "[0-9]{1,6}"}
     elements = [number, {"type": "const_string", "value": first[at + 1 :]}, content]

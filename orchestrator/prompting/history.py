@@ -18,7 +18,10 @@ from orchestrator.engine import ChatMessage
 _NOT_RUN = "Not run: this call got no result."
 _NOT_APPROVED = "Not run: this call has not been approved."
 _INTERRUPTED = "Outcome unknown: the call was interrupted, and may have run."
-_SUMMARY = "The earlier part of this conversation was replaced by this summary:\n\n"
+_SUMMARY = (
+    "The rest of the conversation so far was replaced by this summary:\n\n{}\n\n"
+    "Carry on from there, with any request above that is still open."
+)
 _SUMMARISE = (
     "Summarise the conversation so far, for someone who must carry on without seeing it. Keep the "
     "goals, the decisions, the facts and tool results that still matter, and what is left to do. "
@@ -40,7 +43,7 @@ class _Call:
 
 @dataclass(slots=True)
 class _AssistantTurn:
-    generation: tuple[str, int] | None
+    item_id: str | None  # of one of its items: ours tell the generation
     reasoning: str = ""
     text: str = ""
     calls: list[_Call] = field(default_factory=list)
@@ -70,6 +73,7 @@ class Transcript:
         self._entries: list[_Entry] = []
         self._calls: dict[str | None, _Call] = {}  # by call id, or by approval request id
         self._turn: _AssistantTurn | None = None
+        self._summary: _Entry | None = None
         self._kept = 0  # the entries up to the last summary are never dropped
         self.has_images = False
         for item in history:
@@ -180,7 +184,8 @@ class Transcript:
             self._say(role, content)
         elif isinstance(content, str):
             turn = self._turn_of(item)
-            turn.text += "\n\n" + content if turn.text and not turn.generation else content
+            apart = turn.text and not _generation(turn.item_id)
+            turn.text += "\n\n" + content if apart else content
 
     def _read(self, item: it.Item) -> None:
         match item:
@@ -254,17 +259,15 @@ class Transcript:
 
     def _turn_of(self, item: it.Item) -> _AssistantTurn:
         """Our ids say which generation wrote an item. Others' items go by their neighbours."""
-        origin = ids.origin(item.id)
-        generation = origin[:2] if origin and origin.generation != ids.INPUT else None
-        turn = self._turn
-        if turn is not None:
-            if generation and turn.generation:
-                if generation == turn.generation:
+        if turn := self._turn:
+            ours, its = _generation(turn.item_id), _generation(item.id)
+            if ours and its:
+                if ours == its:
                     return turn
-            elif not turn.answered or (isinstance(item, it.McpCall) and not turn.generation):
-                turn.generation = turn.generation or generation
+            elif not turn.answered or (isinstance(item, it.McpCall) and not ours):
+                turn.item_id = turn.item_id if ours else item.id
                 return turn
-        turn = self._turn = _AssistantTurn(generation)
+        turn = self._turn = _AssistantTurn(item.id)
         self._entries.append(turn)
         return turn
 
@@ -277,20 +280,27 @@ class Transcript:
 
     def _compact(self, summary: str) -> None:
         """Keep the instructions, and the request that the model was working on."""
-        entries = self._entries
+        entries = [entry for entry in self._entries if entry is not self._summary]
         last = first = _last_user(entries)
         if not any(isinstance(entry, _AssistantTurn) for entry in entries[last + 1 :]):
-            while first > self._kept and isinstance(entries[first - 1], dict):
+            while first > 0 and isinstance(entries[first - 1], dict):
                 first -= 1
-        said = [(index, entry) for index, entry in enumerate(entries) if isinstance(entry, dict)]
-        self._entries = [entry for _, entry in said if entry["role"] in _INSTRUCTING]
-        self._say("user", _SUMMARY + summary)
-        self._kept = len(self._entries)
-        self._entries += [e for index, e in said if index >= first and e["role"] == "user"]
+        self._entries = [
+            entry
+            for index, entry in enumerate(entries)
+            if isinstance(entry, dict) and (entry["role"] in _INSTRUCTING or index >= first)
+        ]
+        self._say("user", _SUMMARY.format(summary))
+        self._summary, self._kept = self._entries[-1], len(self._entries)
         self._calls.clear()
 
 
 _TEXT_PARTS = (it.InputText, it.OutputText)
+
+
+def _generation(item_id: str | None) -> tuple[str, int] | None:
+    origin = ids.origin(item_id)
+    return origin[:2] if origin and origin.generation != ids.INPUT else None
 
 
 def _last_user(entries: list[_Entry]) -> int:

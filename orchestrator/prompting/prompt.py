@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
-from msgspec import Struct, convert, json
+from msgspec import Struct, convert, json, msgpack
 
 from orchestrator.core.events import GenerationStarted
 from orchestrator.core.items import Item
@@ -113,6 +113,7 @@ def render(conversation: Conversation, template: Template, options: Options, at:
         text = text.replace(BREAK, VISIBLE_BREAK)
     segments = text.split(BREAK) if conversation.breaks else [text]
     text = "".join(segments)
+    msgpack.encode(text)  # leaves the UTF-8 cached in the string, for here and for the adapter
     data = text.encode()
     return Prompt(segments, text, len(data), digest(data))
 

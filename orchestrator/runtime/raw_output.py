@@ -68,7 +68,8 @@ class RawOutput:
         self.discarded = ""  # what the last request wrote in vain
         self._written: list[str] = []
         self._inserted = ""  # since the last request
-        self._inserted_bytes = 0
+        self._inserted_length = 0
+        self._continuing = False
         self._reason = ""
         self._requests = 0
         self._watching: Watch
@@ -80,11 +81,11 @@ class RawOutput:
         if request is None:
             return Outcome.ENDED
         if watch is None:
-            self.ending = await self._recorder.run(request, self._take)
+            await self._run(request, self._take)
             return Outcome.ENDED
         self._watching = watch
         try:
-            self.ending = await self._recorder.run(request, self._watch)
+            await self._run(request, self._watch)
             if self.ending and self.ending.finish == "stop":
                 self._judge_at_end()
         finally:
@@ -108,7 +109,7 @@ class RawOutput:
             return False
 
         sampling = replace(request.sampling, stop=[], top_logprobs=None)
-        self.ending = await self._recorder.run(replace(request, sampling=sampling), take)
+        await self._run(replace(request, sampling=sampling), take)
         text = "".join(chunks)
         # The value's end token is not the end of the output.
         end = self._end_token(text)
@@ -133,8 +134,9 @@ class RawOutput:
     def close(self, ending: Ending | None) -> None:
         """Release what the parser holds, and finish the generation."""
         parser = self.parser
-        if self._inserted or self.discarded:
-            self._log_continuation(feed=False)
+        if self.discarded:
+            self._inserted = ""
+            self._log_continuation()
         if pieces := parser.close(ending.finish if ending else "cancelled"):
             self._recorder.parsed([], pieces, [])
         if ending and ending.finish == "stop" and parser.ended_by in self._first.sampling.stop:
@@ -165,10 +167,11 @@ class RawOutput:
         if limit <= 0:
             self.ending = Ending("length")
             return None
-        self._log_continuation()
         drafter = self._drafter
-        text = "".join(self._written) + lead
-        self._recorder.carried = len(self._written) + self._inserted_bytes // BYTES_PER_TOKEN
+        self._continuing = bool(self._requests > 1 or self._inserted)
+        text = "".join(self._written) + self._inserted + lead
+        ours = self._inserted_length + len(self._inserted) + len(lead)
+        self._recorder.carried = len(self._written) + ours // BYTES_PER_TOKEN
         prompt: str | list[int]
         if isinstance(first.prompt, str):
             prompt = first.prompt + text
@@ -177,13 +180,28 @@ class RawOutput:
         limit, identity = drafter.raw_limit(prompt, limit), new_request_id()
         return replace(first, prompt=prompt, max_tokens=limit, grammar=grammar, request_id=identity)
 
-    def _log_continuation(self, *, feed: bool = True) -> None:
-        text, self._inserted = self._inserted if feed else "", ""
+    async def _run(self, request: RawRequest, take: Callable[[Read], bool]) -> None:
+        """Our text counts only once the model goes on from it, so a refusal can be retried."""
+
+        def continue_and_take(read: Read) -> bool:
+            if self._continuing:
+                self._log_continuation()
+            return take(read)
+
+        self.ending = None
+        self.ending = await self._recorder.run(
+            request, continue_and_take if self._continuing else take
+        )
+        if self._continuing and self.ending and self.ending.finish == "stop":
+            self._log_continuation()
+
+    def _log_continuation(self) -> None:
+        text, self._inserted, self._continuing = self._inserted, "", False
         discarded, self.discarded = self.discarded, ""
         pieces = self.parser.feed(text) if text else []
         if text:
             self._written.append(text)
-            self._inserted_bytes += len(text.encode())
+            self._inserted_length += len(text)
         reason, self._reason = self._reason or "grammar", ""
         self._recorder.continued(reason, Continuation(text, pieces, discarded))
 

@@ -156,6 +156,8 @@ def test_a_grammar_waits_for_the_end_of_thinking(thinker, wanted, budget):
     second = next(e for e in events if isinstance(e, ev.GenerationContinued))
     if budget:
         assert second.reason == "thinking_budget"
+    elif wanted == "call":  # offered a tool, the model may stop without closing its thought
+        assert second.reason in ("grammar", "thinking_unclosed")
     else:
         before = [e for e in events[: events.index(second)] if isinstance(e, ev.DeltasReceived)]
         assert "".join(chunk for e in before for chunk in e.content.raw).endswith("Answer:")

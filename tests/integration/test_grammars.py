@@ -207,6 +207,11 @@ async def test_arguments_that_were_cut_short_are_not_closed_for_the_model(play, 
     assert run.calls == [("pay", '{"amount": 5', False)] and run.finished.finish != "stop"
 
 
+async def test_our_own_markup_is_no_output_if_the_engine_refuses_to_go_on_from_it(play):
+    run = await play([Reply("Busy", status=503)], "llamacpp", tools=[PAY], tool_choice="required")
+    assert run.events == [run.started, run.finished] and run.finished.failure.transient
+
+
 async def test_whole_arguments_before_a_hidden_abort_are_an_error(play):
     named = {"type": "function", "name": "pay"}
     run = await play([Reply(ENVELOPE, "abort")], "dynamo", tools=[PAY], tool_choice=named)

@@ -170,9 +170,10 @@ COMPACTION = {"type": "compaction", "encrypted_content": "", "summary": "So far"
 def test_a_summary_replaces_all_but_the_instructions_and_the_request_in_hand():
     past = [said("developer", "D"), said("user", "1"), said("assistant", "A")]
     lines = outline([*past, said("user", "2"), said("user", "3"), COMPACTION])
-    assert (lines[0], lines[2:]) == ("d:D", ["u:2", "u:3"]) and lines[1].endswith("So far")
+    assert lines[:-1] == ["d:D", "u:2", "u:3"] and "So far" in lines[-1]
     looping = [*past, said("user", "2"), said("user", "3"), served("f", output="F"), COMPACTION]
-    assert outline(looping)[2:] == ["u:3"]
+    assert outline(looping)[:-1] == ["d:D", "u:3"]
+    assert outline([*looping, served("f", output="F"), COMPACTION]) == outline(looping)
 
 
 def test_the_answers_schema_is_told_except_when_summarising():
