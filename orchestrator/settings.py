@@ -140,7 +140,7 @@ class Settings(EngineSettings):
     previous_secrets: list[SecretStr] = Field(
         default=[], description="Earlier secrets, while you rotate."
     )
-    api_key: SecretStr | None = Field(default=None, description="Seeds the first API key.")
+    api_key: SecretStr | None = Field(default=None, description="Seeds a key of tenant `default`.")
     keep_unstored: bool = Field(
         default=False,
         description="Log everything in full: `store: false` and DELETE only hide a response.",
@@ -221,6 +221,12 @@ class Settings(EngineSettings):
         default=32 * 1024 * 1024, description="The largest request body."
     )
     max_nesting: PositiveInt = Field(default=100, description="The deepest JSON in a request.")
+    max_json_values: PositiveInt = Field(
+        default=500_000, description="The most JSON values in a request."
+    )
+    max_upload_seconds: PositiveFloat = Field(
+        default=120, description="The longest that a request body may take to arrive."
+    )
     max_input_items: PositiveInt = Field(
         default=20_000, description="The most input items in a request."
     )
@@ -238,4 +244,11 @@ class Settings(EngineSettings):
     )
     max_responses_per_tenant: PositiveInt = Field(
         default=2048, description="The same, for one tenant."
+    )
+    max_open_requests: PositiveInt = Field(
+        default=16384, description="The most requests, streams and sockets open in a process."
+    )
+    max_held_bytes: PositiveInt = Field(
+        default=512 * 1024 * 1024,
+        description="The most bytes of requests and their histories that a process holds.",
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
 from typing import Any, TypeVar
 
@@ -9,37 +10,56 @@ import msgspec
 from starlette.requests import ClientDisconnect, Request
 
 from orchestrator.core.problems import Problem
+from orchestrator.runtime.capacity import Share
 from orchestrator.settings import Settings
 
 Json = dict[str, Any]
 T = TypeVar("T")
+_VALUE_BYTES = 32  # of text that costs as much memory, over a response's life, as one value
+_UNMARKED = bytes(set(range(256)) - set(b'"{[,'))
 _PLACE = re.compile(r" - at `(?:key` in `)?\$([^`]*)`$")
 _MISSING = re.compile(r"missing required field `(\w+)`")
 
 
-async def read_json(request: Request, settings: Settings) -> Json:
+async def read_json(request: Request, settings: Settings, share: Share) -> Json:
     limit = settings.max_body_bytes
     declared = request.headers.get("content-length", "")
     size, parts = int(declared) if declared.isdecimal() else 0, []
     if size <= limit:
+        share.expect(size)  # only what arrives is counted, so a claim alone keeps nobody out
         size = 0
         try:
-            async for part in request.stream():
-                parts.append(part)
-                if (size := size + len(part)) > limit:
-                    break
+            async with asyncio.timeout(settings.max_upload_seconds):
+                async for part in request.stream():
+                    if (size := size + len(part)) > limit:
+                        break
+                    share.grow(len(part))
+                    parts.append(part)
         except ClientDisconnect:
             raise Problem("The caller left.", status=499, code="caller_left") from None
+        except TimeoutError:
+            why = f"The body took over max_upload_seconds ({settings.max_upload_seconds:g})."
+            raise Problem(why, status=408, code="request_timeout") from None
     if size > limit:
         why = f"The request body is over max_body_bytes ({limit})."
         raise Problem(why, status=413, code="request_too_large")
-    return parse_json(b"".join(parts), settings.max_nesting)
+    data = b"".join(parts)
+    parts.clear()
+    return parse_json(data, settings, share)
 
 
-def parse_json(data: bytes, max_nesting: int) -> Json:
+def parse_json(data: bytes, settings: Settings, share: Share) -> Json:
+    """Values are counted first: parsed, a body of tiny ones is dozens of times its size."""
+    max_nesting, max_values = settings.max_nesting, settings.max_json_values
+    containers = data.count(b"{") + data.count(b"[")
+    values = containers + data.count(b",")  # at most: some are in strings
+    if values > max_values and (values := _count_values(data, max_values)) > max_values:
+        why = f"The request has more JSON values than max_json_values ({max_values})."
+        raise Problem(why, status=413, code="request_too_large")
+    share.grow(values * _VALUE_BYTES)
     try:
         value = msgspec.json.decode(data)
-        too_deep = data.count(b"{") + data.count(b"[") > max_nesting and _deeper(value, max_nesting)
+        too_deep = containers > max_nesting and _deeper(value, max_nesting)
     except RecursionError:
         too_deep = True
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -50,6 +70,15 @@ def parse_json(data: bytes, max_nesting: int) -> Json:
     if not isinstance(value, dict):
         raise Problem("The request must be a JSON object.", code="invalid_json")
     return value
+
+
+def _count_values(data: bytes, limit: int) -> int:
+    """Brackets and commas outside strings. Past the limit, any number that is past it too."""
+    unescaped = data.replace(b"\\\\", b"..").replace(b'\\"', b"..")
+    marks = unescaped.translate(None, _UNMARKED)
+    if (quotes := marks.count(b'"')) > 4 * limit:  # a value and its key have four at most
+        return quotes
+    return sum(map(len, marks.split(b'"')[::2]))
 
 
 def _deeper(value: Any, limit: int) -> bool:

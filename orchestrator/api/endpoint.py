@@ -13,16 +13,19 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from orchestrator.api.access import Access, authenticate
 from orchestrator.api.body import Json, convert, read_json
 from orchestrator.core.problems import Problem
 from orchestrator.logs import get_logger
 from orchestrator.runtime.caller import Caller
+from orchestrator.runtime.capacity import Share
 from orchestrator.runtime.service import Runtime
 
 logger = get_logger(__name__)
 T = TypeVar("T")
 ErrorShape = Callable[[Problem], Json]
 encode = json.Encoder().encode
+_LARGE_BYTES = 64 * 1024
 
 
 @dataclass(slots=True)
@@ -32,9 +35,11 @@ class Exchange:
     runtime: Runtime
     caller: Caller
     http: Request
+    share: Share
 
     async def body(self) -> Json:
-        return await read_json(self.http, self.runtime.settings)
+        self.runtime.check_room(self.caller.tenant)  # under overload, no body is read
+        return await read_json(self.http, self.runtime.settings, self.share)
 
     def query(self, kind: type[T]) -> T:
         return convert(dict(self.http.query_params), kind, strict=False)
@@ -57,6 +62,8 @@ def openai_error(problem: Problem) -> Json:
 
 def error_reply(problem: Problem, shape: ErrorShape = openai_error) -> Response:
     headers = {}
+    if problem.status == 401:
+        headers["www-authenticate"] = "Bearer"
     if problem.retry_after is not None:
         headers["retry-after"] = str(math.ceil(problem.retry_after))
     if problem.should_retry is not None:
@@ -66,6 +73,14 @@ def error_reply(problem: Problem, shape: ErrorShape = openai_error) -> Response:
     return json_reply(shape(problem), problem.status, headers)
 
 
+async def send_last(send: Send, body: bytes) -> None:
+    """A large body keeps its request open, and so counted, until the client has taken it."""
+    if len(body) > _LARGE_BYTES:
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+        body = b""
+    await send({"type": "http.response.body", "body": body})
+
+
 @dataclass(frozen=True)
 class Endpoint:
     method: Literal["GET", "POST", "DELETE"]
@@ -73,7 +88,7 @@ class Endpoint:
     handler: Callable[[Exchange], Awaitable[ASGIApp]]  # its docstring describes the route
     body: Any = None  # the types of the body and the query, for the OpenAPI document
     query: type | None = None
-    access: Literal["tenant", "audit", "public"] = "tenant"
+    access: Access = "tenant"
     errors: ErrorShape = openai_error
 
     def route(self) -> Route:
@@ -82,9 +97,18 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         runtime: Runtime = scope["app"].state.runtime
         http = Request(scope, receive)
+        tenant = None
         try:
-            reply = await self.handler(Exchange(runtime, Caller(), http))
-            return await reply(scope, receive, send)  # a reply raises only before it has begun
+            caller = await authenticate(http, runtime, self.access)
+            if self.access == "public":  # probes must get through, however busy we are
+                share = Share(runtime.capacity.bytes, caller.tenant)
+                return await self._answer(Exchange(runtime, caller, http, share), send)
+            tenant = caller.tenant
+            share = runtime.capacity.enter(tenant)
+            try:
+                return await self._answer(Exchange(runtime, caller, http, share), send)
+            finally:
+                runtime.capacity.leave(tenant, share)
         except Problem as problem:
             reply = error_reply(problem, self.errors)
         except Exception:
@@ -92,4 +116,17 @@ class Endpoint:
             why = "The server failed; its log says where."
             failure = Problem(why, status=500, code="server_error", should_retry=False)
             reply = error_reply(failure, self.errors)
+        runtime.on_error_reply(tenant, reply.status_code)
         await reply(scope, receive, send)
+
+    async def _answer(self, exchange: Exchange, send: Send) -> None:
+        """It raises only before the reply has begun."""
+        reply, http = await self.handler(exchange), exchange.http
+        stored = self.method == "GET" and self.access != "public"
+        if stored and type(reply) is Response and len(reply.body) > _LARGE_BYTES:
+            exchange.share.grow(len(reply.body))
+            start = {"status": reply.status_code, "headers": reply.raw_headers}
+            await send({"type": "http.response.start", **start})
+            await send_last(send, bytes(reply.body))
+        else:
+            await reply(http.scope, http.receive, send)

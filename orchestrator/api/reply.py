@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import anyio
 from starlette.types import Receive, Scope, Send
 
-from orchestrator.api.endpoint import encode
+from orchestrator.api.endpoint import encode, send_last
 from orchestrator.core.changes import Change, Finished
 from orchestrator.core.problems import Problem
 from orchestrator.runtime.feed import Feed, opening, outcome
@@ -62,7 +62,7 @@ class Reply:
             *self.headers,
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+        await send_last(send, body)
 
     async def _send_stream(self, send: Send) -> None:
         feed, view = self._feed, self._view
@@ -77,7 +77,7 @@ class Reply:
             body = b"".join(view.frames(changes))
         except Problem as problem:
             body = view.broken(problem)
-        await send({"type": "http.response.body", "body": body})
+        await send_last(send, body)
 
 
 async def _until_disconnect(receive: Receive, present: anyio.CancelScope) -> None:

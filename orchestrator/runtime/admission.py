@@ -122,7 +122,8 @@ class Admission:
             rules=self._rules,
             content=content,
         )
-        return Admitted(requested, past, parent.size if parent else 0)
+        past_size = parent.size if parent else len(json.encode(past)) if past else 0
+        return Admitted(requested, past, past_size)
 
     async def _parent(self, order: Order, response_id: str) -> Session:
         held = order.held

@@ -187,6 +187,7 @@ class StoredFeed:
         self._unread: list[Change] = []
         events = [event for row in rows for event in unpack(row)]
         self.state = fold(events, self._unread)
+        self.size = sum(len(row.content or b"") for row in rows)  # as it was at first
         self._seq = len(events)
 
     async def read(self) -> list[Change]:

@@ -19,18 +19,21 @@ from orchestrator.core.problems import Problem, not_found
 from orchestrator.core.state import State
 from orchestrator.core.toolbox import Toolbox
 from orchestrator.core.tools import McpTool, ToolSpec
+from orchestrator.log.api_keys import KnownKeys, seed_key
 from orchestrator.log.database import DatabaseUnavailable
 from orchestrator.log.journal import Journal
 from orchestrator.log.leases import Leases
 from orchestrator.log.reader import Reader
 from orchestrator.log.store import Store, keyring_for, open_reader
 from orchestrator.log.writer import Writer
+from orchestrator.logs import get_logger
 from orchestrator.runtime.admission import Admission, Admitted, Order
-from orchestrator.runtime.caller import Caller
+from orchestrator.runtime.caller import DEFAULT_TENANT, Caller
+from orchestrator.runtime.capacity import Capacity, Share
 from orchestrator.runtime.catalog import Catalog
 from orchestrator.runtime.conversations import Conversations
 from orchestrator.runtime.credentials import Credentials
-from orchestrator.runtime.feed import Feed, Follower
+from orchestrator.runtime.feed import Feed, Follower, StoredFeed
 from orchestrator.runtime.generation import count_tokens
 from orchestrator.runtime.inputs import Inputs
 from orchestrator.runtime.pacer import Pacer
@@ -41,6 +44,8 @@ from orchestrator.runtime.worker import OUTAGE_SECONDS, Worker
 from orchestrator.settings import Settings
 from orchestrator.tools.mcp import McpPool
 from orchestrator.tools.server import ToolServer
+
+logger = get_logger(__name__)
 
 _ERASURE_POLL_SECONDS = 1
 _REFUSE_AFTER_SECONDS = 3  # of a stalled commit: new work would only queue behind it
@@ -60,7 +65,20 @@ async def open_runtime(settings: Settings, *, serves: bool = False) -> AsyncIter
         writer = Writer(reader.database, store.keyring, await leases.take())
         runtime = Runtime(settings, reader, store, writer, leases, catalog, pool, serves=serves)
         stack.push_async_callback(runtime.close)
+        if serves:
+            await _load_keys(runtime)
         yield runtime
+
+
+async def _load_keys(runtime: Runtime) -> None:
+    if given := runtime.settings.api_key and runtime.settings.api_key.get_secret_value().strip():
+        key = await seed_key(runtime.reader.database, given, DEFAULT_TENANT)
+        if key.revoked_at:
+            logger.warning("ORCHESTRATOR_API_KEY is a revoked key", key=key.id)
+        elif len(given) < 16:
+            logger.warning("ORCHESTRATOR_API_KEY is short enough to guess", key=key.id)
+    await runtime.keys.load()
+    runtime.run_in_background(runtime.keys.watch())
 
 
 class Runtime:
@@ -82,6 +100,9 @@ class Runtime:
         self.writer = writer
         self.catalog = catalog
         self.pool = pool
+        self.keys = KnownKeys(reader.database)
+        self.capacity = Capacity(settings)
+        self.on_error_reply: Callable[[str | None, int], None] = lambda tenant, status: None
         self.sessions = Sessions(reader)
         self.worker = Worker(settings, writer, leases)
         self.follower = Follower(reader, settings.lease_seconds)
@@ -127,22 +148,26 @@ class Runtime:
     async def start(self, order: Order, on_end: Callable[[Session], None] | None = None) -> Feed:
         """Begin a response. `on_end` gets its session, to hold if it is not stored."""
         tenant = order.caller.tenant
-        self._take_place(tenant)
+        self.check_room(tenant)
+        self._count(tenant, 1)
+        share = Share(self.capacity.bytes, tenant)
         try:
             model = await self.catalog.model(order.request.model)
             servers = self._servers(order.request.tools, order.caller, order.servers)
             admitted = await self._admission.admit(order, model.name)
+            if size := _size_beyond_body(order, admitted):
+                share.grow(size)
             journal, repeated = await self._begin(order, admitted.requested)
             if self.worker.draining and not journal.seq:
                 raise _shutting_down()
         except BaseException:
-            self._free_place(tenant)
+            self._free_place(tenant, share)
             raise
         if repeated:
-            self._free_place(tenant)
+            self._free_place(tenant, share)
             return repeated
         run = Run(self._services, journal, admitted.past, servers, order.caller)
-        return self._launch(run, admitted, on_end)
+        return self._launch(run, admitted, share, on_end)
 
     async def load(self, response_id: str, caller: Caller) -> State:
         """A response as far as it is committed."""
@@ -151,7 +176,7 @@ class Runtime:
             raise not_found("response", response_id)
         return stored.state
 
-    async def follow(self, response_id: str, caller: Caller) -> Feed:
+    async def follow(self, response_id: str, caller: Caller) -> StoredFeed:
         feed = await self.follower.follow(response_id)
         if not caller.sees(feed.state):
             raise not_found("response", response_id)
@@ -217,7 +242,8 @@ class Runtime:
         with suppress(DatabaseUnavailable):  # then it expires instead
             await self._leases.release(self.writer.worker)
 
-    def _take_place(self, tenant: str) -> None:
+    def check_room(self, tenant: str) -> None:
+        """Raise if one more response could not start now."""
         if self.worker.draining:
             raise _shutting_down()
         if self.writer.stalled_for > _REFUSE_AFTER_SECONDS:
@@ -229,9 +255,9 @@ class Runtime:
             if count >= getattr(self.settings, name):
                 why = f"{count} responses are running, which is {name}. Try again shortly."
                 raise Problem(why, status=429, code="rate_limit_exceeded", retry_after=1)
-        self._count(tenant, 1)
 
-    def _free_place(self, tenant: str) -> None:
+    def _free_place(self, tenant: str, share: Share) -> None:
+        share.resize(0)
         self._count(tenant, -1)
 
     def _count(self, tenant: str, step: int) -> None:
@@ -295,7 +321,11 @@ class Runtime:
         return None
 
     def _launch(
-        self, run: Run, admitted: Admitted, on_end: Callable[[Session], None] | None = None
+        self,
+        run: Run,
+        admitted: Admitted,
+        share: Share,
+        on_end: Callable[[Session], None] | None = None,
     ) -> Feed:
         state, journal, erasures = run.state, run.journal, self.erasures
 
@@ -308,7 +338,7 @@ class Runtime:
                 if on_end:
                     on_end(session)
 
-        feed = self.worker.launch(run, ended, lambda: self._free_place(run.caller.tenant))
+        feed = self.worker.launch(run, ended, lambda: self._free_place(run.caller.tenant, share))
         if state.requested.background:
             journal.hurry()
         if self.worker.draining and state.requested.background:
@@ -342,7 +372,9 @@ class Runtime:
         elif obstacle:
             run.fail(obstacle)
         self._count(caller.tenant, 1)
-        feed = self._launch(run, Admitted(requested, past, 0))
+        share = Share(self.capacity.bytes, caller.tenant)
+        share.resize(stored.size)
+        feed = self._launch(run, Admitted(requested, past, 0), share)
         if requested.background:
             feed.leave()
 
@@ -367,6 +399,14 @@ class Runtime:
                     seen = latest
                     self._forget_content()
             await asyncio.sleep(_ERASURE_POLL_SECONDS)
+
+
+def _size_beyond_body(order: Order, admitted: Admitted) -> int:
+    """What a response holds that its caller's connection does not account for."""
+    request = admitted.requested.content.request
+    if request.background or request.input != order.request.input:  # references were filled in
+        return admitted.past_size + len(json.encode(request))
+    return admitted.past_size
 
 
 def _shutting_down() -> Problem:

@@ -12,6 +12,7 @@ from types import FrameType
 
 import uvicorn
 
+from orchestrator.api.access import MAKE_A_KEY, is_loopback
 from orchestrator.core.problems import Problem
 from orchestrator.logs import configure, get_logger
 from orchestrator.server import workers
@@ -43,6 +44,9 @@ class Server(uvicorn.Server):
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         with self.capture_signals():
             async with self.app.router.lifespan_context(self.app):
+                for host in (listener.getsockname()[0] for listener in sockets or []):
+                    if not is_loopback(host) and not self.app.state.runtime.keys.required:
+                        raise Problem(f"Listening on {host} needs an API key. {MAKE_A_KEY}")
                 await self._serve(sockets)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

@@ -64,6 +64,7 @@ async def retrieve(exchange: Exchange) -> ASGIApp:
     if not query.stream:
         return json_reply(response_object(await runtime.load(exchange.path("id"), exchange.caller)))
     feed = await runtime.follow(exchange.path("id"), exchange.caller)
+    exchange.share.grow(feed.size)
     return Reply(feed, ResponsesView(feed.state, query.starting_after), stream=True, eager=True)
 
 

@@ -16,14 +16,16 @@ from msgspec import Meta, Struct
 from starlette.routing import WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from orchestrator.api.access import authenticate, invalid_key
 from orchestrator.api.body import Json, convert, parse_json, unsupported
-from orchestrator.api.endpoint import encode, openai_error
+from orchestrator.api.endpoint import encode, error_reply, openai_error
 from orchestrator.api.responses.request import read_request
 from orchestrator.api.responses.view import ResponsesView
 from orchestrator.core.problems import Problem
 from orchestrator.logs import get_logger
 from orchestrator.runtime.admission import Order
 from orchestrator.runtime.caller import Caller
+from orchestrator.runtime.capacity import Share
 from orchestrator.runtime.feed import opening
 from orchestrator.runtime.service import Runtime
 from orchestrator.runtime.sessions import Session
@@ -32,6 +34,8 @@ logger = get_logger(__name__)
 
 MAX_REQUESTS = 64  # running or waiting, on one connection
 MAX_HELD = 64  # lanes whose last response is remembered
+_WATCH_SECONDS = 0.5
+_POLICY_VIOLATION = 1008
 _DATA = b"\ndata: "
 
 Lane = str | None
@@ -47,6 +51,7 @@ class _Waiting(Struct):
     frame: Frame
     body: Json
     size: int
+    share: Share
 
 
 class _Held(Struct):
@@ -58,8 +63,9 @@ class _Held(Struct):
 class _Memory:
     """The unstored history of one connection: at most `max_body_bytes`, as a client could send."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, share: Share) -> None:
         self._runtime = runtime
+        self._share = share
         self._lanes: dict[Lane, _Held] = {}
 
     async def find(self, response_id: str | None) -> _Held | None:
@@ -81,43 +87,72 @@ class _Memory:
             lanes[lane] = _Held(session, size, erasures)
         while len(lanes) > MAX_HELD or sum(held.size for held in lanes.values()) > limit:
             del lanes[next(iter(lanes))]
+        self._count()
 
     def forget(self, response_id: object) -> None:
         self._lanes = {lane: h for lane, h in self._lanes.items() if h.session.id != response_id}
+        self._count()
+
+    async def drop_erased(self) -> None:
+        for held in list(self._lanes.values()):
+            await self.find(held.session.id)
+
+    def _count(self) -> None:
+        self._share.resize(sum(held.size for held in self._lanes.values()))
 
 
 class _Connection:
-    def __init__(self, socket: WebSocket, runtime: Runtime) -> None:
+    def __init__(self, socket: WebSocket, runtime: Runtime, caller: Caller, share: Share) -> None:
+        self._caller = caller
         self._socket = socket
         self._runtime = runtime
-        self._memory = _Memory(runtime)
+        self._memory = _Memory(runtime, share)
         self._lanes: dict[Lane, deque[_Waiting]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def serve(self) -> None:
         """Until the client leaves, which cancels whatever it still has running."""
+        self._tasks.add(asyncio.create_task(self._watch()))
         try:
             while (message := await self._socket.receive())["type"] == "websocket.receive":
                 await self._receive(message.get("bytes") or (message.get("text") or "").encode())
         finally:
             for task in self._tasks:
                 task.cancel()
-            if self._tasks:
-                await asyncio.wait(self._tasks)
+            for queue in self._lanes.values():
+                for waiting in queue:
+                    waiting.share.resize(0)
+            await asyncio.wait(self._tasks)
+
+    async def _watch(self) -> None:
+        """A socket outlives the check of its key, and what it holds may be erased meanwhile."""
+        while self._runtime.keys.admits(self._caller.key_id):
+            with suppress(Problem):
+                await self._memory.drop_erased()
+            await asyncio.sleep(_WATCH_SECONDS)
+        for task in self._tasks - {asyncio.current_task()}:
+            task.cancel()
+        await self._send_error(None, invalid_key())
+        with suppress(WebSocketDisconnect, RuntimeError):
+            await self._socket.close(_POLICY_VIOLATION)
 
     async def _receive(self, data: bytes) -> None:
         lane: Lane = None
+        share = Share(self._runtime.capacity.bytes, self._caller.tenant)
         try:
-            body = parse_json(data, self._runtime.settings.max_nesting)
+            share.grow(len(data))
+            body = parse_json(data, self._runtime.settings, share)
             frame = convert(body, Frame)
             lane = frame.stream_id
             if frame.type == "response.create":
-                self._enqueue(_Waiting(frame, body, len(data)))
-            elif frame.type == "response.steer":
+                return self._enqueue(_Waiting(frame, body, len(data), share))
+            share.resize(0)
+            if frame.type == "response.steer":
                 await self._send(lane, [encode(_steering_refused(body))])
             else:
                 raise unsupported("type", "Send frames of type `response.create`.")
         except Problem as problem:
+            share.resize(0)
             await self._send_error(lane, problem)
 
     def _enqueue(self, request: _Waiting) -> None:
@@ -145,11 +180,13 @@ class _Connection:
             except Exception as error:
                 self._memory.forget(queue[0].body.get("previous_response_id"))
                 await self._send_error(lane, _as_problem(error))
-            queue.popleft()
+            queue.popleft().share.resize(0)
         del self._lanes[lane]
 
     async def _respond(self, waiting: _Waiting) -> None:
         runtime, lane = self._runtime, waiting.frame.stream_id
+        if not runtime.keys.admits(self._caller.key_id):
+            raise invalid_key()
         request, ignored = read_request(waiting.body | {"stream": True})
         if request.background:
             raise unsupported("background", "Create a background response over HTTP.")
@@ -157,7 +194,7 @@ class _Connection:
         parent = await self._memory.find(request.previous_response_id)
         order = Order(
             request,
-            Caller(),
+            self._caller,
             purpose="hold" if waiting.frame.generate is False else "respond",
             ignored_tools=ignored,
             held=parent.session if parent else None,
@@ -215,8 +252,17 @@ def _steering_refused(body: Json) -> Json:
 
 
 async def converse(socket: WebSocket) -> None:
-    await socket.accept()
-    await _Connection(socket, socket.app.state.runtime).serve()
+    runtime: Runtime = socket.app.state.runtime
+    try:
+        caller = await authenticate(socket, runtime, "tenant")
+        share = runtime.capacity.enter(caller.tenant)
+    except Problem as problem:
+        return await socket.send_denial_response(error_reply(problem))
+    try:
+        await socket.accept()
+        await _Connection(socket, runtime, caller, share).serve()
+    finally:
+        runtime.capacity.leave(caller.tenant, share)
 
 
 ROUTE = WebSocketRoute("/v1/responses", converse)

@@ -1,0 +1,107 @@
+"""Who is calling, and whether they may."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import Literal
+
+from starlette.requests import HTTPConnection
+from starlette.types import Scope
+
+from orchestrator.core.problems import Problem
+from orchestrator.log.api_keys import PREFIX
+from orchestrator.runtime.caller import Caller
+from orchestrator.runtime.service import Runtime
+
+Access = Literal["tenant", "audit", "public"]
+
+MAKE_A_KEY = "Make one with `orchestrator keys create --tenant NAME`, or set ORCHESTRATOR_API_KEY."
+_OURS = PREFIX.encode()
+_AUTHORITY = re.compile(rb"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]+)?")
+_TRACEPARENT = re.compile(rb"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+
+
+async def authenticate(connection: HTTPConnection, runtime: Runtime, access: Access) -> Caller:
+    headers: dict[bytes, bytes] = dict(connection.scope["headers"])
+    keys, offered = runtime.keys, _offered(headers) if access != "public" else []
+    key = next(filter(None, map(keys.find, offered)), None)
+    # It may be new. The very first key counts too, or its work would go to the default tenant.
+    if key is None and any(keys.required or each.startswith(_OURS) for each in offered):
+        await keys.catch_up()
+        key = next(filter(None, map(keys.find, offered)), None)
+    trace = headers.get(b"traceparent")
+    traceparent = trace.decode() if trace and _TRACEPARENT.fullmatch(trace) else None
+    if key:
+        if key.auditor and access == "tenant":
+            why = "An auditor's key only reads, under /v1/audit. Use a tenant's key for this."
+            raise Problem(why, status=403, code="permission_denied")
+        return Caller(key.tenant, key.id, key.auditor, traceparent)
+    if not keys.required:
+        _require_local(connection.scope, headers)
+    elif offered:
+        raise invalid_key()
+    elif access != "public":
+        why = "This server needs an API key. Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        raise Problem(why, status=401, code="missing_api_key")
+    return Caller(traceparent=traceparent)
+
+
+def invalid_key() -> Problem:
+    why = "The API key is not valid, or has been revoked. Ask the server's operator for one."
+    return Problem(why, status=401, code="invalid_api_key")
+
+
+def _offered(headers: dict[bytes, bytes]) -> list[bytes]:
+    """Some clients send both headers, one of them with a placeholder."""
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    offered = [token.strip()] if token and scheme.lower() == b"bearer" else []
+    if other := headers.get(b"x-api-key"):
+        offered.append(other)
+    return offered
+
+
+def _require_local(scope: Scope, headers: dict[bytes, bytes]) -> None:
+    """Without keys, neither another machine nor a web page in a local browser may call us.
+
+    The addresses are checked too: an app that mounts ours may listen anywhere.
+    """
+    server, client = (scope.get("server") or [""])[0], (scope.get("client") or [""])[0]
+    origin = headers.get(b"origin")
+    if _is_remote(server) or _is_remote(client):
+        what = "from another machine"
+    elif not _names_us(headers.get(b"host", b"localhost"), server):
+        what = "for a foreign Host"
+    elif origin is not None and not _names_us(origin.partition(b"://")[2], server):
+        what = "from a foreign Origin"
+    else:
+        return
+    why = f"This server has no API key, so it refuses requests {what}. {MAKE_A_KEY}"
+    raise Problem(why, status=403, code="permission_denied")
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return address is not None and address.is_loopback
+
+
+@lru_cache(64)
+def _is_remote(host: str) -> bool:
+    """What is no IP address is a Unix socket, or a test client in this process."""
+    return _address(host) is not None and not is_loopback(host)
+
+
+@lru_cache(64)
+def _names_us(authority: bytes, server: str) -> bool:
+    found = _AUTHORITY.fullmatch(authority.lower())
+    name = (found[1] or found[2]).decode() if found else None
+    return name is not None and (name in ("localhost", server) or is_loopback(name))
+
+
+def _address(host: str) -> IPv4Address | IPv6Address | None:
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
