@@ -90,6 +90,7 @@ class Endpoint:
     query: type | None = None
     access: Access = "tenant"
     errors: ErrorShape = openai_error
+    reply: Any = None  # the type of a JSON reply, for the same document
 
     def route(self) -> Route:
         return Route(self.path, self, methods=[self.method], name=self.handler.__name__)

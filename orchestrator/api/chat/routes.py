@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from starlette.types import ASGIApp
 
+from orchestrator.api import shapes
 from orchestrator.api.chat.body import ChatBody
 from orchestrator.api.chat.request import read_body, translate
 from orchestrator.api.chat.view import ChatView, chat_error
@@ -31,6 +32,11 @@ async def create_chat_completion(exchange: Exchange) -> ASGIApp:
 
 ENDPOINTS = [
     Endpoint(
-        "POST", "/v1/chat/completions", create_chat_completion, body=ChatBody, errors=chat_error
+        "POST",
+        "/v1/chat/completions",
+        create_chat_completion,
+        body=ChatBody,
+        errors=chat_error,
+        reply=shapes.ChatCompletion,
     ),
 ]

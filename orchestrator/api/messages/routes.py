@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from starlette.types import ASGIApp
 
+from orchestrator.api import shapes
 from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
 from orchestrator.api.messages.body import CountBody, MessagesBody
 from orchestrator.api.messages.errors import messages_error
@@ -32,12 +33,20 @@ async def count_message_tokens(exchange: Exchange) -> ASGIApp:
 
 
 ENDPOINTS = [
-    Endpoint("POST", "/v1/messages", create_message, body=MessagesBody, errors=messages_error),
+    Endpoint(
+        "POST",
+        "/v1/messages",
+        create_message,
+        body=MessagesBody,
+        errors=messages_error,
+        reply=shapes.MessageObject,
+    ),
     Endpoint(
         "POST",
         "/v1/messages/count_tokens",
         count_message_tokens,
         body=CountBody,
         errors=messages_error,
+        reply=shapes.TokenCount,
     ),
 ]

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from starlette.types import ASGIApp
 
+from orchestrator.api import shapes
 from orchestrator.api.body import Json, convert
 from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
 from orchestrator.api.responses.paging import Paging, item_list, item_page, with_status
@@ -108,12 +109,35 @@ async def delete_item(exchange: Exchange) -> ASGIApp:
 
 
 ENDPOINTS = [
-    Endpoint("POST", "/v1/conversations", create_conversation, body=NewConversation),
-    Endpoint("GET", "/v1/conversations/{id}", retrieve_conversation),
-    Endpoint("POST", "/v1/conversations/{id}", update_conversation, body=ConversationUpdate),
-    Endpoint("DELETE", "/v1/conversations/{id}", delete_conversation),
-    Endpoint("POST", "/v1/conversations/{id}/items", add_items, body=NewItems),
-    Endpoint("GET", "/v1/conversations/{id}/items", list_items, query=Paging),
-    Endpoint("GET", "/v1/conversations/{id}/items/{item}", retrieve_item),
-    Endpoint("DELETE", "/v1/conversations/{id}/items/{item}", delete_item),
+    Endpoint(
+        "POST",
+        "/v1/conversations",
+        create_conversation,
+        body=NewConversation,
+        reply=shapes.ConversationObject,
+    ),
+    Endpoint(
+        "GET", "/v1/conversations/{id}", retrieve_conversation, reply=shapes.ConversationObject
+    ),
+    Endpoint(
+        "POST",
+        "/v1/conversations/{id}",
+        update_conversation,
+        body=ConversationUpdate,
+        reply=shapes.ConversationObject,
+    ),
+    Endpoint("DELETE", "/v1/conversations/{id}", delete_conversation, reply=shapes.Deleted),
+    Endpoint(
+        "POST", "/v1/conversations/{id}/items", add_items, body=NewItems, reply=shapes.ItemPage
+    ),
+    Endpoint(
+        "GET", "/v1/conversations/{id}/items", list_items, query=Paging, reply=shapes.ItemPage
+    ),
+    Endpoint("GET", "/v1/conversations/{id}/items/{item}", retrieve_item, reply=Item),
+    Endpoint(
+        "DELETE",
+        "/v1/conversations/{id}/items/{item}",
+        delete_item,
+        reply=shapes.ConversationObject,
+    ),
 ]

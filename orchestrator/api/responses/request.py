@@ -21,7 +21,7 @@ _UNSUPPORTED = ENGINE_FIELDS | {
     "reasoning_effort": "Send `reasoning.effort`.",
     "chat_template_kwargs": "Send `reasoning.effort`, or configure `template_kwargs`.",
 }
-_HOSTED = (
+HOSTED_TOOLS = (
     "web_search",
     "file_search",
     "code_interpreter",
@@ -68,7 +68,7 @@ def _is_hosted(tool: Any) -> bool:
     kind = tool.get("type") if isinstance(tool, dict) else None
     if kind == "tool_search":
         return bool(tool.get("execution") != "client")
-    return isinstance(kind, str) and kind.startswith(_HOSTED)
+    return isinstance(kind, str) and kind.startswith(HOSTED_TOOLS)
 
 
 def _tidy_choice(choice: Json) -> Json:

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from starlette.types import ASGIApp
 
+from orchestrator.api import shapes
 from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
 from orchestrator.api.reply import Reply
 from orchestrator.api.responses.paging import Paging, item_page, list_object, with_status
@@ -137,12 +138,18 @@ async def compact(exchange: Exchange) -> ASGIApp:
 
 
 ENDPOINTS = [
-    Endpoint("POST", "/v1/responses", create, body=Request),
-    Endpoint("GET", "/v1/responses", list_responses, query=Paging),
-    Endpoint("POST", "/v1/responses/input_tokens", input_tokens, body=Request),
-    Endpoint("POST", "/v1/responses/compact", compact, body=Request),
-    Endpoint("GET", "/v1/responses/{id}", retrieve, query=Retrieval),
-    Endpoint("DELETE", "/v1/responses/{id}", delete),
-    Endpoint("POST", "/v1/responses/{id}/cancel", cancel),
-    Endpoint("GET", "/v1/responses/{id}/input_items", input_items, query=Paging),
+    Endpoint("POST", "/v1/responses", create, body=Request, reply=shapes.ResponseObject),
+    Endpoint("GET", "/v1/responses", list_responses, query=Paging, reply=shapes.ResponsePage),
+    Endpoint(
+        "POST", "/v1/responses/input_tokens", input_tokens, body=Request, reply=shapes.TokenCount
+    ),
+    Endpoint(
+        "POST", "/v1/responses/compact", compact, body=Request, reply=shapes.CompactedResponse
+    ),
+    Endpoint("GET", "/v1/responses/{id}", retrieve, query=Retrieval, reply=shapes.ResponseObject),
+    Endpoint("DELETE", "/v1/responses/{id}", delete, reply=shapes.Deleted),
+    Endpoint("POST", "/v1/responses/{id}/cancel", cancel, reply=shapes.ResponseObject),
+    Endpoint(
+        "GET", "/v1/responses/{id}/input_items", input_items, query=Paging, reply=shapes.ItemPage
+    ),
 ]

@@ -1,0 +1,144 @@
+"""/openapi.json, made from the endpoints and the types that they check requests against."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.metadata import version
+from typing import Any, get_args
+
+from msgspec import json
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from orchestrator.api.body import Json
+from orchestrator.api.endpoint import Endpoint, Exchange
+from orchestrator.api.responses.request import HOSTED_TOOLS
+from orchestrator.api.shapes import ErrorReply
+from orchestrator.core.items import InputImage, Item, Part
+from orchestrator.core.request import Request, TextOptions
+from orchestrator.core.tools import ToolSpec
+
+_COMPONENT = "#/components/schemas/{name}"
+_PATH_PARAMETER = re.compile(r"\{(\w+)(?::\w+)?\}")
+_STRING, _NULL = {"type": "string"}, {"type": "null"}
+
+
+def endpoint(endpoints: Callable[[], Sequence[Endpoint]]) -> Endpoint:
+    """The route that serves the document, which is built when it is first asked for."""
+    # `\Z` is Python's spelling of the end of a text.
+    text = cache(lambda: json.encode(document(endpoints())).replace(rb"\\Z", b"$"))
+
+    async def openapi(exchange: Exchange) -> ASGIApp:
+        """This document."""
+        return Response(text(), media_type="application/json")
+
+    return Endpoint("GET", "/openapi.json", openapi, access="audit")
+
+
+def document(endpoints: Sequence[Endpoint]) -> Json:
+    used = [kind for each in endpoints for kind in (each.body, each.query, each.reply) if kind]
+    kinds = [*used, *_LENIENT, Item, Part, ToolSpec, ErrorReply]
+    references, components = json.schema_components(kinds, ref_template=_COMPONENT)
+    schemas = _Schemas(dict(zip(kinds, references, strict=True)), components)
+    _widen_responses_request(schemas)
+    paths: dict[str, Json] = {}
+    for each in endpoints:
+        path = _PATH_PARAMETER.sub(r"{\1}", each.path)
+        paths.setdefault(path, {})[each.method.lower()] = _operation(each, schemas)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Responses orchestrator", "version": version("responses-orchestrator")},
+        "paths": paths,
+        "components": {
+            "schemas": components,
+            "securitySchemes": {
+                "bearer": {"type": "http", "scheme": "bearer"},
+                "apiKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            },
+        },
+        "security": [{"bearer": []}, {"apiKey": []}, {}],  # a server may have no keys
+    }
+
+
+class _Schemas:
+    def __init__(self, references: dict[Any, Json], components: dict[str, Json]) -> None:
+        self.references = references
+        self.components = components
+
+    def definition(self, kind: Any) -> Json:
+        reference = self.references[kind].get("$ref", "")
+        return self.components.get(reference.rpartition("/")[2], {})
+
+    def content(self, kind: Any) -> Json:
+        return {"application/json": {"schema": self.references[kind]}}
+
+
+def _operation(endpoint: Endpoint, schemas: _Schemas) -> Json:
+    summary, _, more = (inspect.getdoc(endpoint.handler) or "").partition("\n")
+    query = schemas.definition(endpoint.query) if endpoint.query else {}
+    body = schemas.definition(endpoint.body) if endpoint.body else {}
+    parameters = [
+        {"name": name, "in": "path", "required": True, "schema": _STRING}
+        for name in _PATH_PARAMETER.findall(endpoint.path)
+    ]
+    parameters += [
+        {"name": name, "in": "query", "required": name in query["required"], "schema": schema}
+        for name, schema in query.get("properties", {}).items()
+    ]
+    success: Json = {"description": "Success."}
+    if endpoint.reply:
+        success["content"] = schemas.content(endpoint.reply)
+        if "stream" in (body or query).get("properties", ()):
+            success["content"]["text/event-stream"] = {}
+    failure = {"description": "An error.", "content": schemas.content(ErrorReply)}
+    operation: Json = {
+        "operationId": re.sub(r"\W+", "_", f"{endpoint.method.lower()}{endpoint.path}").strip("_"),
+        "summary": summary,
+        "description": more.strip(),
+        "parameters": parameters,
+        "responses": {"200": success, "default": failure}
+        if endpoint.reply
+        else {"default": {"description": summary}},
+    }
+    if endpoint.body:
+        operation["requestBody"] = {"required": True, "content": schemas.content(endpoint.body)}
+    if endpoint.access == "public":
+        operation["security"] = []
+    return operation
+
+
+# The types in which `read_request` takes a null for a field that was left out.
+_LENIENT = (Request, TextOptions, InputImage, *get_args(Item), *get_args(ToolSpec))
+
+
+def _widen_responses_request(schemas: _Schemas) -> None:
+    """Add the shorthands that `read_request` accepts to the type that it makes of them."""
+
+    def holding(required: Json, **optional: Json) -> Json:
+        return {"type": "object", "properties": required | optional, "required": [*required]}
+
+    def array(*options: Json) -> Json:
+        return {"type": "array", "items": {"anyOf": list(options)}}
+
+    known, request = schemas.references, schemas.definition(Request)["properties"]
+    message = holding(
+        {
+            "role": {"enum": ["user", "assistant", "system", "developer"]},
+            "content": {"anyOf": [_STRING, array(known[Part])]},
+        },
+        type={"enum": ["message", None]},
+    )
+    reference = holding({"id": _STRING}, type=_NULL, role=_NULL)
+    hosted = holding({"type": {"type": "string", "pattern": f"^({'|'.join(HOSTED_TOOLS)})"}})
+    hosted_search = holding({"type": {"const": "tool_search"}})
+    request["input"] = {"anyOf": [_STRING, array(known[Item], message, reference)]}
+    request["tools"] = array(known[ToolSpec], hosted, hosted_search)
+    request["stop"] = {"anyOf": [request["stop"]["items"], request["stop"]]}
+    request["conversation"] = {"anyOf": [_STRING, holding({"id": _STRING})]}
+    for definition in map(schemas.definition, _LENIENT):
+        for name, schema in definition["properties"].items():
+            if name not in definition["required"] and _NULL not in schema.get("anyOf", ()):
+                definition["properties"][name] = {"anyOf": [schema, _NULL]}
