@@ -19,6 +19,10 @@ from orchestrator.core.problems import Problem
 
 _CHAINED = 8  # the most exceptions that one line describes
 _PLAIN_SPOKEN = ("uvicorn", "asyncio")  # whose messages' first lines hold no content
+_OURS = ("orchestrator", "orchestrator_adapters")
+
+for _name in _OURS:  # or Python would print our warnings in a program that set up no logging
+    logging.getLogger(_name).addHandler(logging.NullHandler())
 
 
 class _Entry(dict[str, Any]):
@@ -108,5 +112,5 @@ def configure(level: str = "info", stream: TextIO | None = None) -> None:
     handler = logging.StreamHandler(stream)
     handler.setFormatter(_Formatter(stream.isatty()))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    for name in ("orchestrator", "orchestrator_adapters"):
+    for name in _OURS:
         logging.getLogger(name).setLevel(level.upper())
