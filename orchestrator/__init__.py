@@ -1,0 +1,63 @@
+"""Agents on self-hosted models, whose every run is gated, durable and replayable."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from orchestrator.core.problems import Problem
+    from orchestrator.sdk.agent import Agent
+    from orchestrator.sdk.app import App
+    from orchestrator.sdk.events import (
+        CallFinished,
+        CallStarted,
+        Event,
+        Finished,
+        ReasoningDelta,
+        Started,
+        TextDelta,
+    )
+    from orchestrator.sdk.log import Log
+    from orchestrator.sdk.result import Call, NoAnswer, Result
+    from orchestrator.sdk.servers import MCPServer
+    from orchestrator.tools.python import Tool
+else:  # hidden from type checkers, which would otherwise accept any misspelt name
+
+    def __getattr__(name):
+        """Import on first use: the parser's users, for one, need none of the runtime."""
+        if name not in __all__:
+            raise AttributeError(f"module 'orchestrator' has no attribute {name!r}")
+        return getattr(import_module(f"orchestrator.{_HOMES.get(name, 'sdk.events')}"), name)
+
+    def __dir__():
+        return __all__
+
+
+__all__ = [
+    "Agent",
+    "App",
+    "Call",
+    "CallFinished",
+    "CallStarted",
+    "Event",
+    "Finished",
+    "Log",
+    "MCPServer",
+    "NoAnswer",
+    "Problem",
+    "ReasoningDelta",
+    "Result",
+    "Started",
+    "TextDelta",
+    "Tool",
+]
+_HOMES = {
+    "Agent": "sdk.agent",
+    "App": "sdk.app",
+    "Call": "sdk.result",
+    "Log": "sdk.log",
+    "MCPServer": "sdk.servers",
+    "NoAnswer": "sdk.result",
+    "Problem": "core.problems",
+    "Result": "sdk.result",
+    "Tool": "tools.python",
+}

@@ -2,43 +2,269 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_origin
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from orchestrator.core.problems import Problem
-from orchestrator.settings import Settings
+from orchestrator.settings import McpServerSettings, ModelSettings, Settings
 
 DEFAULT_FILE = Path("orchestrator.toml")
+MAX_FILE_BYTES = 4 * 1024 * 1024
+PREFIX = "ORCHESTRATOR_"
+# Those that fit a flag or a variable. The others are tables.
+SIMPLE_SETTINGS = tuple(
+    name
+    for name, field in Settings.model_fields.items()
+    if get_origin(field.annotation) is not dict
+)
+
+File = str | os.PathLike[str]
+Table = dict[str, Any]
+Origin = Callable[[str], str]  # says where a dotted key was set
+
+_SECTIONS: dict[str, type[BaseModel]] = {"models": ModelSettings, "mcp_servers": McpServerSettings}
+_REFERENCE = re.compile(r"\$(\$?)\{(?:env:)?([^{}]*?)(?::-([^{}]*))?\}")
+# Other tools' words for our keys, their transports, and their ways to hold tools back.
+_URL_KEYS = ("serverUrl", "httpUrl")
+_TRANSPORT_KEYS = ("type", "transport", "transportType")
+_TRANSPORTS = ("stdio", "http", "sse", "streamablehttp")
+_UNSUPPORTED_KEYS = ("disabledTools", "excludeTools", "includeTools", "envFile")
 
 
-def load_settings(config: Path | str | None = None, **given: Any) -> Settings:
-    file = config or os.environ.get("ORCHESTRATOR_CONFIG")
-    values = _read(Path(file or DEFAULT_FILE)) if file or DEFAULT_FILE.exists() else {}
-    values |= _variables(os.environ)
-    values |= {name: value for name, value in given.items() if value is not None}
+def load_settings(config: File | None = None, **given: Any) -> Settings:
+    """The settings, with keyword arguments where the command line has flags."""
+    return gather(config, given, lambda key: key)
+
+
+def gather(
+    config: File | None, given: Mapping[str, Any], origin: Origin, *, calls_out: bool = True
+) -> Settings:
+    """Without `calls_out`, engines and MCP servers are left out, and need no secrets set."""
+    named = config or os.environ.get(f"{PREFIX}CONFIG")
+    path = Path(named or DEFAULT_FILE).expanduser()
+    from_file = _read_config(path, calls_out) if named or path.exists() else {}
+    variables = _variables(os.environ)
+    given = {name: value for name, value in given.items() if value is not None}
+
+    def where(key: str) -> str:
+        name = key.partition(".")[0]
+        if name in given:
+            return origin(key)
+        return PREFIX + name.upper() if name in variables else f"{path}: {key}"
+
+    settings = validated(from_file | variables | given, where)
+    if not settings.mcp_config or not calls_out:
+        return settings
+    # A server of the config file wins: only there can the operator's rules for it be.
+    servers = read_mcp_config(settings.mcp_config) | settings.mcp_servers
+    return settings.model_copy(update={"mcp_servers": servers})
+
+
+def validated(values: Table, where: Origin) -> Settings:
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise Problem(f"{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+        faults = error.errors()
+    place = faults[0]["loc"]
+    in_section = len(place) > 2 and place[0] in _SECTIONS
+    key = ".".join(map(str, place))
+    if faults[0]["type"] != "extra_forbidden":
+        if in_section and place[2] == "require_approval":
+            raise Problem(f"{where(key.rpartition('.')[0])} should be true, false or tools' names.")
+        rule = faults[0]["msg"].removeprefix("Value error, ").split(", unable to")[0]
+        rule = re.sub(r"dictionary( or instance of \w+)?", "table", rule)
+        rule = rule.removeprefix("Input") if rule.startswith("Input") else f": {rule.rstrip('.')}"
+        raise Problem(f"{where(key)}{rule}.")
+    name = str(place[-1])
+    if in_section and name in Settings.model_fields:
+        hint = " Move it above the first [section]."
+    else:
+        hint = suggestion(name, (_SECTIONS[str(place[0])] if in_section else Settings).model_fields)
+    raise Problem(f"{where(key)} is not a setting.{hint}")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing."""
+    close = get_close_matches(name[:100].lower(), list(known), 1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def read_mcp_config(path: Path) -> dict[str, McpServerSettings]:
+    """The servers of a file that was written for Claude, Cursor, VS Code and the like."""
+    path = path.expanduser()
+    document = _parse(path, json.loads)
+    top = "servers" if isinstance(document, dict) and "servers" in document else "mcpServers"
+    if not isinstance(document, dict) or not isinstance(document.get(top), dict):
+        raise Problem(f'{path} needs an object "mcpServers", with one entry for each server.')
+    servers = {}
+    for label, entry in document[top].items():
+        at = f"{path}: {top}.{label}"
+        if not isinstance(entry, dict):
+            raise Problem(f"{at} should be an object.")
+        if entry.get("disabled") in (None, False) and entry.get("enabled") in (None, True):
+            servers[label] = _server(_translated(entry, at), at, path)
+    settings = validated(
+        {"mcp_servers": servers}, lambda key: f"{path}: {top}{key.removeprefix('mcp_servers')}"
+    )
+    return settings.mcp_servers
+
+
+def _translated(entry: Table, at: str) -> Table:
+    """Keys that only concern the other tool, such as `autoApprove`, are dropped."""
+    ours: Table = {}
+    for key, value in entry.items():
+        if value is None:
+            continue
+        if key in _UNSUPPORTED_KEYS and value:
+            raise Problem(f"{at}.{key} is not supported, and is not safe to ignore. Remove it.")
+        if key in _TRANSPORT_KEYS:
+            if re.sub("[-_]", "", str(value).lower()) not in _TRANSPORTS:
+                raise Problem(f"{at}.{key} should be 'stdio', 'http' or 'sse'.")
+            ours["transport"] = "sse" if value.lower() == "sse" else "http"
+        elif key in _URL_KEYS or key in McpServerSettings.model_fields:
+            ours["url" if key in _URL_KEYS else key] = value
+        elif close := _misspelt(key.lower(), McpServerSettings.model_fields, 0.8):
+            raise Problem(f"{at}.{key} is not a setting. Did you mean {close}?")
+    return ours
+
+
+def _read_config(path: Path, calls_out: bool) -> Table:
+    if path.suffix == ".json":
+        return {"mcp_config": path}
+    values: Table = _parse(path, tomllib.loads)
+    if not calls_out:
+        values = {key: value for key, value in values.items() if key not in _SECTIONS}
+        values.pop("engine_api_key", None)
+    _anchor(values, f"{path}: ", path)
+    for name, model in _sections(values, "models"):
+        _anchor(model, f"{path}: models.{name}.", path)
+    for label, server in _sections(values, "mcp_servers"):
+        if "command" in server:
+            server.setdefault("cwd", ".")  # so that paths among its arguments are the file's too
+        values["mcp_servers"][label] = _server(server, f"{path}: mcp_servers.{label}", path)
+    return values
+
+
+def _parse(path: Path, loads: Callable[[str], Any]) -> Any:
     try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise Problem(f"Cannot read {path}: {error}") from None
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise Problem(f"{path} is larger than {MAX_FILE_BYTES} bytes. Is it the right file?")
+        return loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise Problem(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise Problem(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        language = "JSON" if loads is json.loads else "TOML"
+        raise Problem(f"{path} is not valid {language}: {error}.") from None
 
 
-def _variables(environment: Mapping[str, str]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for name, field in Settings.model_fields.items():
-        if text := environment.get(f"ORCHESTRATOR_{name.upper()}"):
-            is_list = get_origin(field.annotation) is list
-            values[name] = [part.strip() for part in text.split(",")] if is_list else text
+def _sections(values: Table, key: str) -> list[tuple[str, Table]]:
+    """Anything of the wrong shape is left for validation to name."""
+    found = values.get(key)
+    entries = found.items() if isinstance(found, dict) else ()
+    return [(name, section) for name, section in entries if isinstance(section, dict)]
+
+
+def _beside(file: Path, name: str) -> str:
+    return str(file.absolute().parent / os.path.expanduser(name))
+
+
+def _anchor(values: Table, at: str, file: Path) -> None:
+    """Make the paths of one table relative to its file, and fill in its engine's key."""
+
+    def folder_or_hub_id(name: str) -> str:
+        is_path = name.startswith((".", "~")) or os.path.isdir(_beside(file, name))
+        return _beside(file, name) if name and is_path else name
+
+    def engine(url: Any) -> Any:
+        is_local = isinstance(url, str) and url.startswith("local:")
+        return f"local:{folder_or_hub_id(url.removeprefix('local:'))}" if is_local else url
+
+    for key, value in values.items():
+        match key, value:
+            case "chat_template" | "mcp_config", str():
+                values[key] = _beside(file, value)
+            case "tokenizer", str():
+                values[key] = folder_or_hub_id(value)
+            case "database", str() if found := re.fullmatch(r"sqlite:///([^:].*)", value):
+                values[key] = f"sqlite:///{_beside(file, found[1])}"
+            case "engine", str() | list():
+                values[key] = list(map(engine, [value] if isinstance(value, str) else value))
+            case "engine_api_key", str():
+                values[key] = _expanded(value, at + key)
+
+
+def _server(entry: Table, at: str, file: Path) -> Table:
+    server = entry.copy()
+    for key in entry.keys() & {"url", "headers", "command", "args", "env", "cwd"}:
+        server[key] = _expanded(entry[key], f"{at}.{key}")
+    if isinstance(server.get("cwd"), str):
+        server["cwd"] = _beside(file, server["cwd"])
+    if isinstance(command := server.get("command"), str):
+        server["command"] = os.path.expanduser(command)
+    if isinstance(url := server.get("url"), str):
+        server.setdefault("transport", transport_of(url))
+    # With an unknown key, validation has the better message: it may be one of these, misspelt.
+    if server.keys() <= McpServerSettings.model_fields.keys() and bool(url) == bool(command):
+        raise Problem(f"{at} needs either a url or a command.")
+    return server
+
+
+def transport_of(url: str) -> str:
+    return "sse" if url.partition("?")[0].rstrip("/").endswith("/sse") else "http"
+
+
+def _expanded(value: Any, at: str) -> Any:
+    """Fill in `${NAME}` and `${NAME:-default}`. `$${` stands for `${`."""
+
+    def fill(found: re.Match[str]) -> str:
+        escaped, name, default = found.groups()
+        if escaped:
+            return found[0][1:]
+        editors = {"workspaceFolder": os.getcwd(), "userHome": os.path.expanduser("~")}
+        text = os.environ.get(name, editors.get(name))
+        if text is None and default is None:
+            raise Problem(f"{at} needs the environment variable {name}, which is not set.")
+        return text or default or ""
+
+    def text_of(each: Any, place: str) -> Any:
+        if isinstance(each, int | float):  # a port or a switch, which a program gets as text
+            return json.dumps(each)
+        return _expanded(each, place) if isinstance(each, str) else each
+
+    if isinstance(value, dict):
+        return {key: text_of(each, f"{at}.{key}") for key, each in value.items()}
+    if isinstance(value, list):
+        return [text_of(each, at) for each in value]
+    return _REFERENCE.sub(fill, value) if isinstance(value, str) else value
+
+
+def _misspelt(name: str, known: Collection[str], likeness: float) -> str | None:
+    """Where others' names are about too, only a near miss is taken for a mistake."""
+    return next(iter(get_close_matches(name[:100], known, 1, likeness)), None)
+
+
+def _variables(environment: Mapping[str, str]) -> Table:
+    values: Table = {}
+    for variable in environment:
+        if not variable.startswith(PREFIX) or not (text := environment[variable]):
+            continue
+        name = variable.removeprefix(PREFIX).lower()
+        if name in SIMPLE_SETTINGS:
+            is_list = get_origin(Settings.model_fields[name].annotation) is list
+            parts = [part.strip() for part in text.split(",") if part.strip()]
+            values[name] = parts if is_list else text
+        elif name != "config" and (close := _misspelt(name, SIMPLE_SETTINGS, 0.9)):
+            raise Problem(f"{variable} is not a setting. Did you mean {PREFIX}{close.upper()}?")
     return values

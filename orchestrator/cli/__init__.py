@@ -6,22 +6,37 @@ import sys
 
 import typer
 
-from orchestrator.cli import db, serve
+from orchestrator.cli import audit, db, demo, doctor, keys, run, serve
+from orchestrator.cli.terminal import one_line
 from orchestrator.core.problems import Problem
 
 app = typer.Typer(
     help="An event-sourced Responses and MCP server for self-hosted models.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # plain help is quicker to print, and easier to read with many flags
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+app.command()(demo.demo)
 app.command()(serve.serve)
+app.command()(run.run)
+app.command()(doctor.doctor)
+audit.register(app)
+app.add_typer(keys.app, name="keys")
 app.add_typer(db.app, name="db")
 
 
 def main() -> None:
     try:
-        app()
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="orchestrator", standalone_mode=False))
     except Problem as problem:
-        print(f"Error: {problem.message}", file=sys.stderr)
-        sys.exit(2)
+        message = problem.message
+    except typer.Abort:
+        sys.exit(130)
+    except typer.TyperException as error:  # a mistake in the command line
+        message = error.format_message()
+        if message.startswith("Usage:"):  # a group of commands was given none
+            print(message, file=sys.stderr)
+            sys.exit(2)
+    print(f"Error: {one_line(message, 2000)}", file=sys.stderr)
+    sys.exit(2)

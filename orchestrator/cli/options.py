@@ -4,21 +4,39 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from orchestrator.config import load_settings
-from orchestrator.settings import Settings
+from orchestrator.config import SIMPLE_SETTINGS, gather
+from orchestrator.core.problems import Problem
+from orchestrator.settings import EngineSettings, Settings
 
 Command = Callable[..., None]
-EVERY_SETTING = tuple(
-    name
-    for name, field in Settings.model_fields.items()
-    if get_origin(field.annotation) is not dict
-)
+EVERY_SETTING = SIMPLE_SETTINGS
+ENGINE_SETTINGS = tuple(name for name in SIMPLE_SETTINGS if name in EngineSettings.model_fields)
+
+
+def _show_log_lines(verbose: bool) -> None:
+    if verbose:
+        from orchestrator import logs
+
+        logs.configure()
+
+
+McpFlag = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COMMAND_OR_URL", help="An MCP server, besides the config's. Repeatable."),
+]
+VerboseFlag = Annotated[
+    bool,
+    typer.Option(
+        "--verbose", callback=_show_log_lines, help="Show log lines, and what MCP commands print."
+    ),
+]
 
 
 def with_settings(*names: str) -> Callable[[Command], Command]:
@@ -28,11 +46,14 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def run(config: Path | None, **values: Any) -> None:
             flags = {name: values.pop(name) for name in names}
-            command(settings=load_settings(config, **flags), **values)
+            settings = gather(config, flags, _flag_name, calls_out="engine" in names)
+            command(settings=settings, **values)
 
         signature = inspect.signature(command, eval_str=True)
         own = [each for each in signature.parameters.values() if each.name != "settings"]
-        config = typer.Option(help="The config file.", show_default="orchestrator.toml")
+        config = typer.Option(
+            help="The config file.", metavar="FILE", show_default="orchestrator.toml"
+        )
         added = [_keyword("config", Annotated[Path | None, config]), *map(_flag, names)]
         vars(run)["__signature__"] = signature.replace(parameters=[*own, *added])
         run.__annotations__ = {each.name: each.annotation for each in [*own, *added]}
@@ -49,13 +70,32 @@ def _flag(name: str) -> inspect.Parameter:
         kind = list[str]
     elif bool in (field.annotation, *get_args(field.annotation)):
         kind = bool
-    shown = str(field.default) if field.default not in (None, []) else False
-    return _keyword(
-        name, Annotated[kind | None, typer.Option(help=field.description, show_default=shown)]
-    )
+    shown = str(field.default) if field.default not in (None, []) and kind is not bool else False
+    metavar = None if kind is bool else _metavar(name, field.annotation)
+    option = typer.Option(help=field.description, show_default=shown, metavar=metavar)
+    return _keyword(name, Annotated[kind | None, option])
+
+
+def _metavar(name: str, annotation: Any) -> str:
+    if get_origin(annotation) is Literal:
+        return "|".join(get_args(annotation))
+    if name in ("engine", "database", "allow_mcp"):
+        return "URL"
+    if Path in get_args(annotation):
+        return "FILE"
+    return "N" if re.search(r"\b(int|float)\b", str(annotation)) else "TEXT"
+
+
+def _flag_name(key: str) -> str:
+    return "--" + key.partition(".")[0].replace("_", "-")
 
 
 def _keyword(name: str, annotation: Any) -> inspect.Parameter:
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
+
+
+def require_engine(settings: Settings) -> None:
+    if not settings.engine and not settings.models:
+        raise Problem("No model is configured. Pass --engine URL, or list [models] in the config.")

@@ -24,7 +24,7 @@ from orchestrator.core.tools import ListedTool
 from orchestrator.settings import McpServerSettings, Settings
 from orchestrator.tools.redaction import Redactor
 from orchestrator.tools.replies import FULL_SIZE, MAX_LIST_BYTES
-from orchestrator.tools.server import Returned
+from orchestrator.tools.server import Returned, cut
 
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029]{1,256}")
 _IMAGE_TYPE = re.compile(r"image/[\w.+-]{1,64}", re.ASCII)
@@ -95,8 +95,7 @@ def returned(result: CallToolResult, limit: int, redactor: Redactor) -> Returned
     if size > limit or isinstance(unread, int):
         cut_from = min(max(size, unread if isinstance(unread, int) else 0), 2**53)
         images = _that_fit(images, limit - len(encoded))
-        note = f"[Cut: the result has {cut_from} bytes, and the limit is {limit}.]"
-        text = f"{encoded[:limit].decode(errors='ignore')}\n{note}"
+        text = cut(encoded, cut_from, limit)
         texts = [text]
 
     if result.is_error:

@@ -1,0 +1,135 @@
+"""What `doctor` looks at. It opens each part as the runtime would, and generates nothing."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import shutil
+from collections.abc import Awaitable, Iterator
+from typing import Literal, NamedTuple
+
+from orchestrator.audit.search import Filters, search
+from orchestrator.config import suggestion
+from orchestrator.core.problems import Problem
+from orchestrator.core.tools import McpTool
+from orchestrator.log.database import Database
+from orchestrator.log.store import Store, keyring_for, open_reader
+from orchestrator.runtime.caller import DEFAULT_TENANT
+from orchestrator.runtime.catalog import Catalog, Model
+from orchestrator.settings import Settings
+from orchestrator.tools.mcp import McpPool
+
+_NAMES_SHOWN = 20
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "fault"]
+    subject: str
+    details: list[str]
+
+
+async def examine(settings: Settings) -> list[Finding]:
+    checks = [
+        *_engine_checks(settings),
+        *(_mcp_server(label, settings) for label in settings.mcp_servers),
+        _database(settings),
+    ]
+    findings = [finding for found in await asyncio.gather(*checks) for finding in found]
+    if not settings.engine and not settings.models:
+        fix = "Pass --engine URL, or set `engine` in orchestrator.toml. `local` needs no server."
+        findings.insert(0, Finding("fault", "No engine is configured", [fix]))
+    return findings
+
+
+def _engine_checks(settings: Settings) -> Iterator[Awaitable[list[Finding]]]:
+    """Each URL by itself, so that a healthy replica does not hide a sick one."""
+    for url in settings.engine:
+        yield _engine(url, None, settings.model_copy(update={"engine": [url], "models": {}}))
+    for name, own in settings.models.items():
+        for url in own.engine:
+            models = {name: own.model_copy(update={"engine": [url]})}
+            yield _engine(url, name, settings.model_copy(update={"engine": [], "models": models}))
+        if not own.engine:
+            url = ", ".join(settings.engine)
+            yield _engine(url, name, settings.model_copy(update={"models": {name: own}}))
+
+
+async def _engine(url: str, name: str | None, settings: Settings) -> list[Finding]:
+    subject = f"Engine {_without_secrets(url)}" + (f" of the model {name}" if name else "")
+    try:
+        async with Catalog(settings) as catalog:
+            # With no model listed, asking for one raises the reason.
+            models = (not name and await catalog.models()) or [await catalog.model(name)]
+    except Problem as problem:
+        why = problem.message.removeprefix("The model is not available. ")
+        return [Finding("fault", subject, [why])]
+    kind = models[0].engines[0].engine.kind
+    return [Finding("ok", subject, [f"kind: {kind}"]), *map(_model, models)]
+
+
+def _model(model: Model) -> Finding:
+    context = f"{model.context_length} tokens" if model.context_length else None
+    details = [
+        f"mode: {model.mode} ({model.why.rstrip('.')})",
+        f"context: {context or 'unknown. Set --context-length.'}",
+    ]
+    if not model.takes_tools:
+        details.append("Its chat template ignores tools. Pass one that does not: --chat-template.")
+    return Finding("ok" if model.takes_tools else "warning", f"Model {model.name}", details)
+
+
+async def _mcp_server(label: str, settings: Settings) -> list[Finding]:
+    config = settings.mcp_servers[label]
+    subject = f"MCP server {label} ({config.command or _without_secrets(config.url or '')})"
+    alone = {label: config.model_copy(update={"tenants": None})}
+    try:
+        async with McpPool(settings.model_copy(update={"mcp_servers": alone})) as pool:
+            spec = McpTool(server_label=label)
+            server = pool.server(spec, DEFAULT_TENANT, keyless=True, param=label)
+            try:
+                names = [tool.name for tool in await server.list_tools()]
+            finally:
+                server.release()
+    except Problem as problem:
+        if not config.command:
+            fix = "Check that it runs, its path (often /mcp), its `transport` and its `headers`."
+        elif "/" not in config.command and not shutil.which(config.command):
+            fix = f"{config.command} is not on PATH. Install it, or give its full path."
+        else:
+            fix = "--verbose shows what it prints. It gets only the variables in its `env`."
+        return [Finding("fault", subject, [problem.message, fix])]
+    listed = ", ".join(names[:_NAMES_SHOWN]) + (", …" if len(names) > _NAMES_SHOWN else "")
+    asking = config.require_approval if isinstance(config.require_approval, list) else []
+    # A misspelt name under require_approval would let the real tool run unasked.
+    strays = [
+        f"{key} names {name!r}, which it does not have.{suggestion(name, names)}"
+        for key, given in (("require_approval", asking), ("repeatable", config.repeatable))
+        for name in given
+        if name not in names
+    ]
+    level: Literal["ok", "warning", "fault"] = "fault" if strays else "ok" if names else "warning"
+    return [Finding(level, subject, [f"tools ({len(names)}): {listed or 'none'}", *strays])]
+
+
+async def _database(settings: Settings) -> list[Finding]:
+    subject = "Database"
+    try:
+        subject = f"Database {Database(settings.database).name}"
+        async with open_reader(settings.database) as reader:
+            keyring = keyring_for(settings, reader.database)
+            newest = (await search(reader, Filters(limit=1))).sessions
+            if newest:  # otherwise a mere check would settle which secret it takes
+                await Store(reader.database, keyring).enrol_secret()
+    except Problem as problem:
+        fix = ["Check --database, and that the server runs."] if problem.status == 503 else []
+        return [Finding("fault", subject, [problem.message, *fix])]
+    details = [
+        "schema: up to date",
+        f"secret: {'set by you' if settings.secret else 'generated, in a file of its own'}",
+        f"newest response: {newest[0].id if newest else 'none yet'}",
+    ]
+    return [Finding("ok", subject, details)]
+
+
+def _without_secrets(url: str) -> str:
+    return re.sub(r"[^/\s]*@|\?\S*", "", url)

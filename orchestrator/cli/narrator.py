@@ -1,0 +1,124 @@
+"""A run's events, told in the terminal as they happen."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from rich.console import Console
+from rich.status import Status
+from rich.text import Text
+
+from orchestrator.cli.terminal import inert, one_line
+from orchestrator.sdk.events import (
+    CallFinished,
+    CallStarted,
+    Event,
+    Finished,
+    ReasoningDelta,
+    Started,
+    TextDelta,
+)
+from orchestrator.sdk.result import Call, Result
+
+_RESULT_LINES = 5
+_ARGUMENT_CHARACTERS = 400
+
+
+class Narrator:
+    def __init__(self, console: Console, *, with_text: bool = True) -> None:
+        self.console = console
+        self._with_text = with_text  # false where the answer goes elsewhere
+        self._writing: type | None = None  # the kind of delta that is being written
+        self._blanks = ""  # held back until more text follows
+        self._running: dict[str, str] = {}
+        self._last_call = ""  # the id of the call on the last line
+        self._spinner: Status | None = None
+
+    def tell(self, event: Event[Any]) -> None:
+        match event:
+            case ReasoningDelta():
+                self._write(ReasoningDelta, event.text, "dim italic")
+            case TextDelta() if self._with_text:
+                self._write(TextDelta, event.text, "")
+            case CallStarted(call):
+                self._running[call.id] = call.name
+                self.line(("→ ", "cyan"), signature(call, _ARGUMENT_CHARACTERS))
+                self._last_call = call.id
+                self._wait_for_calls()
+            case CallFinished(call):
+                self._running.pop(call.id, None)
+                self._result(call)
+                self._wait_for_calls()
+            case Started():
+                self.wait("waiting for the model")
+            case Finished():
+                self.settle()
+
+    def line(self, *parts: str | tuple[str, str] | Text) -> None:
+        """The parts must be inert already."""
+        self.settle()
+        self.console.print(Text.assemble(*parts), soft_wrap=True)
+
+    def summary(self, result: Result[Any]) -> None:
+        if result.approvals:
+            for call in result.approvals:
+                self.line(("? ", "bold yellow"), signature(call))
+            how = f"To answer, run this in a terminal with --resume {result.id} for the prompt."
+            self.line(("Paused for approval. ", "bold yellow"), how)
+        elif result.error:
+            self.line(("No answer. ", "bold red"), inert(result.error))
+        tokens = f"{result.usage.input_tokens} tokens in, {result.usage.output_tokens} out"
+        self.line((f"{result.id} · {result.status} · {tokens}", "dim"))
+
+    def wait(self, what: str) -> None:
+        if self.console.is_terminal:
+            self.settle()
+            self._spinner = self.console.status(Text(one_line(what, 60), "dim"))
+            self._spinner.start()
+
+    def settle(self) -> None:
+        """Stop the spinner and end the line, so that anything may print next."""
+        if self._spinner:
+            self._spinner.stop()
+        if self._writing:
+            self.console.print()
+        self._spinner, self._writing, self._blanks, self._last_call = None, None, "", ""
+
+    def _wait_for_calls(self) -> None:
+        last_call, names = self._last_call, ", ".join(self._running.values())
+        self.wait(f"running {names}" if names else "waiting for the model")
+        self._last_call = last_call
+
+    def _write(self, kind: type, text: str, style: str) -> None:
+        if self._writing is not kind:
+            if not (text := text.lstrip()):
+                return
+            self.settle()
+            self._writing = kind
+        if shown := text.rstrip():
+            self.console.out(inert(self._blanks + shown), style=style, end="")
+            self._blanks = ""
+        self._blanks += text[len(shown) :]
+
+    def _result(self, call: Call) -> None:
+        ok = call.status == "completed"
+        whose = "" if self._last_call == call.id else f"{one_line(call.name, 60)}: "
+        lines = ((call.output if ok else call.error) or "").strip().split("\n")
+        width = max(20, self.console.width - 4 - len(whose)) if ok else _ARGUMENT_CHARACTERS
+        shown = [one_line(line, width) for line in lines[:_RESULT_LINES]]
+        if len(lines) > _RESULT_LINES:
+            shown.append(f"… {len(lines) - _RESULT_LINES} more lines")
+        mark = ("  ✓ ", "green") if ok else ("  ✗ ", "red")
+        self.line(mark, whose, ("\n    ".join(shown), "dim" if ok else "red"))
+
+
+def signature(call: Call, width: int | None = None) -> Text:
+    """With no width the arguments are whole, as whoever approves them must see them."""
+    arguments = inert(json.dumps(call.arguments, ensure_ascii=False)) if call.arguments else ""
+    if width and len(arguments) > width:
+        arguments = arguments[: width - 1] + "…"
+    server = f"{one_line(call.server, 60)}." if call.server else ""
+    return Text.assemble(
+        (server, "dim"), (one_line(call.name, 256), "bold"), f" {arguments}".rstrip()
+    )

@@ -1,0 +1,119 @@
+"""An agent's runs at a terminal. The main thread has the keyboard, and with it Ctrl-C."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from orchestrator.cli.narrator import Narrator, signature
+from orchestrator.cli.terminal import inert
+from orchestrator.core.problems import Problem
+from orchestrator.sdk import hosting
+from orchestrator.sdk.agent import Agent
+from orchestrator.sdk.events import Event, Finished, Started
+from orchestrator.sdk.result import Call, Result
+
+
+class _Question(NamedTuple):
+    call: Call
+    answer: Future[bool | str]
+
+
+class Turns:
+    def __init__(self, agent: Agent[str], narrator: Narrator) -> None:
+        self.agent = agent.replace(approve=self._approve) if sys.stdin.isatty() else agent
+        self.interrupted = False  # was the last turn?
+        self._narrator = narrator
+        self._news: SimpleQueue[Event[str] | _Question | None] = SimpleQueue()
+        self._always: set[tuple[str, str]] = set()
+
+    def take(self, events: AsyncIterator[Event[str]]) -> Result[str] | None:
+        """Tell one run. None means that Ctrl-C came before it had anything to show."""
+        news = self._news = SimpleQueue()
+
+        async def pump() -> None:
+            try:
+                async for event in events:
+                    news.put(event)
+            finally:
+                news.put(None)
+
+        self.interrupted, running, result = False, None, None
+        self._narrator.wait("waiting for the model")
+        work = hosting.in_background(pump())
+        try:
+            for item in iter(news.get, None):
+                if isinstance(item, _Question):
+                    item.answer.set_result(self._ask(item.call))
+                    continue
+                self._narrator.tell(item)
+                if isinstance(item, Started):
+                    running = item.id
+                elif isinstance(item, Finished):
+                    result = item.result
+            work.result()
+        except KeyboardInterrupt:
+            self.interrupted = True
+            self._narrator.settle()
+            work.cancel()
+            # Leaving alone would let a call that is under way finish.
+            result = hosting.wait_for(self.agent.cancel(running)) if running else None
+        finally:
+            work.cancel()
+            self._narrator.settle()
+        return result
+
+    def chat(self, session: str | None) -> None:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (importing it gives `input` editing and history)
+
+        self._narrator.line(("Ctrl-C stops an answer, and Ctrl-D leaves.", "dim"))
+        while True:
+            try:
+                self._narrator.line()
+                if not (prompt := input("> ").strip()):
+                    continue
+            except KeyboardInterrupt:
+                continue
+            except EOFError:
+                self._narrator.line()
+                if session:
+                    self._narrator.line((f"To go on, add --session {session}", "dim"))
+                return
+            try:
+                result = self.take(self.agent.stream(prompt, session=session))
+            except Problem as problem:
+                self._narrator.line(("Error: ", "bold red"), inert(problem.message))
+                continue
+            if result:
+                self._narrator.summary(result)
+                # A prompt that only brought an error, such as one too long, would do so again.
+                if result.status != "failed" or result.calls or result.partial_text:
+                    session = result.id
+
+    async def _approve(self, call: Call) -> bool | str:
+        question = _Question(call, Future())
+        self._news.put(question)
+        return await asyncio.wrap_future(question.answer)
+
+    def _ask(self, call: Call) -> bool | str:
+        if (call.server, call.name) in self._always:
+            return True
+        self._narrator.line(("? ", "bold yellow"), signature(call))
+        try:
+            answer = self._narrator.console.input("  Run it? y(es), a(lways), n(o) or why not: ")
+        except EOFError:
+            self._narrator.line()
+            return False
+        except KeyboardInterrupt:
+            self._narrator.line()
+            raise
+        word = answer.strip().lower()
+        if word in ("a", "always"):
+            self._always.add((call.server, call.name))
+        return word in ("y", "yes", "a", "always") or (word not in ("", "n", "no") and answer)

@@ -1,0 +1,69 @@
+"""What a run may set about its request."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+import msgspec
+
+from orchestrator.config import suggestion
+from orchestrator.core.items import Item, user_message
+from orchestrator.core.problems import Problem
+from orchestrator.core.request import Effort, Request
+
+Input = str | Sequence[Mapping[str, Any]]  # text, or items as the Responses API takes them
+
+
+class Options(TypedDict, total=False):
+    """As in the Responses API. An agent takes them as defaults for its runs."""
+
+    max_output_tokens: int
+    max_tool_calls: int
+    tool_choice: Literal["auto", "none", "required"]
+    parallel_tool_calls: bool
+    reasoning_effort: Effort
+    truncation: Literal["disabled", "auto"]
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    seed: int
+    stop: list[str]
+    metadata: dict[str, str]
+
+
+OPTIONS = Options.__optional_keys__
+
+
+def with_options(request: Request, options: Mapping[str, Any]) -> Request:
+    if not options:
+        return request
+    for name in options.keys() - OPTIONS:
+        raise Problem(f"{name} is not an option of a run.{suggestion(name, OPTIONS)}")
+    values = {name: value for name, value in options.items() if value is not None}
+    if "reasoning_effort" in values:
+        values["reasoning"] = {"effort": values.pop("reasoning_effort")}
+    try:
+        checked = msgspec.convert(values, Request)
+    except msgspec.ValidationError as error:
+        why, _, place = str(error).partition(" - at ")
+        name = re.sub(r".*\$\.|`", "", place).replace(".effort", "_effort")
+        raise Problem(f"Invalid {name}: {why}.") from None
+    return msgspec.structs.replace(request, **{name: getattr(checked, name) for name in values})
+
+
+def items_of(given: Input) -> list[Item]:
+    try:
+        msgspec.json.encode(given)
+    except (UnicodeError, TypeError) as error:
+        raise Problem(f"The input must be Unicode text, or a list of items: {error}.") from None
+    if isinstance(given, str):
+        return [user_message(given)]
+    from orchestrator.api.responses.request import read_items
+
+    return read_items(given, "input")

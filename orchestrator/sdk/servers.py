@@ -1,0 +1,131 @@
+"""MCP servers as a program names them. They are trusted like those of the operator's config."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from orchestrator.config import read_mcp_config, suggestion, transport_of, validated
+from orchestrator.core.problems import Problem
+from orchestrator.core.tools import PYTHON, McpTool
+from orchestrator.settings import McpServerSettings, Settings
+
+_LAUNCHER = re.compile(r"-.*|python[\d.]*|uvx?|pipx|npx|bunx?|node|deno|docker|run")
+
+
+class MCPServer:
+    """An MCP server at a URL, or one that a command starts. No shell reads the command.
+
+    With only a `label`, it is the server of that label in the config.
+    """
+
+    def __init__(
+        self,
+        url_or_command: str | Sequence[str | os.PathLike[str]] | None = None,
+        *,
+        label: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        transport: Literal["http", "sse"] | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        allowed_tools: Iterable[str] | None = None,
+        needs_approval: bool | Iterable[str] = False,
+    ) -> None:
+        self.label = label
+        self._allowed = None if allowed_tools is None else _names(allowed_tools)
+        self._asks = needs_approval if isinstance(needs_approval, bool) else _names(needs_approval)
+        self._config: McpServerSettings | None = None
+        self._name = label or ""
+        values: dict[str, Any] = {
+            "headers": headers,
+            "transport": transport,
+            "env": env,
+            "cwd": cwd,
+        }
+        values = {key: value for key, value in values.items() if value is not None}
+        if url_or_command is None:
+            if not label or values:
+                raise Problem("MCPServer needs a URL or a command, or only a configured label.")
+            return
+        if isinstance(url_or_command, str) and re.match(r"\w+://", url_or_command):
+            values = {"url": url_or_command, "transport": transport_of(url_or_command)} | values
+            name = _host(url_or_command)
+        else:
+            words = _words(url_or_command)
+            values |= {"command": words[0], "args": words[1:]}
+            own = (word for word in words if not _LAUNCHER.fullmatch(PurePath(word).name))
+            name = PurePath(next(own, "mcp")).stem
+        self._name = label or re.sub(r"\W+", "_", name).strip("_")[:48] or "mcp"
+        checked = validated({"mcp_servers": {"_": values}}, _argument)
+        self._config = checked.mcp_servers["_"]
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> list[MCPServer]:
+        """The servers of an `mcpServers` JSON file, as other tools use."""
+        servers = []
+        for label, config in read_mcp_config(Path(path)).items():
+            servers.append(cls(label=label))
+            servers[-1]._config = config
+        return servers
+
+    def __repr__(self) -> str:
+        return f"MCPServer(label={self._name!r})"
+
+
+def with_servers(
+    settings: Settings, servers: Iterable[MCPServer]
+) -> tuple[Settings, list[McpTool]]:
+    """The settings with these servers configured, and what a request says to use them."""
+    configs, specs = dict(settings.mcp_servers), {}
+    for server in servers:
+        label, number = server._name, 1
+        while not server.label and (label in configs or label == PYTHON):
+            label = f"{server._name}_{(number := number + 1)}"
+        if label in specs or label == PYTHON:
+            raise Problem(f"The MCP server label {label!r} is taken. Pass another label=.")
+        config = server._config or configs.get(label)
+        if config is None:
+            hint = suggestion(label, settings.mcp_servers)
+            raise Problem(f"The config has no MCP server {label!r}.{hint}")
+        # A request's filter cannot say "only these ask", so it joins the server's own rule.
+        rules = (config.require_approval, server._asks)
+        named = [name for rule in rules if isinstance(rule, list) for name in rule]
+        configs[label] = config.model_copy(update={"require_approval": True in rules or named})
+        specs[label] = McpTool(
+            server_label=label, allowed_tools=server._allowed, require_approval="never"
+        )
+    return settings.model_copy(update={"mcp_servers": configs}), list(specs.values())
+
+
+def _names(given: Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _argument(key: str) -> str:
+    return f"MCPServer's {key.removeprefix('mcp_servers._.')}"
+
+
+def _host(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError as error:
+        raise Problem(f"An MCP server's URL cannot be read: {error}.") from None
+
+
+def _words(command: str | Sequence[str | os.PathLike[str]]) -> list[str]:
+    try:
+        words = (
+            shlex.split(command) if isinstance(command, str) else [os.fspath(w) for w in command]
+        )
+    except ValueError as error:
+        raise Problem(f"An MCP server's command cannot be read: {error}.") from None
+    if not words:
+        raise Problem("An MCP server's command is empty.")
+    if re.match(r"[\w.-]+:\d+(/|$)", words[0]):
+        raise Problem(f"The MCP server {words[0]!r} lacks http:// or https://.")
+    return words
