@@ -1,10 +1,12 @@
 """orchestrator db."""
 
 import asyncio
+from typing import Annotated
 
 import typer
 
 from orchestrator.cli.options import with_settings
+from orchestrator.core.problems import Problem
 from orchestrator.settings import Settings
 
 app = typer.Typer(help="Look after the database.", no_args_is_help=True)
@@ -33,13 +35,63 @@ def upgrade(settings: Settings) -> None:
 @app.command()
 @with_settings("database")
 def rotate(settings: Settings) -> None:
-    """Let ORCHESTRATOR_SECRET write to this database, when the old secret is lost."""
-    from orchestrator.log.store import Store, keyring_for, open_reader
+    """Let ORCHESTRATOR_SECRET write to a log whose earlier secret is lost."""
+    from orchestrator.audit.seals import spell
+    from orchestrator.cli.audit_source import open_existing
+    from orchestrator.log.store import Store, keyring_for
 
     async def run() -> None:
-        async with open_reader(settings.database) as reader:
-            store = Store(reader.database, keyring_for(settings, reader.database))
-            await store.enrol_secret(force=True)
-        print(f"{reader.database.name} now accepts the secret with id {store.keyring.ids[0]}.")
+        async with open_existing(settings) as reader:
+            keyring = keyring_for(settings, reader.database)
+            await Store(reader.database, keyring).enrol_secret(force=True)
+        print(f"{reader.database.name} now accepts the secret whose public key is")
+        print(spell(keyring.public_keys[0]))
+        print("Sessions from before verify only with their own key: `verify --public-key`.")
 
     asyncio.run(run())
+
+
+@app.command()
+@with_settings("database")
+def reindex(settings: Settings) -> None:
+    """Rebuild the lookup tables from the log. Verify first: this also wipes signs of tampering."""
+    from orchestrator.audit.reindex import reindex as rebuild
+    from orchestrator.audit.tables import Tables
+    from orchestrator.cli.audit_proof import progress_bar
+    from orchestrator.cli.audit_source import open_existing
+    from orchestrator.cli.terminal import inert
+
+    async def run() -> list[str]:
+        async with open_existing(settings) as reader:
+            with progress_bar("Reindexing", await Tables(reader.database).count()) as advance:
+                done = await rebuild(reader.database, advance)
+        print(f"Reindexed {done.responses:,} responses, and dropped {done.dropped:,} with no log.")
+        return done.damaged
+
+    if damaged := asyncio.run(run()):
+        print(inert(f"Left alone, since `verify` finds them damaged: {', '.join(damaged)}"))
+        raise typer.Exit(1)
+
+
+@app.command()
+@with_settings("database", "retention_days")
+def prune(
+    settings: Settings,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count.")] = False,
+) -> None:
+    """Erase the content of sessions and conversations that are older than the period."""
+    from orchestrator.cli.audit_source import open_existing
+    from orchestrator.log.retention import Retention
+    from orchestrator.log.store import Store, keyring_for
+
+    async def run(days: float) -> None:
+        async with open_existing(settings) as reader:
+            store = Store(reader.database, keyring_for(settings, reader.database, create=False))
+            await store.enrol_secret()
+            pruned = await Retention(store, days).prune(dry_run=dry_run)
+        counts = f"{pruned.responses:,} responses and {pruned.conversations:,} conversations"
+        print(f"{'Would erase' if dry_run else 'Erased'} {counts}.")
+
+    if settings.retention_days is None:
+        raise Problem("No period is set, so nothing is pruned. Pass --retention-days N.")
+    asyncio.run(run(settings.retention_days))

@@ -63,6 +63,13 @@ responses = Table(
     Index("responses_by_model", "model", "id"),
     _partial("responses_not_completed", "id", "status <> 'completed'"),
     _partial("responses_running", "worker", "worker IS NOT NULL"),
+    Index(  # first responses are left out: their id finds them
+        "responses_by_root",
+        "root",
+        "id",
+        postgresql_where=text("root <> id"),
+        sqlite_where=text("root <> id"),
+    ),
     _partial("responses_erased", "erased_at", "erased_at IS NOT NULL"),
     _partial("responses_erased_by_root", "root", "erased_at IS NOT NULL"),
 )

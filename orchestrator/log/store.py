@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from hashlib import sha256
 from typing import Literal
 
-from sqlalchemy import delete, func, select, text, update
+from sqlalchemy import bindparam, delete, func, null, select, text, update
 
 from orchestrator import clock
 from orchestrator.core.events import Erased, Event
@@ -20,6 +20,18 @@ from orchestrator.log.rows import GENESIS, Row, pack, unpack
 from orchestrator.log.schema import claims, log_rows, responses, secrets, templates
 from orchestrator.log.writer import HOLDER
 from orchestrator.settings import Settings
+
+_ERASED_TOGETHER = 100
+_ERASURE_LOCK = 0x65726173  # any number
+_ENDS = (
+    select(log_rows.c.log_id, func.max(log_rows.c.seq).label("seq"))
+    .where(log_rows.c.log_id.in_(bindparam("ids", expanding=True)))
+    .group_by(log_rows.c.log_id)
+    .subquery()
+)
+_LAST_FACTS = select(
+    *(null().label(each.name) if each.name == "content" else each for each in log_rows.c)
+).join(_ENDS, (log_rows.c.log_id == _ENDS.c.log_id) & (log_rows.c.seq == _ENDS.c.seq))
 
 
 @asynccontextmanager
@@ -110,27 +122,52 @@ class Store:
         *,
         keep_content: bool = False,
     ) -> None:
-        """Drop the content of a conversation or an ended response, and append a tombstone."""
+        await self.erase_all([log_id], cause, actor, keep_content=keep_content)
+
+    async def erase_all(
+        self,
+        log_ids: Sequence[str],
+        cause: Literal["request", "retention"],
+        actor: str | None = None,
+        *,
+        keep_content: bool = False,
+    ) -> None:
+        """Drop the content of conversations and ended responses, and append tombstones."""
         tombstone = Erased(at=clock.now(), cause=cause, actor=actor, content_kept=keep_content)
-        while last := await self._last_row(log_id):
+
+        def is_done(last: Row) -> bool:
             final = unpack(last)[-1]
-            if isinstance(final, Erased) and (keep_content or not final.content_kept):
-                break
-            row = self._after(log_id, last, tombstone)
-            adding = self.database.insert(log_rows).values(row._asdict()).on_conflict_do_nothing()
-            async with self.database.transaction(3 * TIMEOUT_SECONDS) as connection:
-                if not (await connection.execute(adding.returning(log_rows.c.seq))).all():
-                    continue
-                if not keep_content:
-                    rows = update(log_rows).where(log_rows.c.log_id == log_id)
-                    await connection.execute(rows.values(content=None, salt=None))
-                # Replicas watch the greatest value, so it must grow whatever the clocks say.
-                erased = responses.c.erased_at
-                latest = select(func.max(erased)).where(erased.is_not(None))
-                at = max(tombstone.at, ((await connection.execute(latest)).scalar() or 0) + 1)
-                await connection.execute(
-                    update(responses).where(responses.c.id == log_id).values(erased_at=at)
-                )
+            return isinstance(final, Erased) and (keep_content or not final.content_kept)
+
+        for start in range(0, len(log_ids), _ERASED_TOGETHER):
+            waiting = set(log_ids[start : start + _ERASED_TOGETHER])
+            while waiting:  # those that another process appended to meanwhile are tried again
+                found = await self.database.run(_LAST_FACTS, {"ids": list(waiting)})
+                ends = [last for last in (Row(*row) for row in found) if not is_done(last)]
+                rows = [self._after(last.log_id, last, tombstone) for last in ends]
+                buried = await self._bury(rows, tombstone) if rows else set()
+                waiting = {row.log_id for row in rows} - buried
+
+    async def _bury(self, rows: list[Row], tombstone: Erased) -> set[str]:
+        adding = self.database.insert(log_rows).on_conflict_do_nothing()
+        async with self.database.transaction(3 * TIMEOUT_SECONDS) as connection:
+            # Replicas watch the greatest `erased_at`, so it must grow in the order of commits,
+            # whatever the clocks say.
+            if not self.database.file:
+                await connection.execute(select(func.pg_advisory_xact_lock(_ERASURE_LOCK)))
+            values = [row._asdict() for row in rows]
+            added = await connection.execute(adding.returning(log_rows.c.log_id), values)
+            buried = set(added.scalars())
+            if not tombstone.content_kept:
+                theirs = update(log_rows).where(log_rows.c.log_id.in_(buried))
+                await connection.execute(theirs.values(content=None, salt=None))
+            erased = responses.c.erased_at
+            latest = select(func.max(erased)).where(erased.is_not(None))
+            at = max(tombstone.at, ((await connection.execute(latest)).scalar() or 0) + 1)
+            await connection.execute(
+                update(responses).where(responses.c.id.in_(buried)).values(erased_at=at)
+            )
+        return buried
 
     async def scrub(self) -> None:
         """Remove erased content from SQLite's write-ahead file too."""

@@ -24,6 +24,7 @@ from orchestrator.log.database import DatabaseUnavailable
 from orchestrator.log.journal import Journal
 from orchestrator.log.leases import Leases
 from orchestrator.log.reader import Reader
+from orchestrator.log.retention import Retention
 from orchestrator.log.store import Store, keyring_for, open_reader
 from orchestrator.log.writer import Writer
 from orchestrator.logs import get_logger
@@ -43,6 +44,7 @@ from orchestrator.runtime.sessions import Session, Sessions, extend
 from orchestrator.runtime.worker import OUTAGE_SECONDS, Worker
 from orchestrator.settings import Settings
 from orchestrator.tools.mcp import McpPool
+from orchestrator.tools.schemas import forget_schemas
 from orchestrator.tools.server import ToolServer
 
 logger = get_logger(__name__)
@@ -67,6 +69,8 @@ async def open_runtime(settings: Settings, *, serves: bool = False) -> AsyncIter
         stack.push_async_callback(runtime.close)
         if serves:
             await _load_keys(runtime)
+        if serves and settings.retention_days:
+            runtime.run_in_background(Retention(store, settings.retention_days).keep_pruning())
         yield runtime
 
 
@@ -380,14 +384,15 @@ class Runtime:
 
     async def _erase(self, log_ids: Iterable[str], caller: Caller) -> None:
         keep = self.settings.keep_unstored
-        for log_id in log_ids:
-            await self.store.erase(log_id, "request", caller.key_id, keep_content=keep)
+        await self.store.erase_all(list(log_ids), "request", caller.key_id, keep_content=keep)
         self._forget_content()
         await self.store.scrub()
 
     def _forget_content(self) -> None:
         self.erasures += 1
         self.sessions.forget()
+        self.pool.forget_tools()
+        forget_schemas()
         self.catalog.forget_content()
 
     async def _watch_erasures(self) -> None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from orchestrator.api import status
+from orchestrator.api import openapi, status
 from orchestrator.api.chat import routes as chat
 from orchestrator.api.endpoint import error_reply
 from orchestrator.api.messages import routes as messages
@@ -18,8 +19,12 @@ from orchestrator.api.responses import conversations, websocket
 from orchestrator.api.responses import routes as responses
 from orchestrator.audit import routes as audit
 from orchestrator.core.problems import Problem
-from orchestrator.runtime.service import open_runtime
+from orchestrator.logs import get_logger
+from orchestrator.runtime.service import Runtime, open_runtime
+from orchestrator.server import metrics
 from orchestrator.settings import Settings
+
+logger = get_logger(__name__)
 
 ENDPOINTS = [
     *responses.ENDPOINTS,
@@ -28,7 +33,9 @@ ENDPOINTS = [
     *messages.ENDPOINTS,
     *audit.ENDPOINTS,
     *status.ENDPOINTS,
+    *metrics.ENDPOINTS,
 ]
+ENDPOINTS.append(openapi.endpoint(ENDPOINTS))
 
 
 def create_app(settings: Settings) -> Starlette:
@@ -37,7 +44,9 @@ def create_app(settings: Settings) -> Starlette:
     @asynccontextmanager
     async def lifespan(_: object) -> AsyncIterator[None]:
         async with open_runtime(settings, serves=True) as app.state.runtime:
-            yield
+            app.state.metrics = metrics.Metrics(app.state.runtime)
+            async with _tracing(app.state.runtime):
+                yield
 
     app = Starlette(
         routes=[*(endpoint.route() for endpoint in ENDPOINTS), websocket.ROUTE],
@@ -45,6 +54,19 @@ def create_app(settings: Settings) -> Starlette:
         exception_handlers={HTTPException: _no_route},
     )
     return app
+
+
+def _tracing(runtime: Runtime) -> AbstractAsyncContextManager[None]:
+    setting = os.environ.get
+    wanted = setting("OTEL_EXPORTER_OTLP_ENDPOINT") or setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+    if not wanted or setting("OTEL_TRACES_EXPORTER") == "none":
+        return nullcontext()
+    try:
+        from orchestrator.server.tracing import traced
+    except ImportError:  # a platform may set the variable for everything that it runs
+        logger.warning("no traces are sent: install responses-orchestrator[otel]")
+        return nullcontext()
+    return traced(runtime)
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

@@ -6,12 +6,16 @@ uvicorn's supervisor runs only its own Server class, which cannot drain.
 from __future__ import annotations
 
 import multiprocessing
+import os
 import signal
 import socket
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
+
+from prometheus_client.multiprocess import mark_process_dead
 
 from orchestrator.core.problems import Problem
 from orchestrator.logs import get_logger
@@ -20,6 +24,7 @@ logger = get_logger(__name__)
 
 Serve = Callable[[socket.socket, Callable[[], None]], None]  # calls back once it is serving
 
+METRICS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # where each worker keeps its counts for the others
 _SPAWN = multiprocessing.get_context("spawn")
 _POLL_SECONDS = 0.1
 _RESTART_SECONDS = 1  # at least, between two starts in one place
@@ -73,6 +78,8 @@ def supervise(serve: Serve, listener: socket.socket, count: int, drain_seconds: 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: signals.append(number))
     children: list[_Child] = []
+    metrics = tempfile.TemporaryDirectory(prefix="orchestrator-metrics-")
+    os.environ[METRICS_FOLDER] = metrics.name
     try:
         children.extend(_Child(serve, listener) for _ in range(count))
         has_served = False
@@ -87,11 +94,13 @@ def supervise(serve: Serve, listener: socket.socket, count: int, drain_seconds: 
                     raise Problem(child.fate)
                 if time.monotonic() - child.started_at > _RESTART_SECONDS:
                     logger.warning("restarting a worker", pid=child.process.pid, reason=child.fate)
+                    mark_process_dead(child.process.pid)  # type: ignore[no-untyped-call]
                     children[place] = _Child(serve, listener)
             time.sleep(_POLL_SECONDS)
     finally:
         listener.close()
         _stop(children, drain_seconds + _EXIT_SECONDS)
+        metrics.cleanup()
 
 
 def _stop(children: list[_Child], seconds: float) -> None:

@@ -69,10 +69,13 @@ class McpPool:
         """Close idle connections, and drop every cached tool list."""
         for target in list(self._idle):
             self._drop(target)
-        for connection in self._connections:
-            connection.forget_tools()
+        self.forget_tools()
         if closing := [c.owner for c in self._connections if c.is_closing]:
             await asyncio.wait(closing)
+
+    def forget_tools(self) -> None:
+        for connection in self._connections:
+            connection.forget_tools()
 
     def _acquire(self, target: Target) -> _Slot:
         if (slot := self._slots.get(target)) is None:

@@ -184,6 +184,9 @@ class _Cache:
     """Validators by their schema's text. It starts afresh when it is full."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self._entries: dict[bytes, _Prepared] = {}
         self._size = 0
 
@@ -199,10 +202,11 @@ class _Cache:
         except _Uncheckable:
             entry = _Prepared(None, "it is too large", len(text))
         if self._size + size > _CACHE_BYTES:
-            self._entries, self._size = {}, 0
+            self.clear()
         self._entries[text] = entry
         self._size += size
         return entry
 
 
 _cache = _Cache()
+forget_schemas = _cache.clear  # a schema is content too

@@ -67,6 +67,10 @@ def upgrade() -> None:
         ("responses_erased_by_root", "root", sa.text("erased_at IS NOT NULL")),
     ]:
         op.create_index(name, "responses", [column], postgresql_where=where, sqlite_where=where)
+    later = sa.text("root <> id")
+    op.create_index(
+        "responses_by_root", "responses", ["root", "id"], postgresql_where=later, sqlite_where=later
+    )
     op.create_table(
         "tags",
         sa.Column("tag", Id, primary_key=True),

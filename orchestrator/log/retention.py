@@ -1,0 +1,142 @@
+"""Erasing sessions that have aged. A session is as old as its newest response."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Collection
+from dataclasses import dataclass
+from itertools import groupby
+
+from sqlalchemy import exists, select
+
+from orchestrator import clock
+from orchestrator.core.events import ConversationEdited, ConversationOpened
+from orchestrator.log.rows import Row, unpack
+from orchestrator.log.schema import log_rows, responses
+from orchestrator.log.store import Store
+from orchestrator.logs import get_logger
+
+logger = get_logger(__name__)
+
+BATCH = 200
+_DAY_SECONDS = 86_400
+_LONGEST_PAUSE_SECONDS = 3600
+# True of hidden logs too, and false of unstored and erased ones.
+_HAS_CONTENT = (log_rows.c.seq == 0) & log_rows.c.salt.is_not(None)
+_CONTINUES = responses.c.root != responses.c.id  # the condition of the index on `root`
+
+
+@dataclass
+class Pruned:
+    responses: int = 0
+    conversations: int = 0
+
+
+class Retention:
+    """Any number of processes may prune at once: a log gets one tombstone, whoever is first."""
+
+    def __init__(self, store: Store, days: float) -> None:
+        self._store = store
+        self._run = store.database.run
+        self._seconds = days * _DAY_SECONDS
+        self._done_before = 0  # no session whose newest response is older needs another look
+
+    async def prune(self, *, dry_run: bool = False) -> Pruned:
+        cutoff = max(clock.now() - int(self._seconds * 1000), 0)
+        busy = select(responses.c.root, responses.c.created_at).where(
+            responses.c.worker.is_not(None)
+        )
+        oldest_running = min((row.created_at for row in await self._run(busy)), default=cutoff)
+        pruned = Pruned()
+        counted: set[str] = set()  # both walks may find a conversation
+        async for roots in self._aged(cutoff):
+            # Asked for each batch: an old response may be running still, after an outage.
+            roots -= {row.root for row in await self._run(busy)}
+            roots -= counted
+            counted |= {root for root in roots if dry_run and root.startswith("conv_")}
+            async for logs in self._with_content(roots):
+                if not dry_run:
+                    await self._store.erase_all(logs, "retention")
+                conversations = sum(log_id.startswith("conv_") for log_id in logs)
+                pruned.conversations += conversations
+                pruned.responses += len(logs) - conversations
+        if not dry_run:
+            await self._store.scrub()
+            self._done_before = min(cutoff, oldest_running)
+        return pruned
+
+    async def keep_pruning(self) -> None:
+        pause = min(max(self._seconds / 10, 0.1), _LONGEST_PAUSE_SECONDS)
+        while True:
+            try:
+                if (pruned := await self.prune()) != Pruned():
+                    logger.info("pruned", **vars(pruned))
+            except Exception:
+                logger.exception("pruning failed")
+            await asyncio.sleep(pause * random.uniform(0.5, 1))  # replicas drift apart
+
+    async def _aged(self, cutoff: int) -> AsyncIterator[set[str]]:
+        """Roots, in batches. Ids sort by time, so both walks are of a primary key."""
+        after, end = _id_at("resp", self._done_before), _id_at("resp", cutoff)
+        page = select(responses.c.id, responses.c.root).order_by(responses.c.id).limit(BATCH)
+        later = responses.alias()
+        has_later = exists().where(
+            later.c.root == responses.c.root,
+            later.c.root != later.c.id,
+            later.c.id > responses.c.id,
+        )
+        page = page.add_columns(has_later.label("has_later")).where(responses.c.id < end)
+        while found := await self._run(page.where(responses.c.id > after)):
+            after = found[-1].id
+            roots = {row.root for row in found if not row.has_later}
+            conversations = [root for root in roots if root.startswith("conv_")]
+            yield roots.difference(conversations) | await self._idle(conversations, cutoff)
+
+        after, end = _id_at("conv", 0), _id_at("conv", cutoff)
+        key = log_rows.c.log_id
+        opened = select(key).where(_HAS_CONTENT, key < end).order_by(key).limit(BATCH)
+        while found := await self._run(opened.where(key > after)):
+            after = found[-1].log_id
+            yield await self._idle([row.log_id for row in found], cutoff)
+
+    async def _idle(self, conversations: list[str], cutoff: int) -> set[str]:
+        """Those with no edit and no response since the cutoff."""
+        if not conversations:
+            return set()
+        facts = select(log_rows.c.log_id, log_rows.c.facts).order_by(log_rows.c.log_id)
+        found = await self._run(facts.where(log_rows.c.log_id.in_(conversations)))
+        idle = {
+            log_id
+            for log_id, rows in groupby(found, lambda row: row.log_id)
+            if all(_last_edit(row.facts) < cutoff for row in rows)
+        }
+        # A response that continues a member by its id is of the session, and is no edit.
+        recent = select(responses.c.root).where(
+            responses.c.root.in_(idle), _CONTINUES, responses.c.id > _id_at("resp", cutoff)
+        )
+        return idle - {row.root for row in await self._run(recent.distinct())}
+
+    async def _with_content(self, roots: Collection[str]) -> AsyncIterator[list[str]]:
+        """Roots come last, so that the next pass finds a conversation that this one left half."""
+        if not roots:
+            return
+        later = select(responses.c.id).where(responses.c.root.in_(roots), _CONTINUES)
+        logs = [*(row.id for row in await self._run(later)), *roots]
+        for start in range(0, len(logs), BATCH):
+            named = log_rows.c.log_id.in_(logs[start : start + BATCH])
+            if found := await self._run(select(log_rows.c.log_id).where(named, _HAS_CONTENT)):
+                yield [row.log_id for row in found]
+
+
+def _id_at(prefix: str, at: int) -> str:
+    """It sorts after every id from before `at`, and before every other."""
+    return f"{prefix}_{at:012x}"
+
+
+def _last_edit(facts: bytes) -> int:
+    events = unpack(Row("", 0, facts, None, None, b"", b"", None))
+    edits = (
+        event for event in events if isinstance(event, ConversationOpened | ConversationEdited)
+    )
+    return max((edit.at for edit in edits), default=0)

@@ -1,0 +1,186 @@
+"""/metrics, counted from committed events. No label's value comes from a request."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from orchestrator import clock
+from orchestrator.api.endpoint import Endpoint, Exchange
+from orchestrator.core import events as ev
+from orchestrator.core.state import State
+from orchestrator.runtime.caller import Caller
+from orchestrator.runtime.service import Runtime
+from orchestrator.server.workers import METRICS_FOLDER
+
+MAX_TENANTS = 100  # with series of their own, in a process
+OTHER = "(other)"  # no tenant can be named so
+_PREFIX = "orchestrator_"
+_SHORT = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10)
+_LONG = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
+_SAMPLE_SECONDS = 1
+
+
+class Metrics:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._registry = CollectorRegistry()
+        self._tenants: set[str] = set()
+        self._unanswered: set[str] = set()  # responses that have yet to get a token
+
+        def make(kind: Any, name: str, about: str, *labels: str, **options: Any) -> Any:
+            metric = kind(_PREFIX + name, about, labels, registry=self._registry, **options)
+            return cache(metric.labels) if labels else metric  # `labels` is slower than `inc`
+
+        self._responses = make(
+            Counter,
+            "responses",
+            "Responses that ended.",
+            *("tenant", "model", "api", "status", "ended_by"),
+        )
+        self._duration = make(
+            Histogram,
+            "response_seconds",
+            "From a request to its end.",
+            *("tenant", "model"),
+            buckets=_LONG,
+        )
+        self._first_token = make(
+            Histogram,
+            "time_to_first_token_seconds",
+            "From a request to the commit of the model's first output.",
+            *("tenant", "model"),
+            buckets=_LONG,
+        )
+        self._tokens = make(Counter, "tokens", "Tokens, by kind.", "tenant", "model", "kind")
+        self._verdicts = make(
+            Counter,
+            "verdicts",
+            "The gate's verdicts on batches of calls.",
+            *("tenant", "model", "verdict", "reason"),
+        )
+        self._dispatches = make(
+            Counter, "dispatches", "Calls that were sent.", "tenant", "server", "outcome"
+        )
+        self._takeovers = make(Counter, "takeovers", "Responses taken over.", "tenant")
+        self._errors = make(Counter, "http_errors", "HTTP errors.", "tenant", "status")
+        commits = make(Histogram, "commit_seconds", "A commit, with retries.", buckets=_SHORT)
+        summed = {"multiprocess_mode": "livesum"}
+        self._running = make(Gauge, "running_responses", "Responses that run.", **summed)
+        self._open = make(Gauge, "open_requests", "Requests, streams and sockets.", **summed)
+        self._held = make(Gauge, "held_bytes", "What counts towards max_held_bytes.", **summed)
+
+        runtime.worker.observers.append(self._observe)
+        runtime.writer.on_commit = commits.observe
+        runtime.on_error_reply = self._count_error
+        runtime.run_in_background(self._keep_sampling())
+
+    async def text(self, caller: Caller) -> bytes:
+        self._sample()
+        source = self._registry
+        if METRICS_FOLDER in os.environ:
+            MultiProcessCollector(source := CollectorRegistry())  # type: ignore[no-untyped-call]
+        everything = caller.auditor or caller.key_id is None
+        shown = _Shown(source, None if everything else caller.tenant)
+        return await asyncio.to_thread(generate_latest, shown)
+
+    def _observe(self, state: State, events: list[ev.Event]) -> None:
+        for event in events:
+            if type(event) is ev.DeltasReceived:
+                if self._unanswered and state.id in self._unanswered:
+                    self._answered(state)
+            elif type(event) is ev.Requested:
+                self._unanswered.add(event.id)
+            elif type(event) is not ev.GenerationStarted:
+                self._count(state, event)
+
+    def _answered(self, state: State) -> None:
+        requested = state.requested
+        self._unanswered.remove(requested.id)
+        series = self._first_token(self._tenant(requested.tenant), requested.model)
+        series.observe((clock.now() - requested.at) / 1000)
+
+    def _count(self, state: State, event: ev.Event) -> None:
+        requested = state.requested
+        tenant, model = self._tenant(requested.tenant), requested.model
+        if type(event) is ev.GenerationFinished:
+            usage = event.usage
+            self._tokens(tenant, model, "input").inc(max(usage.input_tokens, 0))
+            self._tokens(tenant, model, "output").inc(max(usage.output_tokens, 0))
+            if usage.cached_tokens > 0:
+                self._tokens(tenant, model, "cached").inc(usage.cached_tokens)
+            if usage.reasoning_tokens > 0:
+                self._tokens(tenant, model, "reasoning").inc(usage.reasoning_tokens)
+        elif type(event) is ev.Ended:
+            self._responses(tenant, model, requested.api, event.status, event.ended_by).inc()
+            self._duration(tenant, model).observe((event.at - requested.at) / 1000)
+            self._unanswered.discard(requested.id)
+        elif type(event) is ev.BatchJudged:
+            if event.rulings or event.code:
+                self._verdicts(tenant, model, event.verdict, event.code or event.verdict).inc()
+        elif type(event) is ev.CallReturned:
+            if (sent := state.calls[event.call].dispatched) and not event.recorded_in:
+                known = sent.server in self._runtime.settings.mcp_servers
+                self._dispatches(tenant, sent.server if known else OTHER, event.outcome).inc()
+        elif type(event) is ev.TakenOver:
+            self._takeovers(tenant).inc()
+
+    def _count_error(self, tenant: str | None, status: int) -> None:
+        self._errors(self._tenant(tenant) if tenant else OTHER, status).inc()
+
+    def _tenant(self, name: str) -> str:
+        if name not in self._tenants:
+            if len(self._tenants) >= MAX_TENANTS:
+                return OTHER
+            self._tenants.add(name)
+        return name
+
+    def _sample(self) -> None:
+        runs, capacity = self._runtime.worker.runs, self._runtime.capacity
+        self._running.set(len(runs))
+        self._open.set(capacity.requests.used)
+        self._held.set(capacity.bytes.used)
+        self._unanswered &= runs.keys()  # one that is let go has no end here
+
+    async def _keep_sampling(self) -> None:
+        while True:
+            self._sample()
+            await asyncio.sleep(_SAMPLE_SECONDS)
+
+
+class _Shown(Collector):
+    """A tenant's own series and the server's, or with no tenant all of them."""
+
+    def __init__(self, source: CollectorRegistry, tenant: str | None) -> None:
+        self._source = source
+        self._tenant = tenant
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self._source.collect():
+            metric.samples = [
+                sample
+                for sample in metric.samples
+                if not sample.name.endswith("_created")  # several workers have none
+                and (not self._tenant or sample.labels.get("tenant", self._tenant) == self._tenant)
+            ]
+            if metric.name.startswith(_PREFIX):
+                yield metric
+
+
+async def metrics(exchange: Exchange) -> ASGIApp:
+    """Prometheus metrics: a tenant's own, or with an auditor's key every tenant's."""
+    text = await exchange.http.app.state.metrics.text(exchange.caller)
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+ENDPOINTS = [Endpoint("GET", "/metrics", metrics, access="audit")]

@@ -1,0 +1,120 @@
+"""OpenTelemetry spans by the GenAI conventions, made from a response's facts when it has ended.
+
+So a response that was taken over is still one tree, and nothing runs for a token. Only
+`server.app` imports this, and only if an OTLP endpoint is set.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from opentelemetry.util.types import AttributeValue
+
+from orchestrator.core import ids
+from orchestrator.core.events import Ended, Event, Usage
+from orchestrator.core.state import State
+from orchestrator.runtime.service import Runtime
+
+Attributes = Mapping[str, AttributeValue | None]
+_NANOSECONDS = 1_000_000  # in a millisecond
+
+
+@asynccontextmanager
+async def traced(runtime: Runtime) -> AsyncIterator[None]:
+    """The provider is our own: libraries put content in the spans that they give the global one."""
+    resource = Resource.create()
+    if SERVICE_NAME not in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", ""):
+        name = os.environ.get("OTEL_SERVICE_NAME") or "orchestrator"
+        resource = Resource.create({SERVICE_NAME: name})
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    tracer = provider.get_tracer("orchestrator")
+
+    def observe(state: State, events: list[Event]) -> None:
+        if events and type(ended := events[-1]) is Ended:
+            run = runtime.worker.runs.get(state.id)
+            parent = {"traceparent": (run and run.caller.traceparent) or ""}
+            _trace(tracer, state, ended, TraceContextTextMapPropagator().extract(parent, Context()))
+
+    runtime.worker.observers.append(observe)
+    try:
+        yield
+    finally:
+        runtime.worker.observers.remove(observe)
+        await asyncio.to_thread(provider.shutdown)
+
+
+def _trace(tracer: Tracer, state: State, ended: Ended, caller: Context) -> None:
+    requested = state.requested
+
+    def start(name: str, kind: SpanKind, at: int, parent: Context, given: Attributes) -> Span:
+        attributes = {key: value for key, value in given.items() if value is not None}
+        attributes["gen_ai.operation.name"] = name.partition(" ")[0]
+        return tracer.start_span(name, parent, kind, attributes, start_time=at * _NANOSECONDS)
+
+    common = {
+        "gen_ai.provider.name": "orchestrator",
+        "gen_ai.request.model": requested.model,
+        "gen_ai.response.id": state.id,
+        "gen_ai.conversation.id": requested.root or state.id,
+    }
+    outcome = {
+        "orchestrator.tenant": requested.tenant,
+        "orchestrator.api": requested.api,
+        "orchestrator.status": ended.status,
+        "orchestrator.ended_by": ended.ended_by,
+        "orchestrator.takeovers": state.takeovers,
+    }
+    attributes = {**common, **outcome, **_tokens(state.usage)}
+    whole = start("invoke_agent", SpanKind.SERVER, requested.at, caller, attributes)
+    within = set_span_in_context(whole, caller)
+    for generation in state.generations if whole.is_recording() else ():
+        started, finished, failure = generation.started, generation.finished, generation.failure
+        details: Attributes = {
+            **common,
+            **_tokens(finished.usage if finished else Usage()),
+            "gen_ai.request.max_tokens": started.max_tokens,
+            "gen_ai.response.finish_reasons": [generation.finish or "abandoned"],
+            "orchestrator.mode": started.mode,
+            "orchestrator.verdict": generation.judged.verdict if generation.judged else None,
+        }
+        span = start(f"chat {requested.model}", SpanKind.CLIENT, started.at, within, details)
+        _end(span, finished.at if finished else ended.at, failure.code if failure else None)
+    for call in state.calls.values() if whole.is_recording() else ():
+        if sent := call.dispatched:
+            result = call.returned.outcome if call.returned else "unknown"
+            details = {
+                "gen_ai.tool.name": sent.tool,
+                "gen_ai.tool.type": "extension",
+                "gen_ai.tool.call.id": ids.item_id("mcp", state.id, call.slot),
+                "orchestrator.server": sent.server,
+            }
+            span = start(f"execute_tool {sent.tool}", SpanKind.INTERNAL, sent.at, within, details)
+            at = call.returned.at if call.returned else ended.at
+            _end(span, at, None if result == "ok" else f"tool_{result}")
+    _end(whole, ended.at, ended.failure.code if ended.failure else None)
+
+
+def _tokens(usage: Usage) -> dict[str, int]:
+    return {
+        "gen_ai.usage.input_tokens": usage.input_tokens,
+        "gen_ai.usage.output_tokens": usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+    }
+
+
+def _end(span: Span, at: int, error: str | None) -> None:
+    if error:
+        span.set_attribute("error.type", error)
+        span.set_status(StatusCode.ERROR)
+    span.end(at * _NANOSECONDS)

@@ -1,0 +1,329 @@
+"""Keys, tenants, and a server that has no keys."""
+
+import json
+import re
+import socket
+from types import SimpleNamespace
+
+import httpx2
+import pytest
+from sqlalchemy import delete, event
+from starlette.testclient import TestClient
+from typer.testing import CliRunner
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect
+
+from orchestrator import App
+from orchestrator.cli import app as cli
+from orchestrator.core.problems import Problem
+from orchestrator.log.api_keys import revoke_key
+from orchestrator.log.schema import api_keys
+from orchestrator.server.app import ENDPOINTS
+from orchestrator.server.process import Server
+from orchestrator.settings import Settings
+from orchestrator.testing import CHATML, Reply, ScriptedEngine
+from tests.support.mcp_server import ToolServer
+from tests.support.server import SECRET, Served, wait_until
+from tests.support.tenants import bearer, everything_stored, make_key
+from tests.support.wire import call
+
+PRIVATE = "quince-marmalade"
+PUBLIC = {"/health", "/health/live", "/audit", "/audit/{name}"}
+UNKNOWN = "0" * 32
+
+
+def open_socket(server, **headers):
+    url = server.url.replace("http", "ws") + "/v1/responses"
+    return connect(url, additional_headers=headers, proxy=None)
+
+
+def revoke(server, key):
+    server.call(revoke_key(server.runtime.reader.database, key))
+
+
+@pytest.fixture(scope="module")
+def firm(tmp_path_factory):
+    """A server on which acme has one of everything, and rival has a key."""
+    database = f"sqlite:///{tmp_path_factory.mktemp('firm')}/log.db"
+    with (
+        ScriptedEngine() as engine,
+        ToolServer() as tools,
+        Served(
+            engine=engine.url, database=database, chat_template=CHATML, allow_mcp=[tools.url]
+        ) as server,
+    ):
+        keys = {name: make_key(server, name) for name in ("acme", "rival")}
+        keys["auditor"] = make_key(server, "audit", auditor=True)
+
+        def send(who, method, path, body=None, **headers):
+            headers |= bearer(keys[who]) if who else {}
+            return server.http.request(method, path, json=body, headers=headers)
+
+        def made(path, body):
+            return send("acme", "POST", path, body).raise_for_status().json()
+
+        engine.respond(lambda _: Reply("Hello."))
+        message = {"role": "user", "content": PRIVATE}
+        conversation = made("/v1/conversations", {"items": [message]})["id"]
+        engine.says(f"<think>{PRIVATE}</think>{PRIVATE}")
+        body = {"input": PRIVATE, "include": ["reasoning.encrypted_content"]}
+        response = made("/v1/responses", body)
+        engine.says(call("pay", amount=5))
+        shop = tools.spec | {"require_approval": "always"}
+        asking = made("/v1/responses", {"input": PRIVATE, "tools": [shop]})
+        engine.says(PRIVATE)
+        compacted = made("/v1/responses/compact", {"input": PRIVATE})
+        items = send("acme", "GET", f"/v1/conversations/{conversation}/items").json()
+        yield SimpleNamespace(
+            server=server,
+            engine=engine,
+            tools=tools,
+            shop=shop,
+            keys=keys,
+            send=send,
+            response=response,
+            approval=asking["output"][-1],
+            compaction=compacted["output"][-1],
+            conversation=conversation,
+            item=items["data"][0]["id"],
+        )
+
+
+def routes(firm):
+    """Each operation of the OpenAPI document, aimed at what acme has."""
+    document = firm.send("rival", "GET", "/openapi.json").json()
+    listed = [(m.upper(), path) for path, item in document["paths"].items() for m in item]
+    assert set(listed) == {(e.method, e.path.replace(":path", "")) for e in ENDPOINTS}
+    for method, path in listed:
+        owned = firm.conversation if "conversations" in path else firm.response["id"]
+        url = path.format(id=owned, item=firm.item, model="scripted", name="index.html")
+        message = {"role": "user", "content": "Hi"}
+        body = {"input": "Hi"}
+        if "conversations" in path:
+            body = {"items": [message], "metadata": {}}
+        elif "messages" in path or "chat" in path:
+            body = {"model": "scripted", "messages": [message], "max_tokens": 9}
+        elif "audit" in path:
+            body = {}
+        yield method, path, url, body if method == "POST" else None
+
+
+def test_every_route_but_health_and_the_audit_page_needs_a_key(firm):
+    for method, path, url, body in routes(firm):
+        for headers in ({}, bearer("orch_wrong"), {"x-api-key": "wrong"}):
+            reply = firm.send(None, method, url, body, **headers)
+            assert reply.status_code == (200 if path in PUBLIC else 401), (method, path)
+            assert PRIVATE not in reply.text
+    with pytest.raises(InvalidStatus, match="401"):
+        open_socket(firm.server)
+
+
+def test_no_route_shows_or_changes_what_another_tenant_has(firm):
+    for method, path, url, body in routes(firm):
+        reply = firm.send("rival", method, url, body)
+        if "{id}" in path:
+            unknown = re.sub("[0-9a-f]{32}", UNKNOWN, url)
+            expected = firm.send("rival", method, unknown, body).text
+            assert reply.status_code == 404, (method, path)
+            assert re.sub("[0-9a-f]{32}", UNKNOWN, reply.text) == expected
+        else:
+            for_auditors = path in ("/v1/audit/verify", "/v1/audit/checkpoint")
+            assert reply.status_code == (403 if for_auditors else 200), (path, reply.text)
+            for secret in (PRIVATE, "acme", firm.response["id"], firm.conversation):
+                assert secret not in reply.text, (method, path)
+    for method, path, url, _ in routes(firm):  # so the ids were real, and nothing was deleted
+        if method == "GET" and "{id}" in path:
+            assert firm.send("acme", method, url).status_code == 200, path
+    for query in ("tenant=acme", f"text={PRIVATE}", f"after={firm.response['id']}"):
+        assert "acme" not in firm.send("rival", "GET", f"/v1/audit/sessions?{query}").text
+
+
+def test_an_auditor_reads_every_tenant_and_runs_nothing(firm):
+    generations = len(firm.engine.requests)
+    for method, path, url, body in routes(firm):
+        reads = path.startswith("/v1/audit") or path in {*PUBLIC, "/metrics", "/openapi.json"}
+        status = firm.send("auditor", method, url, body).status_code
+        assert status == (200 if reads and method == "GET" else 403), (method, path)
+    assert PRIVATE in firm.send("auditor", "GET", f"/v1/audit/sessions/{firm.response['id']}").text
+    assert len(firm.engine.requests) == generations
+    with pytest.raises(InvalidStatus, match="403"):
+        open_socket(firm.server, **bearer(firm.keys["auditor"]))
+
+
+def bodies(firm):
+    reasoning, message = firm.response["output"]
+    sealed = {
+        "type": "reasoning",
+        "summary": [],
+        "encrypted_content": reasoning["encrypted_content"],
+    }
+    approve = {"type": "mcp_approval_response", "approve": True}
+    approve["approval_request_id"] = firm.approval["id"]
+    return [
+        (
+            {"input": "Hi", "previous_response_id": firm.response["id"]},
+            "previous_response_not_found",
+        ),
+        ({"input": "Hi", "conversation": firm.conversation}, "not_found"),
+        ({"input": [{"type": "item_reference", "id": message["id"]}]}, "not_found"),
+        ({"input": [{"type": "item_reference", "id": firm.item}]}, "not_found"),
+        ({"input": [{"type": "reasoning", "id": reasoning["id"], "summary": []}]}, "not_found"),
+        ({"input": [sealed]}, "invalid_encrypted_content"),
+        ({"input": [firm.compaction]}, "invalid_encrypted_content"),
+        ({"input": [firm.approval, approve], "tools": [firm.shop]}, "not_found"),
+    ]
+
+
+def test_another_tenants_ids_are_of_no_use_inside_a_body(firm):
+    firm.engine.requests.clear()
+    with open_socket(firm.server, **bearer(firm.keys["rival"])) as connection:
+        for body, code in bodies(firm):
+            connection.send(json.dumps({"type": "response.create", **body}))
+            assert json.loads(connection.recv(30))["error"]["code"] == code
+            paths = [""] if "tools" in body else ["", "/input_tokens", "/compact"]
+            for path in paths:
+                reply = firm.send("rival", "POST", f"/v1/responses{path}", body)
+                assert reply.json()["error"]["code"] == code, (path, body)
+            if isinstance(body["input"], list) and "tools" not in body:
+                reply = firm.send("rival", "POST", "/v1/conversations", {"items": body["input"]})
+                assert reply.json()["error"]["code"] == code
+    assert (firm.engine.requests, firm.tools.calls) == ([], [])
+    for body, _ in bodies(firm):
+        assert firm.send("acme", "POST", "/v1/responses", body).status_code == 200, body
+    assert firm.tools.calls == [("pay", {"amount": 5})]
+
+
+def test_idempotency_keys_and_prefix_caches_are_per_tenant(firm):
+    key = {"idempotency-key": "shared"}
+    firm.engine.requests.clear()
+    first, second, again = (
+        firm.send(who, "POST", "/v1/responses", {"input": "Hi"}, **key).json()["id"]
+        for who in ("acme", "rival", "acme")
+    )
+    assert first == again != second
+    salts = [request["cache_salt"] for request in firm.engine.requests]
+    assert len(set(salts)) == 2 and "acme" not in salts[0]
+
+
+def test_either_header_carries_the_key_and_only_its_hash_is_stored(firm):
+    key = firm.keys["acme"]
+    for headers in ({"x-api-key": key}, {"x-api-key": key, **bearer("placeholder")}):
+        assert firm.send(None, "GET", "/v1/models", **headers).status_code == 200
+    assert firm.send(None, "GET", "/v1/models", authorization=f"bearer {key}").status_code == 200
+    assert key[-40:].encode() not in everything_stored(firm.server)
+
+
+def test_a_known_key_costs_no_query(firm):
+    engine, statements = firm.server.runtime.reader.database.engine.sync_engine, []
+
+    def note(_connection, _cursor, statement, *_):
+        statements.append(statement)
+
+    firm.send("acme", "GET", "/v1/models")
+    event.listen(engine, "before_cursor_execute", note)
+    try:
+        for _ in range(100):
+            assert firm.send("acme", "GET", "/v1/models").status_code == 200
+    finally:
+        event.remove(engine, "before_cursor_execute", note)
+    assert sum("api_keys" in each for each in statements) < 50  # the poll, twice a second
+
+
+def test_keys_take_effect_on_every_replica_and_on_open_sockets(serve, database, engine):
+    one, other = serve(database=database), serve(database=database)
+
+    def status(headers=None):
+        return other.http.get("/v1/models", headers=headers).status_code
+
+    assert status() == status(bearer("anything")) == 200
+    with open_socket(other) as keyless:
+        key = make_key(one, "acme")
+        engine.says("Hello.")
+        made = other.http.post("/v1/responses", json={"input": "Hi"}, headers=bearer(key)).json()
+        assert one.events(made["id"])[0].tenant == "acme"
+        assert status() == 401
+        assert json.loads(keyless.recv(30))["status"] == 401
+    assert status(bearer(make_key(one, "rival"))) == 200
+    with open_socket(other, **bearer(key)) as connection:
+        revoke(one, key)
+        assert json.loads(connection.recv(30))["error"]["code"] == "invalid_api_key"
+        with pytest.raises(ConnectionClosed, match="1008"):
+            connection.recv(30)
+    assert status(bearer(key)) == 401
+    one.call(one.runtime.reader.database.run(delete(api_keys)))
+    assert status(bearer("orch_unknown")) == status() == 401
+
+
+def test_a_seeded_key_works_and_stays_revoked(serve):
+    key = "a-key-for-a-container"
+    server = serve(api_key=key)
+    assert server.http.get("/v1/models").status_code == 401
+    foreign = {"host": "llm.example", **bearer(key)}
+    assert server.http.get("/v1/models", headers=foreign).status_code == 200
+    revoke(server, key)
+    assert serve(api_key=key).http.get("/v1/models", headers=bearer(key)).status_code == 401
+
+
+def test_the_commands_make_list_and_revoke_keys(serve, sqlite_database):
+    def keys(*words):
+        done = CliRunner().invoke(cli, ["keys", *words, "--database", sqlite_database])
+        return done.exception or done.stdout
+
+    server, printed = serve(), keys("create", "--tenant", "acme")
+    assert re.fullmatch(r"orch_[0-9a-f]{60}\n", printed)
+    key = printed.strip()
+    assert server.http.get("/v1/models", headers=bearer(key)).status_code == 200
+    keys("create", "--tenant", "audit", "--auditor")
+    rows = [line.split() for line in keys("list").splitlines()[1:]]
+    assert [row[1:3] for row in rows] == [["acme", "tenant"], ["audit", "auditor"]]
+    assert keys("revoke", rows[0][0]) == f"Revoked key_{key[5:17]}, a key of acme.\n"
+    wait_until(lambda: server.http.get("/v1/models", headers=bearer(key)).status_code == 401)
+    assert "no such key" in keys("revoke", "key_0").message
+    assert "tenant's name" in keys("create", "--tenant", "two words").message
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"host": "localhost:1"}, 200),
+        ({"host": "[::1]:8080", "origin": "http://localhost:3000"}, 200),
+        ({"host": "evil.example"}, 403),
+        ({"host": "127.0.0.1.evil.example"}, 403),
+        ({"host": "localhost@evil.example"}, 403),
+        ({"origin": "https://evil.example"}, 403),
+        ({"origin": "http://localhost.evil.example"}, 403),
+        ({"origin": "null"}, 403),
+    ],
+)
+def test_without_keys_a_foreign_host_or_origin_is_refused(server, headers, status):
+    for path in ("/v1/models", "/health"):
+        assert server.http.get(path, headers=headers).status_code == status
+    if "host" not in headers:
+        with pytest.raises(InvalidStatus, match="403"):
+            open_socket(server, **headers)
+
+
+async def test_without_keys_the_server_does_not_listen_beyond_loopback(engine, sqlite_database):
+    class Everywhere(socket.socket):
+        def getsockname(self):
+            return "0.0.0.0", 8080
+
+    settings = Settings(engine=engine.url, database=sqlite_database, secret=SECRET)
+    with Everywhere() as listener:
+        listener.bind(("127.0.0.1", 0))
+        with pytest.raises(Problem, match=r"Listening on 0\.0\.0\.0 needs an API key"):
+            await Server(settings).serve([listener])
+
+
+async def test_without_keys_a_mounted_app_refuses_other_machines(engine, sqlite_database):
+    app = App(engine.url, database=sqlite_database)
+    async with app.lifespan():
+        for address, status in [("127.0.0.1", 200), ("::ffff:127.0.0.1", 200), ("192.0.2.7", 403)]:
+            in_process = httpx2.ASGITransport(app, client=(address, 1))
+            async with httpx2.AsyncClient(transport=in_process) as client:
+                assert (await client.get("http://localhost/v1/models")).status_code == status
+
+
+def test_a_test_client_needs_no_key(engine, sqlite_database):
+    with TestClient(App(engine.url, database=sqlite_database)) as client:
+        assert client.get("/v1/models").status_code == 200

@@ -1,0 +1,29 @@
+"""Keys for a test's server, and what its database really holds."""
+
+import subprocess
+
+from sqlalchemy import select
+
+from orchestrator.log.api_keys import create_key
+from orchestrator.log.schema import metadata
+
+
+def make_key(server, tenant, auditor=False):
+    return server.call(create_key(server.runtime.reader.database, tenant, auditor=auditor))
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+def everything_stored(server):
+    """Every value of every table and, with SQLite, every byte of its files."""
+    database = server.runtime.reader.database
+    rows = [server.call(database.run(select(table))) for table in metadata.tables.values()]
+    found = repr([tuple(row) for table in rows for row in table]).encode()
+    # Closing a descriptor of the main file would drop this process's locks on it.
+    return found + (_read_elsewhere(database.file) if database.file else b"")
+
+
+def _read_elsewhere(file):
+    return subprocess.check_output(["cat", *file.parent.glob(f"{file.name}*")])
