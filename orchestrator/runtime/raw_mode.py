@@ -23,7 +23,7 @@ from orchestrator.core.request import ToolChoice
 from orchestrator.core.toolbox import Tool
 from orchestrator.core.tools import Schema
 from orchestrator.engine import EngineError, Grammar
-from orchestrator.parsing import Format, Parser
+from orchestrator.parsing import Format, Parser, parse
 from orchestrator.prompting import grammar
 from orchestrator.prompting.prompt import definitions
 from orchestrator.runtime.drafting import Drafter
@@ -57,7 +57,7 @@ class RawSteering:
         if outcome is Outcome.ENDED:
             return
         tried = outcome is Outcome.DISCARDED and bool(choice.allowed)
-        if required or (tried and self._leads_to_call(output.discarded)):
+        if required or (tried and self._wanted_a_call(output.discarded)):
             await self._calls(guide=required)
         elif schema is not None:
             output.insert(self._format.answer_start, "grammar")
@@ -147,9 +147,14 @@ class RawSteering:
         """A prompt that ends by closing reasoning has switched it off."""
         return self._model.thinks and not tail.rstrip().endswith(self._format.reasoning_closes)
 
+    def _wanted_a_call(self, text: str) -> bool:
+        """Some formats have other spellings of a call than the marker that is watched for."""
+        return bool(self._leads_to_call(text) or parse(text, self._format).calls)
+
     def _leads_to_call(self, text: str) -> bool | None:
         """None while that cannot be told. Prose may come before a call, but JSON may not."""
-        format, text = self._format, text.lstrip()
+        format = self._format
+        text = text.lstrip().removeprefix(format.answer_start)
         if format.call_start and format.call_start in text[:_PREAMBLE]:
             return True
         if format.unmarked:

@@ -239,6 +239,13 @@ async def test_with_tools_and_a_schema_only_the_answer_is_held_to_it(play, mode,
     assert '"pay"' in run.prompts[1]
 
 
+async def test_a_call_in_another_spelling_is_not_forced_into_an_answer(play):
+    free = ' to=functions.pay<|channel|>commentary json<|message|>{"amount": 5}'
+    usual = '<|channel|>commentary to=functions.pay <|constrain|>json<|message|>{"amount": 5}'
+    run = await play([free, usual], format="harmony", tools=[PAY], text=JSON)
+    assert run.calls == PAID and run.grammars[1]["type"] == "tags_with_separator"
+
+
 async def test_a_thinking_budget_closes_the_reasoning_and_goes_on_to_the_answer(play):
     replies = [["a", "b", "c", "d", "e"], "Done."]
     run = await play(replies, thinking="opens", reasoning={"budget_tokens": 3})
