@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Literal
 
@@ -31,7 +32,7 @@ from orchestrator.runtime.credentials import redacted
 from orchestrator.runtime.inputs import Inputs
 from orchestrator.runtime.sessions import Session, Sessions
 from orchestrator.settings import Settings
-from orchestrator.tools.schemas import schema_fault
+from orchestrator.tools.schemas import schema_fault, without_stalling
 from orchestrator.tools.server import ToolServer
 
 
@@ -76,7 +77,7 @@ class Admission:
     async def admit(self, order: Order, model: str) -> Admitted:
         request, caller = order.request, order.caller
         _check_options(order)
-        _check_limits(request, self._settings)
+        await without_stalling(partial(_check_limits, request, self._settings))
         parent, view, past = None, None, []
         if request.previous_response_id is not None:
             parent = await self._parent(order, request.previous_response_id)

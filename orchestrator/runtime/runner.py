@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import anyio
@@ -31,7 +32,7 @@ from orchestrator.runtime.feed import Follower
 from orchestrator.runtime.generation import generate
 from orchestrator.runtime.pacer import Pacer
 from orchestrator.runtime.turn import Turn
-from orchestrator.tools.schemas import violation
+from orchestrator.tools.schemas import violation, without_stalling
 from orchestrator.tools.server import CallContext, ToolServer
 
 logger = get_logger(__name__)
@@ -142,7 +143,8 @@ class Run:
             case steps.Judge():
                 summarising = state.generations[-1].started.summarising
                 choice = steps.choose(state, self.toolbox, summarising=summarising)
-                self.append(gate.judge(state, self.toolbox, choice, violation))
+                judge = partial(gate.judge, state, self.toolbox, choice, violation)
+                self.append(await without_stalling(judge))
             case steps.Ask():
                 asked = fingerprint(approval_request(state, step.call))
                 digest = self._services.store.keyring.digest(asked)

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import regex
+from anyio import to_thread
 from jsonschema import Draft202012Validator, ValidationError, validators
 
 from orchestrator.core.tools import Schema
@@ -18,6 +19,7 @@ from orchestrator.tools.schema_graph import Graph, Node
 MAX_SECONDS = 0.25  # of CPU, to prepare a schema and again to check a value
 MATCH_SECONDS = 0.05
 
+_LOOP_SECONDS = 0.005
 _BASE_STEPS = 2000
 _CACHE_BYTES = 4 * 1024 * 1024
 _ENTRY_BYTES = 2048  # what an entry counts for beyond its text
@@ -26,24 +28,46 @@ _MAX_REASON = 240
 _TOO_COSTLY = "checking it takes too much work"
 
 Errors = Iterator[ValidationError]
+T = TypeVar("T")
 
 
 class _Uncheckable(Exception):
     """Not a ValidationError, which `not` or `anyOf` could turn into a pass."""
 
 
+class _TooSlowForTheLoop(Exception):
+    pass
+
+
 class _Budget:
     def __init__(self, steps: float) -> None:
         self._steps = steps
         self._deadline = time.thread_time() + MAX_SECONDS
+        self._leave_loop_at = _leave_loop_at.get()
 
     def step(self) -> None:
         self._steps -= 1
-        if self._steps < 0 or time.thread_time() > self._deadline:
+        now = time.thread_time()
+        if self._steps < 0 or now > self._deadline:
             raise _Uncheckable(_TOO_COSTLY)
+        if self._leave_loop_at and now > self._leave_loop_at:
+            raise _TooSlowForTheLoop
 
 
 _budget: ContextVar[_Budget] = ContextVar("budget")
+_leave_loop_at: ContextVar[float | None] = ContextVar("leave_loop_at", default=None)
+
+
+async def without_stalling(checks: Callable[[], T]) -> T:
+    """Run pure work that checks schemas: here if it is quick, or else again in a thread."""
+    token = _leave_loop_at.set(time.thread_time() + _LOOP_SECONDS)
+    try:
+        return checks()
+    except _TooSlowForTheLoop:
+        pass
+    finally:
+        _leave_loop_at.reset(token)
+    return await to_thread.run_sync(checks)
 
 
 def violation(schema: Schema, value: Any) -> str | None:
@@ -96,9 +120,13 @@ def _nothing(validator: Any, _: Any, value: Any, node: Node) -> Errors:
 
 def _matches(pattern: regex.Pattern[str], text: str) -> bool:
     _budget.get().step()
+    on_loop = _leave_loop_at.get() is not None
     try:
-        return pattern.search(text, timeout=MATCH_SECONDS, concurrent=False) is not None
+        seconds = _LOOP_SECONDS if on_loop else MATCH_SECONDS
+        return pattern.search(text, timeout=seconds, concurrent=False) is not None
     except (TimeoutError, MemoryError):
+        if on_loop:
+            raise _TooSlowForTheLoop from None
         raise _Uncheckable("a pattern takes too long to match") from None
 
 

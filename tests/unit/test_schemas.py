@@ -1,9 +1,12 @@
+import threading
+from functools import partial
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from orchestrator.tools.schemas import schema_fault, violation
+from orchestrator.tools.schemas import schema_fault, violation, without_stalling
 
 ORDER = {
     "type": "object",
@@ -167,3 +170,14 @@ junk = st.recursive(
 def test_any_json_as_a_schema_gives_a_reason_or_none(schema, value):
     assert isinstance(violation(schema, value), str | None)
     assert isinstance(schema_fault(schema), str | None)
+
+
+async def test_a_slow_check_moves_off_the_event_loop_and_a_quick_one_stays():
+    def check(schema, value):
+        return violation(schema, value), threading.current_thread()
+
+    here = threading.current_thread()
+    slow = partial(check, {"pattern": "^(a|aa)+$"}, "a" * 60 + "b")
+    reason, thread = await without_stalling(slow)
+    assert "too long" in reason and thread is not here
+    assert await without_stalling(partial(check, {"type": "string"}, "a")) == (None, here)
