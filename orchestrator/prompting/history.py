@@ -28,6 +28,7 @@ _SUMMARISE = (
     "Write only the summary, and call no tools."
 )
 _BILLING_HEADER = "x-anthropic-billing-header:"  # changes per request, which defeats prefix caches
+_MESSAGE_MARKUP, _CALL_MARKUP = 32, 128  # about what a template adds, in characters
 _INSTRUCTING = ("system", "developer")
 
 
@@ -102,7 +103,7 @@ class Transcript:
         return messages
 
     def droppable_sizes(self) -> list[int]:
-        """The characters in each turn that may be left out, oldest first."""
+        """About how many characters each turn takes that may be left out, oldest first."""
         return [sum(_size(self._entries[index]) for index in turn) for turn in self._droppable()]
 
     def _droppable(self) -> list[list[int]]:
@@ -315,10 +316,10 @@ def _size(entry: _Entry) -> int:
     if isinstance(entry, dict):
         content = entry["content"]
         if isinstance(content, str):
-            return len(content)
-        return sum(len(part.get("text", "")) for part in content)
-    calls = sum(len(call.arguments) + len(call.result or "") for call in entry.calls)
-    return len(entry.reasoning) + len(entry.text) + calls
+            return _MESSAGE_MARKUP + len(content)
+        return _MESSAGE_MARKUP + sum(len(part.get("text", "")) for part in content)
+    calls = sum(_CALL_MARKUP + len(c.arguments) + len(c.result or "") for c in entry.calls)
+    return _MESSAGE_MARKUP + len(entry.reasoning) + len(entry.text) + calls
 
 
 def _texts(parts: Sequence[it.Part]) -> Iterator[str]:
