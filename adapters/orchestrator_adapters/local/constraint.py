@@ -71,7 +71,9 @@ class Constraint:
         if request.grammar:
             if request.grammar.json_schema is None:
                 raise failures.unsupported("local", "a structural tag")
-            self._active = _matcher(vocabulary, f"start: {_json_rule(request.grammar.json_schema)}")
+            # The token that closes a value often holds a newline. Denied it, the model rambles on.
+            rule = _json_rule(request.grammar.json_schema)
+            self._active = _matcher(vocabulary, f'start: value "\\n"?\nvalue: {rule}')
         elif request.tools and markers:
             self._call = _matcher(vocabulary, _call_grammar(request.tools, self._close, vocabulary))
 
