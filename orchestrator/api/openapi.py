@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import version
 from typing import Any, get_args
@@ -26,10 +26,10 @@ _PATH_PARAMETER = re.compile(r"\{(\w+)(?::\w+)?\}")
 _STRING, _NULL = {"type": "string"}, {"type": "null"}
 
 
-def endpoint(endpoints: Callable[[], Sequence[Endpoint]]) -> Endpoint:
+def endpoint(endpoints: Sequence[Endpoint]) -> Endpoint:
     """The route that serves the document, which is built when it is first asked for."""
     # `\Z` is Python's spelling of the end of a text.
-    text = cache(lambda: json.encode(document(endpoints())).replace(rb"\\Z", b"$"))
+    text = cache(lambda: json.encode(document(endpoints)).replace(rb"\\Z", b"$"))
 
     async def openapi(exchange: Exchange) -> ASGIApp:
         """This document."""
@@ -88,20 +88,17 @@ def _operation(endpoint: Endpoint, schemas: _Schemas) -> Json:
         {"name": name, "in": "query", "required": name in query["required"], "schema": schema}
         for name, schema in query.get("properties", {}).items()
     ]
-    success: Json = {"description": "Success."}
-    if endpoint.reply:
-        success["content"] = schemas.content(endpoint.reply)
-        if "stream" in (body or query).get("properties", ()):
-            success["content"]["text/event-stream"] = {}
+    content: Json = schemas.content(endpoint.reply) if endpoint.reply else {"*/*": {}}
+    if "stream" in (body or query).get("properties", ()):
+        content["text/event-stream"] = {}
+    success = {"description": "Success.", "content": content}
     failure = {"description": "An error.", "content": schemas.content(ErrorReply)}
     operation: Json = {
         "operationId": re.sub(r"\W+", "_", f"{endpoint.method.lower()}{endpoint.path}").strip("_"),
         "summary": summary,
         "description": more.strip(),
         "parameters": parameters,
-        "responses": {"200": success, "default": failure}
-        if endpoint.reply
-        else {"default": {"description": summary}},
+        "responses": {"200": success, "default": failure},
     }
     if endpoint.body:
         operation["requestBody"] = {"required": True, "content": schemas.content(endpoint.body)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -67,6 +68,7 @@ class RawOutput:
         self.ending: Ending | None = None
         self.discarded = ""  # what the last request wrote in vain
         self._written: list[str] = []
+        self._unshown: list[tuple[str, list[Logprob]]] = []  # chunks that made no piece yet
         self._inserted = ""  # since the last request
         self._inserted_length = 0
         self._continuing = False
@@ -138,7 +140,7 @@ class RawOutput:
             self._inserted = ""
             self._log_continuation()
         if pieces := parser.close(ending.finish if ending else "cancelled"):
-            self._recorder.parsed([], pieces, [])
+            self._recorder.parsed([], pieces, self._scores(pieces))
         if ending and ending.finish == "stop" and parser.ended_by in self._first.sampling.stop:
             ending = replace(ending, stop_sequence=parser.ended_by)
         ending = self._verified(ending, parser.ended_by is not None)
@@ -216,6 +218,8 @@ class RawOutput:
         self._written += chunks
         if channel := parser.passes("".join(chunks)):
             return self._recorder.unchanged(channel, chunks, logprobs)
+        if logprobs:
+            return self._emit_scored(chunks, logprobs)
         pieces, rest = parser.feed(chunks[0]), chunks[1:]
         # A first word never passes, though what follows it in the same read usually does.
         if rest and (channel := parser.passes("".join(rest))):
@@ -226,6 +230,28 @@ class RawOutput:
             for chunk in rest:
                 pieces += parser.feed(chunk)
         self._recorder.parsed(chunks, pieces, logprobs)
+
+    def _emit_scored(self, chunks: list[str], logprobs: list[Logprob]) -> None:
+        """Keep the log probabilities of the answer's own tokens, not of reasoning or markup."""
+        pieces: list[Piece] = []
+        kept: list[Logprob] = []
+        for chunk, entries in zip(chunks, _by_chunk(chunks, logprobs), strict=True):
+            self._unshown.append((chunk, entries))
+            pieces += (new := self.parser.feed(chunk))
+            kept += self._scores(new)
+        self._recorder.parsed(chunks, pieces, kept)
+
+    def _scores(self, pieces: list[Piece]) -> list[Logprob]:
+        """Those of the last chunks, which hold these pieces' text: the parser may have kept it."""
+        left = sum(len(text) for channel, text in pieces if channel == "text")
+        kept: list[Logprob] = []
+        while left > 0 and self._unshown:
+            chunk, entries = self._unshown.pop()
+            left -= len(chunk)
+            kept += reversed(entries)
+        if pieces:
+            self._unshown.clear()
+        return kept[::-1]
 
     def _watch(self, read: Read) -> bool:
         watch = self._watching
@@ -314,3 +340,16 @@ def _first(chunks: list[str], length: int) -> list[str]:
         kept.append(chunk[:length])
         length -= len(chunk)
     return kept
+
+
+def _by_chunk(chunks: list[str], logprobs: list[Logprob]) -> list[list[Logprob]]:
+    """A chunk is usually one token. Where some are more, the tokens' bytes tell which."""
+    if len(chunks) == len(logprobs):
+        return [[entry] for entry in logprobs]
+    ends = list(accumulate(len(chunk.encode()) for chunk in chunks))
+    groups: list[list[Logprob]] = [[] for _ in chunks]
+    start = 0
+    for entry in logprobs:
+        groups[min(bisect_right(ends, start), len(chunks) - 1)].append(entry)
+        start += len(entry.bytes)
+    return groups
