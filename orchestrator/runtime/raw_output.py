@@ -14,7 +14,7 @@ from orchestrator.core.events import Continuation
 from orchestrator.core.items import Logprob
 from orchestrator.core.tools import Schema
 from orchestrator.engine import Chunks, Ending, EngineError, Grammar, RawRequest
-from orchestrator.parsing import Format, Parser
+from orchestrator.parsing import Format, Parser, Piece
 from orchestrator.runtime.drafting import BYTES_PER_TOKEN, Drafter
 from orchestrator.runtime.recorder import Read, Recorder, new_request_id
 
