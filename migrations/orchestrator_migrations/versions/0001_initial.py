@@ -8,9 +8,11 @@ down_revision = None
 
 Id = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
+# An event's type is its first field. `->>` would fail on a NUL in any other.
 POSTGRES_EVENTS = """
 CREATE VIEW events AS
-SELECT r.log_id, r.seq + e.n - 1 AS seq, e.facts ->> 'type' AS type, e.facts, e.content
+SELECT r.log_id, r.seq + e.n - 1 AS seq, split_part(CAST(e.facts AS text), '"', 4) AS type,
+    e.facts, e.content
 FROM log_rows r, ROWS FROM (
     json_array_elements(convert_from(r.facts, 'UTF8')::json),
     json_array_elements(convert_from(r.content, 'UTF8')::json)

@@ -1,0 +1,161 @@
+"""What the chaos run's servers live in, and the faults that it can suffer."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import re
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import anyio
+
+from orchestrator.testing import CHATML, Reply, ScriptedEngine, tool_call
+from tests.support.mcp_server import ToolServer
+from tests.support.postgres import Cluster, sql
+from tests.support.processes import ServerProcess
+
+TASK = re.compile(r"Task (\d+): (\d+) rounds of (\d+) calls")
+# The weight of each fault. Each is also a method of World.
+FAULTS = {
+    "kill": 4,
+    "freeze": 4,
+    "restart_postgres": 2,
+    "drop_connections": 1,
+    "terminate": 1,
+    "break_engine": 2,
+    "restart_mcp": 2,
+}
+_ENGINE_FAULTS = [
+    Reply("Overloaded.", status=503),
+    Reply("Cut off in the middle of", finish=None),
+    Reply(tool_call("act", step="from a failed generation"), finish="error"),
+    Reply(tool_call("act", step="from a cut generation"), finish="length"),
+]
+
+
+class World:
+    def __init__(
+        self, stack: ExitStack, folder: Path, seed: int, lease: float, fence: bool
+    ) -> None:
+        self.lease = lease
+        self.arrivals: list[str] = []  # the MCP server's own record: each call's `step`
+        self._random = random.Random(seed)
+        self._engine_is_broken = False
+        self.postgres = stack.enter_context(Cluster())
+        self._engine = stack.enter_context(ScriptedEngine())
+        self._engine.respond(self._model)
+        self._tools = self._start_tools(0)
+        stack.callback(lambda: self._tools.__exit__())
+        self.tool = self._tools.spec | {"allowed_tools": ["act"]}
+        self.servers = [
+            stack.enter_context(
+                ServerProcess(
+                    folder / f"server-{number}.log",
+                    ("-m", "orchestrator.cli" if fence else "benchmarks.chaos_unfenced"),
+                    engine=self._engine.url,
+                    chat_template=CHATML,
+                    database=self.postgres.url,
+                    lease_seconds=lease,
+                    keep_alive_seconds=1,
+                    drain_seconds=1,
+                )
+            )
+            for number in range(3)
+        ]
+        self._well = [server.ready() for server in self.servers]
+        self._busy: set[str] = set()
+
+    def _model(self, body: dict) -> Reply:
+        """A step's name follows from the history alone, so a second arrival is a repeat."""
+        self._engine.requests.clear()
+        if self._engine_is_broken and self._random.random() < 0.5:
+            return self._random.choice(_ENGINE_FAULTS)
+        task, rounds, width = map(int, TASK.findall(body["prompt"])[0])
+        done = body["prompt"].count("<tool_response>") // width
+        if done >= rounds:
+            return Reply(f"Task {task} is done, and here are a few more words.", delay=0.01)
+        calls = [tool_call("act", step=f"{task}.{done}.{n}") for n in range(width)]
+        return Reply(["<think>", "Next ", "step.", "</think>", "On ", "it.", *calls], delay=0.02)
+
+    def _start_tools(self, port: int) -> ToolServer:
+        tools = ToolServer(port=port)
+
+        @tools.shop.tool(structured_output=False)
+        async def act(step: str):
+            """Do something that must not be done twice."""
+            self.arrivals.append(step)
+            await anyio.sleep(self._random.uniform(0, 0.3))
+            return f"did {step}"
+
+        return tools.__enter__()
+
+    def can_suffer(self, fault: str) -> bool:
+        """One server is always spared, and each other part has one fault at a time."""
+        part = self._part(fault)
+        return len(self._well) > 1 if part == "server" else part not in self._busy
+
+    @contextmanager
+    def victim(self, fault: str) -> Iterator[tuple[ServerProcess, ...]]:
+        part = self._part(fault)
+        if part == "server":
+            server = self._well.pop(self._random.randrange(len(self._well)))
+            yield (server,)
+            self._well.append(server)
+        else:
+            self._busy.add(part)
+            yield ()
+            self._busy.remove(part)
+
+    @staticmethod
+    def _part(fault: str) -> str:
+        if fault in ("kill", "freeze", "terminate"):
+            return "server"
+        return "postgres" if fault in ("restart_postgres", "drop_connections") else fault
+
+    async def kill(self, server: ServerProcess) -> None:
+        server.kill()
+        await self._revive(server)
+
+    async def terminate(self, server: ServerProcess) -> None:
+        server.process.terminate()
+        if status := await asyncio.to_thread(server.process.wait, 60):
+            raise RuntimeError(f"A drained server exited with {status}. See {server.log}.")
+        await self._revive(server)
+
+    async def freeze(self, server: ServerProcess) -> None:
+        """Until well past its lease. It wakes up believing that it still has its responses."""
+        server.process.send_signal(signal.SIGSTOP)
+        await asyncio.sleep(self.lease + self._random.uniform(1, 2))
+        server.process.send_signal(signal.SIGCONT)
+
+    async def restart_postgres(self) -> None:
+        await asyncio.to_thread(self.postgres.stop, self._random.choice(["immediate", "fast"]))
+        await asyncio.sleep(self._random.uniform(0, 1.5 * self.lease))
+        await asyncio.to_thread(self.postgres.start)
+        await asyncio.sleep(self.lease + 1)  # takeovers wait so long, and should get their turn
+
+    async def drop_connections(self) -> None:
+        others = "backend_type = 'client backend' AND pid <> pg_backend_pid()"
+        drop = f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}"
+        await asyncio.to_thread(sql, self.postgres.url, drop)
+
+    async def break_engine(self) -> None:
+        self._engine_is_broken = True
+        await asyncio.sleep(0.5)
+        self._engine_is_broken = False
+
+    async def restart_mcp(self) -> None:
+        await asyncio.to_thread(self._tools.__exit__)
+        self._tools = await asyncio.to_thread(self._start_tools, self._tools.port)
+
+    async def _revive(self, server: ServerProcess) -> None:
+        """As a supervisor would: a server that starts while Postgres is down exits."""
+        server.start()
+        async with asyncio.timeout(180):
+            while await asyncio.to_thread(server.health) != 200:
+                if server.process.poll() is not None:
+                    server.start()
+                await asyncio.sleep(0.2)

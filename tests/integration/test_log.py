@@ -1,0 +1,205 @@
+"""The schema, the writer's rules and the secret, on both databases."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import text
+
+from orchestrator.core import events as ev
+from orchestrator.core.problems import Problem
+from orchestrator.log.journal import Journal, JournalLost
+from orchestrator.log.keyring import Keyring
+from orchestrator.log.leases import Leases
+from orchestrator.log.schema import metadata
+from orchestrator.log.store import Store, open_reader
+from orchestrator.log.writer import Writer
+from orchestrator_migrations import VERSION_TABLE
+
+KEYRING = Keyring("a secret for tests")
+
+
+@pytest.fixture
+async def reader(database):
+    async with open_reader(database) as reader:
+        yield reader
+
+
+@pytest.fixture
+def leases(reader):
+    return Leases(reader.database, 60)
+
+
+@pytest.fixture
+async def writer(reader, leases):
+    writer = Writer(reader.database, KEYRING, await leases.take())
+    yield writer
+    await writer.close()
+
+
+def begin(writer, number=0, **fields):
+    fields = {"version": ev.VERSION, "at": 1, "tenant": "t", "model": "m"} | fields
+    return Journal.begin(writer, ev.Requested(id=f"resp_{number:032x}", **fields))
+
+
+async def test_the_migration_makes_the_declared_schema(reader):
+    def differences(connection):
+        options = {"version_table": VERSION_TABLE}
+        return compare_metadata(MigrationContext.configure(connection, opts=options), metadata)
+
+    def column_order(connection):  # the writer's statements go by position
+        return {
+            name: list(connection.execute(text(f"SELECT * FROM {name}")).keys())
+            for name in metadata.tables
+        }
+
+    async with reader.database.engine.connect() as connection:
+        assert await connection.run_sync(differences) == []
+        declared = {name: table.c.keys() for name, table in metadata.tables.items()}
+        assert await connection.run_sync(column_order) == declared
+
+
+RACER = """
+import asyncio, sys
+import alembic.command, asyncpg
+from orchestrator.log.store import Store, keyring_for, open_reader
+from orchestrator.settings import Settings
+
+async def main():
+    async with open_reader(sys.argv[1]) as reader:
+        store = Store(reader.database, keyring_for(Settings(), reader.database))
+        await store.enrol_secret()
+        print(store.keyring.ids[0])
+
+print("ready", flush=True)
+sys.stdin.read()
+asyncio.run(main())
+"""
+
+
+def test_processes_that_start_at_once_make_one_schema_and_one_secret(database):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    racers = [subprocess.Popen([sys.executable, "-c", RACER, database], **pipes) for _ in range(2)]
+    assert [racer.stdout.readline() for racer in racers] == ["ready\n"] * 2
+    for racer in racers:
+        racer.stdin.close()
+    keys = [racer.stdout.read() for racer in racers]
+    assert [racer.wait() for racer in racers] == [0, 0]
+    assert keys[0] == keys[1] != ""
+
+
+async def test_a_schema_from_a_newer_release_is_refused(reader, database):
+    await reader.database.run(text(f"UPDATE {VERSION_TABLE} SET version_num = '9999'"))
+    with pytest.raises(Problem, match="newer release"):
+        async with open_reader(database):
+            pass
+
+
+async def test_the_events_view_shows_each_event_whatever_its_text(reader, writer):
+    odd = 'NUL \0, "quotes", \\u0000 and 😀'
+    for number, stored in enumerate([True, False]):
+        journal = begin(writer, number, stored=stored)
+        journal.append(ev.GenerationStarted(at=2, engine="e", mode="raw"))
+        await journal.committed()
+        journal.append(ev.DeltasReceived(channel="text", content=ev.Deltas([odd])))
+        journal.append(ev.GenerationFinished(at=3, finish="error", reported=odd))
+        await journal.committed()
+    columns = "seq, type, CAST(facts AS text) AS facts, CAST(content AS text) AS content"
+    rows = await reader.database.run(text(f"SELECT {columns} FROM events ORDER BY log_id, seq"))
+    kinds = ["requested", "generation_started", "deltas", "generation_finished"]
+    assert [(row.seq, row.type) for row in rows] == [*enumerate(kinds)] * 2
+    assert json.loads(rows[2].content) == {"raw": [odd]}
+    assert json.loads(rows[3].facts)["reported"] == odd
+    assert [row.content for row in rows[4:]] == [None] * 4
+
+
+async def test_a_worker_without_a_lease_commits_and_shows_nothing(reader, leases, writer):
+    journal, shown = begin(writer), []
+    await journal.committed()
+    journal.listen(lambda events, changes: shown.extend(events))
+    await leases.release(writer.worker)
+    journal.append(ev.KeptAlive(at=2))
+    with pytest.raises(JournalLost):
+        await journal.committed()
+    assert shown == await reader.events(journal.state.id) == [journal.state.requested]
+
+
+async def test_a_conflict_rejects_only_its_own_response(reader, writer):
+    await begin(writer, 0).committed()
+    rival, bystander = begin(writer, 0, model="another"), begin(writer, 1)
+    lost, fine = await asyncio.gather(
+        rival.committed(), bystander.committed(), return_exceptions=True
+    )
+    assert (type(lost), fine) == (JournalLost, None)
+    assert (await reader.load(rival.state.id)).state.requested.model == "m"
+
+
+@pytest.mark.parametrize("database", ["postgres"], indirect=True)
+async def test_a_row_that_can_never_be_written_spares_the_others(writer):
+    journals = begin(writer, 0, model="NUL \0"), begin(writer, 1)
+    lost, fine = await asyncio.gather(*(j.committed() for j in journals), return_exceptions=True)
+    assert (type(lost), fine) == (JournalLost, None)
+
+
+async def test_of_many_claims_one_wins_and_the_rest_write_nothing(reader, writer):
+    journals = [begin(writer, number) for number in range(5)]
+    holders = await asyncio.gather(*(journal.claim("key") for journal in journals))
+    winner = journals[holders.index(None)].state.id
+    assert holders.count(winner) == 4
+    assert await reader.database.run(text("SELECT log_id FROM log_rows")) == [(winner,)]
+
+
+async def test_a_fence_takes_only_what_had_expired_when_it_was_decided(reader, leases):
+    expired = Leases(reader.database, -1)
+    ours, dead, living = await expired.take(), await expired.take(), await leases.take()
+    reading = await leases.read(ours)
+    late = await Leases(reader.database, 0).take()
+    await leases.fence(reading.now, sparing=ours)
+    kept = [await leases.renew(each) for each in (ours, dead, living, late)]
+    assert kept == [True, False, True, True]
+
+
+async def test_survivors_share_the_orphans_and_none_is_adopted_twice(leases, writer):
+    journals = [begin(writer, number, background=True) for number in range(40)]
+    await asyncio.gather(*(journal.committed() for journal in journals))
+    survivors = [await leases.take() for _ in range(4)]
+    assert await leases.adopt(survivors[0], 10, background=True, but=[]) == []
+    await leases.release(writer.worker)
+    assert await leases.adopt(survivors[0], 10, background=False, but=[]) == []
+    assert await leases.adopt("worker_without_a_lease", 10, background=True, but=[]) == []
+    shares = await asyncio.gather(
+        *(leases.adopt(s, 10, background=True, but=[]) for s in survivors)
+    )
+    adopted = sorted(orphan.id for share in shares for orphan in share)
+    assert adopted == [journal.state.id for journal in journals]
+
+
+async def test_an_unknown_secret_is_refused_unless_it_names_its_predecessor(reader):
+    def enrol(*keyring, **options):
+        return Store(reader.database, Keyring(*keyring)).enrol_secret(**options)
+
+    await enrol("first")
+    with pytest.raises(Problem, match="ORCHESTRATOR_PREVIOUS_SECRETS"):
+        await enrol("second")
+    await enrol("second", ["first"])
+    await enrol("second")
+    with pytest.raises(Problem, match="orchestrator db rotate"):
+        await enrol("third", ["never used"])
+
+
+def test_db_rotate_admits_a_secret_when_the_old_one_is_lost(serve, sqlite_database, monkeypatch):
+    from typer.testing import CliRunner
+
+    from orchestrator.cli import app
+
+    new = "a newer secret for tests"
+    serve().stop()
+    with pytest.raises(Problem, match="another ORCHESTRATOR_SECRET"):
+        serve(secret=new)
+    monkeypatch.setenv("ORCHESTRATOR_SECRET", new)
+    assert CliRunner().invoke(app, ["db", "rotate", "--database", sqlite_database]).exit_code == 0
+    assert serve(secret=new).http.get("/health").status_code == 200

@@ -1,0 +1,151 @@
+"""Faults for tests to cause: a bad network before Postgres, and a crash at an exact event."""
+
+import asyncio
+import math
+import socket
+import threading
+from contextlib import closing, suppress
+from urllib.parse import urlsplit
+
+from sqlalchemy import text
+
+from orchestrator.core.fold import fold
+from orchestrator.log.commit import Entry
+from orchestrator.log.journal import JournalLost
+from orchestrator.log.lookup import summarise, tags_of
+from orchestrator.log.rows import pack, unpack
+from tests.support.wire import check_stream, events_of
+
+
+class Proxy:
+    """Stands between a server and Postgres, on loopback. Connect to `url`."""
+
+    def __init__(self, database):
+        self._target = urlsplit(database)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        login = self._target.netloc.rpartition("@")[0]
+        address = f"{login}@127.0.0.1:{self._listener.getsockname()[1]}"
+        self.url = self._target._replace(netloc=address, query="sslmode=disable").geturl()
+        self.refusing = False
+        self.hung = False  # bytes wait, and arrive once this is cleared
+        self.lose_reply_to = None  # once: the request with these bytes arrives, its reply does not
+        self.lost_replies = 0
+        self._links = set()
+        self._stranded = set()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._closing = asyncio.Event()
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join()
+
+    def cut(self):
+        for link in list(self._links):
+            self._loop.call_soon_threadsafe(link.cancel)
+
+    def strand(self):
+        """As in a failover: open connections go silent for good, and new ones work."""
+        self._stranded |= self._links
+
+    def _run(self):
+        async def serve():
+            with closing(await asyncio.start_server(self._link, sock=self._listener)):
+                await self._closing.wait()
+
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(serve())
+
+    async def _link(self, from_client, to_client):
+        link, doomed = asyncio.current_task(), False
+
+        async def pump(source, sink):
+            nonlocal doomed
+            with suppress(OSError):
+                while data := await source.read(1 << 16):
+                    while self.hung or link in self._stranded:
+                        await asyncio.sleep(0.01)
+                    if sink is to_client and doomed:
+                        self.lost_replies += 1
+                        return
+                    if sink is not to_client and self.lose_reply_to and self.lose_reply_to in data:
+                        doomed, self.lose_reply_to = True, None
+                    sink.write(data)
+
+        pumps = []
+        self._links.add(link)
+        with closing(to_client), suppress(asyncio.CancelledError):
+            if not self.refusing:
+                target = self._target
+                from_server, to_server = await asyncio.open_connection(target.hostname, target.port)
+                with closing(to_server):
+                    ways = (from_client, to_server), (from_server, to_client)
+                    pumps += [asyncio.create_task(pump(*way)) for way in ways]
+                    await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
+        for each in pumps:
+            each.cancel()
+        self._links.discard(link)
+
+
+def query(server, statement, **values):
+    """Run SQL on a server's database, of either kind."""
+    return server.call(server.runtime.reader.database.run(text(statement), values))
+
+
+def fence(server):
+    """What another worker does to one whose lease has run out."""
+    query(server, "DELETE FROM leases WHERE worker = :name", name=server.runtime.writer.worker)
+
+
+def final(server, response_id):
+    """Follow a response to its end, checking its stream on the way."""
+    return check_stream(
+        events_of(server.http.get(f"/v1/responses/{response_id}?stream=true").content)
+    )
+
+
+class Crashes:
+    """Makes each response of a server die at a chosen event. The server renews no lease.
+
+    `plan` maps a response's `user` to how many events are kept, and whether it dies `late`: on
+    trying to commit the next event, having done all that comes before. Otherwise it dies on
+    committing the last kept one. A row that holds more is cut short.
+    """
+
+    def __init__(self, server, plan):
+        self.ids = {}  # by `user`
+        self._plan, self._writer = plan, server.runtime.writer
+        self._commit, self._writer._commit = self._writer._commit, self._commit_or_die
+
+        async def stop_chores():
+            for chore in server.runtime._chores:
+                chore.cancel()
+
+        async def never_release(_):
+            pass
+
+        server.call(stop_chores())
+        server.runtime._leases.release = never_release
+
+    async def _commit_or_die(self, worker, batch):
+        for journal, entry in list(batch.items()):
+            user, events = journal.state.request.user, unpack(entry.row)
+            self.ids[user] = journal.state.id
+            kept, late = self._plan.get(user, (math.inf, False))
+            if journal.seq + len(events) < kept + late:
+                continue
+            del batch[journal]
+            left = events[: kept - journal.seq]
+            if left and left != events:
+                stored = journal.state.requested.stored
+                row = pack(journal.state.id, journal.seq, journal.head, left, stored=stored)
+                listed = None if row.seq else summarise(fold(left), worker, journal.credentials)
+                entry = Entry(row, listed, tags_of(left), None)
+            if left:
+                assert await self._writer._committer.commit(worker, [entry])
+            journal.lose(JournalLost("It crashed."))
+        await self._commit(worker, batch)
