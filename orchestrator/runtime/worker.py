@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Callable
 from typing import Protocol
 
@@ -74,6 +75,7 @@ class Worker:
             if state.takeovers:
                 await run.journal.committed()  # so it counts, should this response kill us too
             await run.drive()
+            _log_end(state)
             if state.handed_over:
                 await self._leases.give_up(state.id, run.journal.worker)
                 run.journal.lose(JournalLost("This server is shutting down. Resume the stream."))
@@ -152,3 +154,18 @@ class Worker:
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks)
+
+
+def _log_end(state: State) -> None:
+    """A line costs a good part of what a short response does, so the usual end gets none."""
+    level = logging.DEBUG if state.status == "completed" else logging.INFO
+    if (ended := state.ended) and logger.isEnabledFor(level):
+        logger.log(
+            level,
+            "response ended",
+            response=state.id,
+            tenant=state.requested.tenant,
+            status=ended.status,
+            ended_by=ended.ended_by,
+            code=ended.failure and ended.failure.code,
+        )

@@ -17,6 +17,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.logs import configure, get_logger
 from orchestrator.server import workers
 from orchestrator.server.app import create_app
+from orchestrator.server.protocol import BoundedHttp
 from orchestrator.settings import Settings
 
 logger = get_logger(__name__)
@@ -31,6 +32,7 @@ class Server(uvicorn.Server):
             uvicorn.Config(
                 self.app,
                 lifespan="off",  # `serve` enters it, so that a Problem reaches the caller as it is
+                http=BoundedHttp,
                 log_config=None,
                 access_log=False,
                 proxy_headers=False,
