@@ -131,7 +131,8 @@ class Course:
         if not paused:
             return request
         rounds = sum(len(state.generations) for state in paused)
-        calls = sum(not call.approval_id for state in paused for call in state.calls.values())
+        actions = [call.ruling.action for state in paused for call in state.calls.values()]
+        calls = actions.count("dispatch")  # those now approved will count in the child
         tokens = sum(state.usage.output_tokens for state in paused)
         most_calls, most_tokens = request.max_tool_calls, request.max_output_tokens
         spent = rounds >= self.runtime.settings.max_iterations

@@ -18,7 +18,6 @@ from orchestrator.core.state import Generation, State
 from orchestrator.sdk.result import Call, Output, Result
 from orchestrator.settings import EngineSettings
 from orchestrator.testing.engine import ScriptedEngine
-from orchestrator.testing.engine_model import CHATML
 
 if TYPE_CHECKING:
     from orchestrator.sdk.agent import Agent
@@ -29,8 +28,12 @@ class Diverged(AssertionError):
 
 
 def scripted(agent: Agent[Output], engine: ScriptedEngine, database: str) -> Agent[Output]:
-    """A copy of an agent that calls `engine` and logs to `database`, whatever its config says."""
-    calling = dict(EngineSettings(engine=[engine.url], chat_template=CHATML))
+    """A copy of an agent that calls `engine` and logs to `database`, whatever its config says.
+
+    Its tools stay as they are, sub-agents included.
+    """
+    # In raw mode a generation may take several requests, and so several scripted replies.
+    calling = dict(EngineSettings(engine=[engine.url], mode="chat"))
     settings = agent.settings.model_copy(update=calling | {"models": {}, "database": database})
     return agent.replace(config=settings, model=None, database=None, **dict.fromkeys(calling))
 
@@ -96,8 +99,8 @@ def _queue(engine: ScriptedEngine, state: State, generation: Generation) -> None
     chunks = [f"<think>{reasoning}</think>" if reasoning else "", "".join(generation.answer)]
     for call in generation.calls:
         name, arguments = json.dumps(call.content.name), call.content.arguments
-        chunks.append(f'<tool_call>\n{{"name": {name}, "arguments": {arguments}')
-        chunks.append("}\n</tool_call>" if call.complete else "")
+        rest = f"{arguments}}}\n</tool_call>" if call.complete else "{"
+        chunks.append(f'<tool_call>\n{{"name": {name}, "arguments": {rest}')
     finish = generation.finish if generation.finish in ("stop", "length") else "error"
     engine.says([chunk for chunk in chunks if chunk], finish)
 

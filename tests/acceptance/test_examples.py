@@ -1,0 +1,198 @@
+import ast
+import asyncio
+import inspect
+import re
+import runpy
+import sys
+
+import openai
+import pytest
+from starlette.applications import Starlette
+from starlette.routing import Mount
+from starlette.testclient import TestClient
+
+from orchestrator import App
+from orchestrator.testing import Reply, tool_call
+from tests.support.programs import ROOT, Programs
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def programs(engine, tmp_path, monkeypatch):
+    programs = Programs(engine, tmp_path)
+    for name, value in programs.environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    return programs
+
+
+@pytest.fixture
+def example(programs, monkeypatch, capfd):
+    """Run one in this process, which is quicker, and return what it printed."""
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capfd.readouterr().out
+
+    return run
+
+
+def test_every_example_is_listed_and_tested():
+    listed, tests = (EXAMPLES / "README.md").read_text(), inspect.getsource(inspect.getmodule(run))
+    for path in EXAMPLES.glob("*.py"):
+        assert f"({path.name})" in listed and f'"{path.name}"' in tests
+
+
+def test_functions_prints_only_its_own_lines_and_exits_cleanly(programs, engine):
+    for celsius in (20, 30):
+        engine.calls("convert", celsius=celsius)
+        engine.says(f"Converted {celsius}.")
+    done = programs.run("-W", "error", EXAMPLES / "functions.py")
+    assert done.stdout == "Converted 20.\nConverted 30.\n[('convert', {'celsius': 30}, '86.0')]\n"
+    assert done.stderr == ""
+    assert not (programs.folder / "log.db-wal").exists()  # SQLite was closed
+
+
+def test_mcp_tools(example, engine, tools):
+    engine.calls("add", a=1, b=2)
+    engine.says("Three.")
+    assert example("mcp_tools.py", tools.url) == "add {'a': 1, 'b': 2} -> 3\nThree.\n"
+
+
+def test_streaming(example, engine):
+    engine.calls("temperature", city="Oslo")
+    engine.says("Cold.")
+    assert "[temperature: It is 3 degrees in Oslo.]\nCold.\ncompleted" in example("streaming.py")
+
+
+def test_typed_output(example, engine):
+    engine.says('{"name": "Ada", "age": 36}')
+    engine.says('{"name": "Grace", "age": 85}')
+    assert example("typed_output.py") == """Ada 37\nincomplete '{"name": "Gr'\n"""
+
+
+def test_sub_agent(example, engine):
+    engine.calls("translate", input="good morning")
+    engine.says("bonjour")
+    engine.says("It is bonjour.")
+    assert example("sub_agent.py") == "['bonjour']\nIt is bonjour.\n"
+
+
+def test_approval_is_given_by_another_process(example, programs, engine):
+    engine.calls("pay", amount=120)
+    engine.says("Done.")
+    paused = example("approval.py")
+    assert "Paying" not in paused
+    done = programs.run(EXAMPLES / "approval.py", *paused.split()[-2:])
+    assert done.stdout == "Paying 120.\nDone.\n"
+
+
+def test_a_crash_in_a_call_is_resumed_without_a_second_call(programs, engine):
+    engine.calls("pay", amount=120)
+    engine.says("Please check your account.")
+    done = programs.run(EXAMPLES / "crash_and_resume.py")
+    assert done.stderr == "Paying 120.\n"
+    assert re.fullmatch("pay failed Outcome unknown.*\nPlease check your account.\n", done.stdout)
+    assert "Pay 120 euros." in engine.prompts[1] and "Outcome unknown" in engine.prompts[1]
+
+
+def test_the_example_tests_pass(programs, tmp_path_factory):
+    module = runpy.run_path(str(EXAMPLES / "testing_an_agent.py"))
+    tests = [test for name, test in module.items() if name.startswith("test_")]
+    assert len(tests) == 2
+    for test in tests:
+        test(tmp_path_factory.mktemp("example"))
+
+
+def test_the_server_mounts_in_fastapi(programs, engine):
+    app = runpy.run_path(str(EXAMPLES / "mounted.py"))["app"]
+    engine.says("Hello.")
+    with TestClient(app, base_url="http://localhost") as http:
+        client = openai.OpenAI(base_url="http://localhost/llm/v1", api_key="-", http_client=http)
+        with client.responses.stream(model="scripted", input="Hi") as stream:
+            response = stream.get_final_response()
+        assert client.responses.retrieve(response.id).output_text == "Hello."
+        assert http.get("/hello").json() == "Hello."
+        assert http.get("/llm/health").status_code == 200
+
+
+def test_a_mounted_server_says_when_its_lifespan_was_forgotten(programs):
+    llm = App()
+    with TestClient(Starlette(routes=[Mount("/llm", llm)])) as http:
+        reply = http.get("/llm/v1/models")
+    assert reply.status_code == 503 and "lifespan" in reply.json()["error"]["message"]
+    with TestClient(llm, base_url="http://localhost") as http:
+        assert http.get("/v1/models").json()["data"][0]["id"] == "scripted"
+
+
+def obliging(body):
+    """A model that uses the first function once for each question, and then answers."""
+    arguments = {"convert": {"celsius": 20}, "pay": {"amount": 120}, "translate": {"input": "Hi"}}
+    offered = [tool["function"]["name"] for tool in body.get("tools", ())]
+    if offered and offered[0] in arguments and body["messages"][-1]["role"] == "user":
+        return Reply(tool_call(offered[0], **arguments[offered[0]]))
+    return Reply('{"name": "Ada", "age": 36}' if "response_format" in body else "It is 68.")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/sdk.md"])
+def test_every_python_block_of_the_manual_runs(page, programs, engine, tools, capfd):
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    assert blocks
+    engine.respond(obliging)
+    names = {"__name__": "__main__"}
+    for block in blocks:
+        block = block.replace("http://localhost:8000", engine.url)
+        run(block.replace("http://localhost:9000/mcp", tools.url), page, names)
+    assert re.search(r"It is 68\. resp_\w+ completed", capfd.readouterr().out)
+    assert "68.0" in engine.prompts[1] and "Answer pong." in engine.prompts[1]
+
+
+def run(source, page, names):
+    """As a notebook would: later blocks see earlier names, and may await."""
+    outcome = eval(compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+    if inspect.iscoroutine(outcome):
+        asyncio.run(outcome)
+
+
+def test_importing_the_package_loads_nothing_heavy(programs):
+    code = """if True:
+        import sys, orchestrator
+        assert not {"pydantic", "asyncio", "msgspec"} & sys.modules.keys()
+        from orchestrator import Agent, MCPServer
+        import orchestrator.cli
+        print(*{"sqlalchemy", "aiohttp", "mcp", "starlette", "jinja2", "rich"} & sys.modules.keys())
+    """
+    assert programs.run("-c", code).stdout == "\n"
+
+
+def test_every_public_name_resolves():
+    import orchestrator
+
+    assert all(getattr(orchestrator, name) for name in orchestrator.__all__)
+    assert not hasattr(orchestrator, "Agnet")
+
+
+MISUSE = """
+from typing import assert_type
+from orchestrator import Agent, Finished
+from orchestrator import Agnet  # type: ignore[attr-defined]
+
+async def main() -> None:
+    assert_type((await Agent().run("Hi")).output, str)
+    assert_type(Agent(output_type=list[int]).run_sync("Hi").output, list[int])
+    async for event in Agent(output_type=int).stream("Hi"):
+        if isinstance(event, Finished):
+            assert_type(event.result.output, int)
+    await Agent().run("Hi", temprature=0)  # type: ignore[call-arg]
+    Agent(tools=["convert"])  # type: ignore[list-item]
+"""
+
+
+def test_users_programs_pass_strict_mypy_and_their_mistakes_do_not(programs):
+    """Strict mode reports an `ignore` that is not needed."""
+    (programs.folder / "misuse.py").write_text(MISUSE)
+    options = ["--strict", "--follow-imports=silent", "--cache-dir", ROOT / ".mypy_cache/examples"]
+    done = programs.run("-m", "mypy", *options, "misuse.py", *EXAMPLES.glob("*.py"))
+    assert "Success" in done.stdout
