@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from itertools import count, pairwise
+from itertools import count, groupby, pairwise
+from operator import itemgetter
 from typing import Any, Literal, cast
 
 from msgspec import Struct, json
@@ -17,6 +18,7 @@ from orchestrator.prompting.template import Template
 
 LateSystem = Literal["keep", "user", "merge"]
 _INSTRUCTING = ("system", "developer")
+_role = itemgetter("role")
 
 
 class Dialect(Struct, frozen=True, omit_defaults=True):
@@ -47,15 +49,14 @@ def fit_roles(messages: list[ChatMessage], dialect: Dialect) -> list[ChatMessage
         if body and dialect.late_system != "merge":
             role = role if dialect.late_system == "keep" else "user"
             body.append({"role": role, "content": message["content"]})
-        elif head and head[-1]["role"] == role:
-            head[-1] = _joined(head[-1], message)
         else:
             head.append({"role": role, "content": message["content"]})
+    if len(head) > 1:
+        head = [_joined(list(run)) for _, run in groupby(head, _role)]
     if head and not dialect.system:
         first: ChatMessage = {"role": "user", "content": head.pop()["content"]}
-        body[:1] = (
-            [_joined(first, body[0])] if body and body[0]["role"] == "user" else [first, *body[:1]]
-        )
+        asks = 1 if body and body[0]["role"] == "user" else 0
+        body[:asks] = [_joined([first, *body[:asks]])]
     if dialect.alternating:
         body = _alternating(body)
     if dialect.numbered_ids:
@@ -92,26 +93,26 @@ def _fit_turn(message: ChatMessage, dialect: Dialect) -> dict[str, Any]:
     return turn
 
 
-def _joined(first: ChatMessage, second: ChatMessage) -> ChatMessage:
-    a, b = first["content"], second["content"]
-    if isinstance(a, str) and isinstance(b, str):
-        return {**second, "role": first["role"], "content": f"{a}\n\n{b}" if a and b else a + b}
-    parts = [[{"type": "text", "text": c}] if isinstance(c, str) else c for c in (a, b)]
-    return {"role": first["role"], "content": parts[0] + parts[1]}
+def _joined(messages: list[ChatMessage]) -> ChatMessage:
+    """Messages of one role, as one."""
+    contents = [message["content"] for message in messages if message["content"]]
+    texts = [content for content in contents if isinstance(content, str)]
+    if len(texts) == len(contents):
+        return {**messages[-1], "content": "\n\n".join(texts)}
+    lists = [[{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents]
+    return {**messages[-1], "content": [part for parts in lists for part in parts]}
 
 
 def _alternating(messages: list[ChatMessage]) -> list[ChatMessage]:
     merged: list[ChatMessage] = []
-    for message in messages:
-        role, previous = message["role"], merged[-1]["role"] if merged else None
-        if role == previous and role in ("user", "assistant"):
-            merged[-1] = _joined(merged[-1], message)
-            continue
+    for role, run in groupby(messages, _role):
+        previous = merged[-1]["role"] if merged else None
         if role == "assistant" and previous is None:
             merged.append({"role": "user", "content": "(The conversation begins.)"})
         elif role == "user" and previous == "tool":
             merged.append({"role": "assistant", "content": "(Interrupted.)"})
-        merged.append(message)
+        turns = list(run)
+        merged += [_joined(turns)] if role in ("user", "assistant") else turns
     return merged
 
 

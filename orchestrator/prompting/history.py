@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from msgspec import DecodeError, json
@@ -37,16 +38,16 @@ class _Call:
     name: str
     arguments: str
     position: int
-    result: str | None = None
-    images: Sequence[str] = ()
+    results: list[str] = field(default_factory=list)  # a client may send several outputs
+    images: list[str] = field(default_factory=list)
     missing: str = _NOT_RUN  # what the model is told if no result comes
 
 
 @dataclass(slots=True)
 class _AssistantTurn:
     item_id: str | None  # of one of its items: ours tell the generation
-    reasoning: str = ""
-    text: str = ""
+    reasoning: list[str] = field(default_factory=list)
+    text: list[str] = field(default_factory=list)
     calls: list[_Call] = field(default_factory=list)
     answered: bool = False  # a result has come, so what the model writes next is a new turn
 
@@ -69,12 +70,11 @@ class Transcript:
         images: bool | None = None,
         summarising: bool = False,
     ) -> None:
-        self._request, self._toolbox = request, toolbox
+        self._request, self._history, self._toolbox = request, history, toolbox
         self._images, self._summarising = images, summarising
         self._entries: list[_Entry] = []
         self._calls: dict[str | None, _Call] = {}  # by call id, or by approval request id
         self._turn: _AssistantTurn | None = None
-        self._summary: _Entry | None = None
         self._kept = 0  # the entries up to the last summary are never dropped
         self.has_images = False
         for item in history:
@@ -82,6 +82,10 @@ class Transcript:
                 self._read_message(item)
             else:
                 self._read(item)
+
+    @cached_property
+    def _last_compaction(self) -> it.Item:
+        return next(item for item in reversed(self._history) if isinstance(item, it.Compaction))
 
     def messages(self, dropped: int = 0) -> list[ChatMessage]:
         """The messages, less the oldest `dropped` turns. Sets `has_images`."""
@@ -138,16 +142,18 @@ class Transcript:
     def _write_turn(
         self, turn: _AssistantTurn, messages: list[ChatMessage], reasoning: bool
     ) -> None:
-        message: ChatMessage = {"role": "assistant", "content": turn.text}
+        apart = len(turn.text) > 1 and not _generation(turn.item_id)
+        text = ("\n\n" if apart else "").join(turn.text)
+        message: ChatMessage = {"role": "assistant", "content": text}
         if reasoning and turn.reasoning:
-            message["reasoning_content"] = turn.reasoning
-        elif not turn.text and not turn.calls:
+            message["reasoning_content"] = "\n\n".join(turn.reasoning)
+        elif not text and not turn.calls:
             return
         messages.append(message)
         if not turn.calls:
             return
         # The template puts its own whitespace between the text and the calls.
-        message["content"] = turn.text.rstrip()
+        message["content"] = text.rstrip()
         message["tool_calls"] = written = []
         images: list[str] = []
         for call in sorted(turn.calls, key=lambda call: call.position):
@@ -155,7 +161,7 @@ class Transcript:
             call_id = f"call{len(messages):05x}"
             function = {"name": call.name, "arguments": call.arguments}
             written.append({"id": call_id, "type": "function", "function": function})
-            result = call.missing if call.result is None else call.result
+            result = "\n".join(call.results) if call.results else call.missing
             messages.append(
                 {"role": "tool", "tool_call_id": call_id, "name": call.name, "content": result}
             )
@@ -183,10 +189,8 @@ class Transcript:
             content = ("\n" if role == "user" else "").join(_texts(parts))
         if role != "assistant":
             self._say(role, content)
-        elif isinstance(content, str):
-            turn = self._turn_of(item)
-            apart = turn.text and not _generation(turn.item_id)
-            turn.text += "\n\n" + content if apart else content
+        elif content and isinstance(content, str):
+            self._turn_of(item).text.append(content)
 
     def _read(self, item: it.Item) -> None:
         match item:
@@ -194,8 +198,7 @@ class Transcript:
                 self._read_server_call(item)
             case it.Reasoning(abandoned=False):
                 if text := item.text or "\n\n".join(part.text for part in item.summary):
-                    turn = self._turn_of(item)
-                    turn.reasoning += "\n\n" + text if turn.reasoning else text
+                    self._turn_of(item).reasoning.append(text)
             case it.FunctionCall():
                 name = flat_name(item.namespace, item.name)
                 self._calls[item.call_id] = self._add_call(item, name, _object(item.arguments))
@@ -222,7 +225,7 @@ class Transcript:
                     denial = f"Not run: the user refused this call. {item.reason or ''}".rstrip()
                     asked.missing = _NOT_RUN if item.approve else denial
                     self._close_turn()
-            case it.Compaction():
+            case it.Compaction() if item is self._last_compaction:
                 self._compact(item.summary)
 
     def _read_server_call(self, item: it.McpCall) -> None:
@@ -236,14 +239,15 @@ class Transcript:
         if result is None:
             result = "" if item.status == "completed" else _INTERRUPTED
         # Nobody chose to send these, so they must not break a model that may take no images.
-        call.result, call.images = _shown(result, item.images or (), self._images is True)
+        result, images = _shown(result, item.images or (), self._images is True)
+        call.results, call.images = [result], list(images)
         self._close_turn()
 
     def _read_output(self, call_id: str | None, text: str, images: Sequence[str]) -> None:
         text, images = _shown(text, images, self._images is not False)
         if call := self._calls.get(call_id):
-            call.result = text if call.result is None else f"{call.result}\n{text}"
-            call.images = [*call.images, *images]
+            call.results.append(text)
+            call.images += images
             self._close_turn()
         else:
             # Templates refuse a result that follows no call.
@@ -281,7 +285,7 @@ class Transcript:
 
     def _compact(self, summary: str) -> None:
         """Keep the instructions, and the request that the model was working on."""
-        entries = [entry for entry in self._entries if entry is not self._summary]
+        entries = self._entries
         last = first = _last_user(entries)
         if not any(isinstance(entry, _AssistantTurn) for entry in entries[last + 1 :]):
             while first > 0 and isinstance(entries[first - 1], dict):
@@ -292,7 +296,7 @@ class Transcript:
             if isinstance(entry, dict) and (entry["role"] in _INSTRUCTING or index >= first)
         ]
         self._say("user", _SUMMARY.format(summary))
-        self._summary, self._kept = self._entries[-1], len(self._entries)
+        self._kept = len(self._entries)
         self._calls.clear()
 
 
@@ -318,8 +322,9 @@ def _size(entry: _Entry) -> int:
         if isinstance(content, str):
             return _MESSAGE_MARKUP + len(content)
         return _MESSAGE_MARKUP + sum(len(part.get("text", "")) for part in content)
-    calls = sum(_CALL_MARKUP + len(c.arguments) + len(c.result or "") for c in entry.calls)
-    return _MESSAGE_MARKUP + len(entry.reasoning) + len(entry.text) + calls
+    calls = [text for call in entry.calls for text in (call.arguments, *call.results)]
+    markup = _MESSAGE_MARKUP + _CALL_MARKUP * len(entry.calls)
+    return markup + sum(map(len, entry.reasoning + entry.text + calls))
 
 
 def _texts(parts: Sequence[it.Part]) -> Iterator[str]:

@@ -6,10 +6,13 @@ import pytest
 
 from orchestrator.core.decide import Generate
 from orchestrator.core.problems import Problem
+from orchestrator.engine import ModelCard
 from orchestrator.runtime.catalog import Catalog
+from orchestrator.runtime.modes import describe, read_settings
 from orchestrator.settings import Settings
 from orchestrator.testing import CHATML, Reply, ScriptedEngine
 from tests.support.generating import Run, catalog_of
+from tests.support.server import wait_until
 
 
 @pytest.fixture
@@ -140,3 +143,27 @@ async def test_health_checks_notice_an_engine_going_and_coming_back(monkeypatch)
                 while not catalog.ready:
                     await anyio.sleep(0.005)
             assert (await catalog.model("successor")).name == "successor"
+
+
+@pytest.mark.parametrize(("edit", "ours"), [("", True), ("Be a pirate.", False)])
+async def test_the_models_own_template_is_used_only_if_the_engine_renders_alike(
+    engine, tmp_path, edit, ours
+):
+    (tmp_path / "chat_template.jinja").write_text(edit + CHATML.read_text())
+    async with catalog_of(engine) as catalog:
+        replicas = (await catalog.model(None)).engines
+        card = ModelCard("scripted", source=str(tmp_path))
+        model = await describe("scripted", card, replicas, await read_settings(Settings()))
+    assert (model.mode, model.template is not None) == ("raw", ours)
+
+
+def test_a_response_fails_over_to_another_engine_unnoticed(serve):
+    with ScriptedEngine() as first, ScriptedEngine() as second:
+        second.respond(lambda body: Reply("Hello"))
+        server = serve(engine=[first.url, second.url])
+        model = server.call(server.runtime.catalog.model(None))
+        wait_until(lambda: sum(replica.healthy for replica in model.engines) == 2)
+        key = next(k for k in map(str, range(99)) if model.replica_for(k).engine.url == first.url)
+        first.fails(503)
+        response = server.client.responses.create(input="Hi", prompt_cache_key=key)
+        assert (response.output_text, len(first.requests), len(second.requests)) == ("Hello", 1, 1)

@@ -57,6 +57,13 @@ async def test_a_cut_call_is_logged_as_unfinished(model, engine):
     assert (run.finished.finish, run.calls) == ("length", [("f", '{"a": 12', False)])
 
 
+@pytest.mark.parametrize(("name", "parsed"), [("now", ("{}", True)), ("pay", ("", False))])
+async def test_in_chat_mode_no_arguments_suit_only_a_tool_without_parameters(engine, name, parsed):
+    engine.says(f'<tool_call>{{"name": "{name}", "arguments": ')
+    tools = [function("now"), function("pay", amount="integer")]
+    assert (await run_on(engine, settings={"mode": "chat"}, tools=tools)).calls == [(name, *parsed)]
+
+
 async def test_a_stream_that_just_ends_is_an_error_that_keeps_its_text(model, engine):
     engine.says(["Half", " a"], finish=None)
     run = await Run(model)
