@@ -22,6 +22,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.state import Call
 from orchestrator.core.toolbox import Toolbox
 from orchestrator.core.tools import McpTool
+from orchestrator.log.database import DatabaseUnavailable
 from orchestrator.log.journal import Journal, JournalLost
 from orchestrator.log.store import Store
 from orchestrator.logs import get_logger
@@ -37,6 +38,7 @@ from orchestrator.tools.server import CallContext, ToolServer
 
 logger = get_logger(__name__)
 T = TypeVar("T")
+_OUTAGE_PAUSE_SECONDS = 0.5
 
 
 @dataclass(slots=True)
@@ -86,7 +88,10 @@ class Run:
                 except Exception as error:
                     if state.stop:
                         raise  # closing it is what fails, so another try would too
-                    self.fail(error)
+                    if isinstance(error, DatabaseUnavailable) and state.requested.background:
+                        await self._interruptible(anyio.sleep(_OUTAGE_PAUSE_SECONDS))
+                    else:
+                        self.fail(error)
             await self.journal.committed()
         finally:
             for server in self._servers.values():

@@ -171,6 +171,26 @@ def test_a_background_response_outlasts_an_outage_that_ends_its_stream(
     assert (final(server, response_id)["status"], len(tools.calls)) == ("completed", 1)
 
 
+def test_a_background_response_waits_for_a_read_or_write_outside_its_log(proxy, serve, engine):
+    server, outage = serve(database=proxy.url), [True]
+    engine.says("Fine.")
+    keep_template = server.runtime.store.keep_template
+
+    async def keep_during_an_outage(source):
+        if outage and outage.pop():
+            proxy.refusing = True
+            server.runtime.reader.database.drop_connections()
+        try:
+            return await keep_template(source)
+        finally:
+            proxy.refusing = False
+
+    server.runtime.store.keep_template = keep_during_an_outage
+    stream = server.client.responses.create(input="Hi", background=True, stream=True)
+    *_, last = stream
+    assert (last.response.output_text, outage) == ("Fine.", [])
+
+
 def test_after_a_silent_failover_a_worker_reconnects_within_its_lease(proxy, serve, engine):
     server = serve(database=proxy.url, lease_seconds=1)
     engine.respond(lambda _: Reply("Fine."))
