@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from starlette.types import ASGIApp
 
+from orchestrator.api import codex
 from orchestrator.api.body import Json
 from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
 from orchestrator.runtime.catalog import Model
@@ -34,7 +35,10 @@ def _card(model: Model) -> Json:
 async def list_models(exchange: Exchange) -> ASGIApp:
     """List the models."""
     models = await exchange.runtime.catalog.models()
-    return json_reply({"object": "list", "data": [_card(model) for model in models]})
+    listing: Json = {"object": "list", "data": [_card(model) for model in models]}
+    if "client_version" in exchange.http.query_params:  # Codex, which cannot read `data`
+        listing["models"] = [codex.catalog_entry(model) for model in models]
+    return json_reply(listing)
 
 
 async def retrieve_model(exchange: Exchange) -> ASGIApp:

@@ -129,7 +129,7 @@ def flat_name(namespace: str | None, name: str) -> str:
 
 def _names(entry: ToolChoice, tool: Tool) -> bool:
     if entry.type == "mcp":
-        served = tool.kind == "server" and tool.server == entry.server_label
+        served = tool.kind == "server" and entry.server_label in (None, tool.server)
         return served and entry.name in (None, tool.own_name)
     if entry.type == "namespace":
         return entry.name is not None and tool.namespace == entry.name

@@ -120,9 +120,8 @@ def test_a_captured_responses_session_gets_right_answers(gateway, engine, tools,
             if request["method"] == "WS-OPEN":
                 socket = stack.enter_context(connect(gateway))
             elif request["method"] == "GET":
-                assert "local-model" in [
-                    m["id"] for m in gateway.http.get(request["path"]).json()["data"]
-                ]
+                catalog = gateway.http.get(request["path"]).json()["models"]
+                assert {entry["slug"] for entry in catalog} == gateway.settings.models.keys()
             else:
                 body = with_our_ids(request["body"], responses)
                 if "conversation" in body:

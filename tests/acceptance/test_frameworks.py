@@ -31,7 +31,7 @@ name = "local"
 base_url = "{url}/v1"
 env_key = "LOCAL_API_KEY"
 wire_api = "responses"
-supports_websockets = {websockets}
+{setting}
 """
 
 
@@ -65,24 +65,41 @@ def test_a_framework_does_a_tool_round_trip(serve, engine, framework, api):
     assert ("Ask first." in engine.prompts[1]) == ((framework, api) != ("langchain", "chat"))
 
 
+def codex(server, home, setting, *flags):
+    """Run Codex to its end, and return its answer."""
+    assert shutil.which("codex"), "Install Codex as this module's docstring says."
+    (home / ".codex").mkdir()
+    config = CODEX_CONFIG.format(url=server.url, setting=setting)
+    (home / ".codex" / "config.toml").write_text(config)
+    lines = output_of(
+        ["codex", "exec", "--strict-config", "--skip-git-repo-check", "--json", *flags, "Go."],
+        cwd=home,
+        env={"HOME": str(home), "PATH": os.environ["PATH"], "LOCAL_API_KEY": "none"},
+    )
+    *_, said, ended = map(json.loads, lines.splitlines())
+    assert ended["type"] == "turn.completed"
+    return said["item"]["text"]
+
+
 @pytest.mark.parametrize("websockets", [False, True], ids=["http", "websocket"])
 def test_codex_does_a_tool_round_trip(serve, engine, tmp_path, websockets):
-    assert shutil.which("codex"), "Install Codex as this module's docstring says."
     engine.says("<think>Run it.</think>" + call("exec_command", cmd="echo $((6 * 7))rabbits"))
     engine.says("That is many.")
     server, parents = serve(), set()
     server.runtime.worker.observers.append(lambda state, _: parents.add(state.requested.parent))
-    (tmp_path / ".codex").mkdir()
-    config = CODEX_CONFIG.format(url=server.url, websockets=json.dumps(websockets))
-    (tmp_path / ".codex" / "config.toml").write_text(config)
-    lines = output_of(
-        ["codex", "exec", "--strict-config", "--skip-git-repo-check", "--json", "Count rabbits."],
-        cwd=tmp_path,
-        env={"HOME": str(tmp_path), "PATH": os.environ["PATH"], "LOCAL_API_KEY": "none"},
+    assert (
+        codex(server, tmp_path, f"supports_websockets = {json.dumps(websockets)}")
+        == "That is many."
     )
-    *_, said, ended = map(json.loads, lines.splitlines())
-    assert (said["item"]["text"], ended["type"]) == ("That is many.", "turn.completed")
     assert engine.prompts[1].startswith(engine.prompts[0] + "<think>\nRun it.")
     assert "42rabbits" in engine.prompts[1]
-    # Only over a WebSocket does Codex continue by id.
-    assert any(parents) == websockets
+    assert any(parents) == websockets  # only over a WebSocket does Codex continue by id
+
+
+def test_with_our_catalog_codex_patches_a_file(serve, engine, tmp_path):
+    engine.calls("apply_patch", input="*** Begin Patch\n*** Add File: a.txt\n+hi\n*** End Patch\n")
+    engine.says("Written.")
+    server = serve()
+    setting = f'model_catalog_url = "{server.url}/v1/models"'
+    assert codex(server, tmp_path, setting, "--sandbox", "workspace-write") == "Written."
+    assert (tmp_path / "a.txt").read_text() == "hi\n"

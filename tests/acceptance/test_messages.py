@@ -110,6 +110,13 @@ def test_the_sdk_follows_a_mixed_batch(server, engine, tools):
     assert (reply.content[0].input, reply.stop_reason) == ({"a": 1, "b": 2}, "tool_use")
 
 
+def test_tool_choice_can_force_a_server_s_tool(server, engine, tools):
+    engine.calls("ping")
+    engine.says("Pong.")
+    message(server, mcp_servers=mcp_servers(tools), tool_choice={"type": "tool", "name": "ping"})
+    assert tools.calls == [("ping", {})]
+
+
 ON, OFF = {"enabled": True}, {"enabled": False}
 
 

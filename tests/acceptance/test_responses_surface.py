@@ -60,7 +60,7 @@ def test_additional_tools_are_offered(server, engine):
 def test_a_hosted_tool_is_left_out_and_logged_and_cannot_be_forced(server, engine):
     engine.says("No idea.")
     hosted = [{"type": "web_search"}, {"type": "code_interpreter", "container": {"type": "auto"}}]
-    response = respond(server, input="Hi", tools=[*hosted, WEATHER])
+    response = respond(server, input="Hi", tools=[*hosted, WEATHER], service_tier="flex")
     assert [tool["type"] for tool in response["tools"]] == ["function"]
     assert "web_search" not in prompt(engine)
     logged = server.events(response["id"])[0].content.ignored_tools
@@ -69,6 +69,20 @@ def test_a_hosted_tool_is_left_out_and_logged_and_cannot_be_forced(server, engin
         with pytest.raises(openai.BadRequestError) as raised:
             server.client.responses.create(input="Hi", tools=hosted, tool_choice=forced)
         assert raised.value.param == "tool_choice"
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"prompt": {"id": "pmpt_1"}}, "prompt"),
+        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),
+        ({"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options.prewarm"),
+    ],
+)
+def test_what_would_change_the_result_is_refused_by_name(server, fields, param):
+    error = server.http.post("/v1/responses", json={"input": "Hi"} | fields).json()["error"]
+    assert (error["code"], error["param"]) == ("unsupported_parameter", param)
 
 
 def hollow(item):
@@ -199,3 +213,7 @@ def test_with_its_spelling_every_event_fits_open_responses(serve, engine):
             strictly(by_name[event["type"]], event)
             seen.add(event["type"].removeprefix("response."))
     assert seen >= {"reasoning.delta", "reasoning.done", "completed", "incomplete", "failed"}
+    engine.says("A summary.")
+    strictly(
+        spec.CompactResource, server.http.post("/v1/responses/compact", json={"input": "Hi"}).json()
+    )

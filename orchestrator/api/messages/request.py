@@ -67,11 +67,12 @@ def _translate(body: wire.CountBody) -> Request:
     if wanted := config.format or body.output_format:
         text = TextOptions(format=TextFormat(type="json_schema", schema=wanted.schema))
     omitted = body.thinking is not None and body.thinking.display == "omitted"
+    tools = _tools(body)
     return Request(
         model=body.model,
         input=history(body.system, body.messages),
-        tools=_tools(body),
-        tool_choice=_choice(choice),
+        tools=tools,
+        tool_choice=_choice(choice, tools),
         parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
         reasoning=_reasoning(body.thinking, config),
         include=["reasoning.encrypted_content"] if omitted else [],
@@ -88,14 +89,17 @@ def _reasoning(thinking: wire.Thinking | None, config: wire.OutputConfig) -> Rea
     return ReasoningOptions(effort=config.effort or "medium", budget_tokens=thinking.budget_tokens)
 
 
-def _choice(choice: wire.MessagesChoice | None) -> Literal["auto", "none", "required"] | ToolChoice:
+def _choice(
+    choice: wire.MessagesChoice | None, tools: list[ToolSpec]
+) -> Literal["auto", "none", "required"] | ToolChoice:
     if choice is None:
         return "auto"
     if choice.type != "tool":
         return "required" if choice.type == "any" else choice.type
     if choice.name is None:
         raise missing("tool_choice.name")
-    return ToolChoice(type="function", name=choice.name)
+    declared = any(isinstance(tool, FunctionTool) and tool.name == choice.name for tool in tools)
+    return ToolChoice(type="function" if declared else "mcp", name=choice.name)
 
 
 def _tools(body: wire.CountBody) -> list[ToolSpec]:

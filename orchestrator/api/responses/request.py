@@ -42,6 +42,10 @@ def read_request(body: Json) -> tuple[Request, list[str]]:
     """Return the request, and the types of the hosted tools that were left out of it."""
     body = without_nulls(body)
     refuse_fields(body, _UNSUPPORTED)
+    if _nested(body, "reasoning", "mode") not in (None, "standard"):
+        raise unsupported("reasoning.mode", "Send `reasoning.effort`.")
+    if _nested(body, "prompt_cache_options", "prewarm"):
+        raise unsupported("prompt_cache_options.prewarm", "Set `max_output_tokens` to 1.")
     ignored: list[str] = []
     if isinstance(given := body.get("input"), str):
         body["input"] = [{"role": "user", "content": given}]
@@ -62,6 +66,10 @@ def read_request(body: Json) -> tuple[Request, list[str]]:
 
 def read_items(items: Any, at: str) -> list[Item]:
     return convert(_tidy_items(convert(items, list, at), at, []), list[Item], at)
+
+
+def _nested(body: Json, outer: str, inner: str) -> Any:
+    return body[outer].get(inner) if isinstance(body.get(outer), dict) else None
 
 
 def _is_hosted(tool: Any) -> bool:
