@@ -137,7 +137,7 @@ def _translated(entry: Table, at: str) -> Table:
 
 
 def _read_config(path: Path, calls_out: bool) -> Table:
-    if path.suffix == ".json":
+    if path.suffix.lower() == ".json":
         return {"mcp_config": path}
     values: Table = _parse(path, tomllib.loads)
     if not calls_out:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 
 import typer
@@ -27,6 +28,8 @@ app.add_typer(db.app, name="db")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a character
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="orchestrator", standalone_mode=False))
     except Problem as problem:

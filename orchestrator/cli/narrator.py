@@ -64,7 +64,7 @@ class Narrator:
         if result.approvals:
             for call in result.approvals:
                 self.line(("? ", "bold yellow"), signature(call))
-            how = f"To answer, run this in a terminal with --resume {result.id} for the prompt."
+            how = f"To answer, replace the prompt with\n  --resume {result.id}"
             self.line(("Paused for approval. ", "bold yellow"), how)
         elif result.error:
             self.line(("No answer. ", "bold red"), inert(result.error))

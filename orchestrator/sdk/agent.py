@@ -80,6 +80,7 @@ class Agent(Generic[Output]):
         self._needs: list[Settings] = [self._settings]
         self._needs += [s for f in functions if isinstance(f, _AgentTool) for s in f.agent._needs]
         self._entered: list[list[Host]] = []
+        self._courses: dict[Course, tuple[asyncio.Task[Any] | None, list[Host]]] = {}
         self._kept: list[Host] = []  # by run_sync
         weakref.finalize(self, _let_go, self._kept).atexit = False
 
@@ -152,6 +153,14 @@ class Agent(Generic[Output]):
         loop = asyncio.get_running_loop()
         hosts = next(hosts for hosts in self._entered if hosts[0].loop is loop)
         self._entered.remove(hosts)
+        # A stream that this task broke out of would be closed by the garbage collector, too late
+        # if the loop ends first.
+        if not any(others[0].loop is loop for others in self._entered):
+            for course, (task, held) in self._courses.copy().items():
+                if task is asyncio.current_task():
+                    course.leave()
+                    hosts += held
+                    held.clear()
         await _release(hosts)
 
     def __enter__(self) -> Self:
@@ -200,9 +209,12 @@ class Agent(Generic[Output]):
     @asynccontextmanager
     async def _course(self, request: Request) -> AsyncIterator[Course]:
         hosts = await self._hold()
+        course = Course(hosts[0].runtime, request, {PYTHON: self._functions}, self._approve)
+        self._courses[course] = (asyncio.current_task(), hosts)
         try:
-            yield Course(hosts[0].runtime, request, {PYTHON: self._functions}, self._approve)
+            yield course
         finally:
+            del self._courses[course]
             await _release(hosts)
 
 

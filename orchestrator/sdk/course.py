@@ -41,6 +41,7 @@ class Course:
         self._request = request
         self._servers = servers
         self._approver = approver
+        self._feed: Feed | None = None
 
     def begin(self, items: list[Item], session: str | None) -> AsyncGenerator[Progress, None]:
         request = replace(self._request, input=items, previous_response_id=session)
@@ -49,8 +50,13 @@ class Course:
     def resume(self, id: str, decisions: Approvals) -> AsyncGenerator[Progress, None]:
         return self._read(self._resume(id, decisions))
 
+    def leave(self) -> None:
+        if self._feed:
+            self._feed.leave()
+
     async def _read(self, feeds: AsyncIterator[Feed]) -> AsyncGenerator[Progress, None]:
         async for feed in feeds:
+            self._feed = feed
             try:
                 while changes := await feed.read():
                     if self._request.stream:

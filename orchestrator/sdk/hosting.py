@@ -9,6 +9,7 @@ import threading
 from collections.abc import Coroutine
 from contextlib import suppress
 from contextvars import Context
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
@@ -78,9 +79,9 @@ class Host:
 
     async def _keep(self) -> None:
         try:
-            from orchestrator.runtime.service import open_runtime  # most of the import time
-
-            async with open_runtime(self.settings) as runtime:
+            # It takes most of a second to import, for which the caller's loop must not stall.
+            service = await asyncio.to_thread(import_module, "orchestrator.runtime.service")
+            async with service.open_runtime(self.settings) as runtime:
                 self._opened.set_result(runtime)
                 await self._released.wait()
         except Exception as error:

@@ -112,9 +112,10 @@ def _argument(key: str) -> str:
 
 def _host(url: str) -> str:
     try:
-        return urlsplit(url).hostname or ""
+        host = urlsplit(url).hostname or ""
     except ValueError as error:
         raise Problem(f"An MCP server's URL cannot be read: {error}.") from None
+    return "" if re.fullmatch(r"localhost|[\d.]+|.*:.*", host) else host  # an address is no name
 
 
 def _words(command: str | Sequence[str | os.PathLike[str]]) -> list[str]:

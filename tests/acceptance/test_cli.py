@@ -70,9 +70,10 @@ def test_piped_output_is_the_answer_alone(command, engine, tools):
     assert not re.search("[\x1b\x9b\u202e]", printed.err)
 
 
-def test_a_prompt_is_read_from_a_pipe(programs, engine):
-    engine.says("Short.")
-    assert programs.run(*COMMAND, "run", input="A long café text").stdout == "Short.\n"
+def test_pipes_work_whatever_their_encoding(programs, engine):
+    engine.says("Café.")
+    done = programs.run(*COMMAND, "run", input="A long café text", PYTHONIOENCODING="ascii")
+    assert done.stdout == "Caf\\xe9.\n"
     assert "A long café text" in engine.prompts[0]
 
 

@@ -1,6 +1,7 @@
 import asyncio
 import contextvars
 import json
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,7 @@ from orchestrator import (
 from orchestrator.core.events import Requested
 from orchestrator.testing import Diverged, Reply, rehearse, tool_call
 from tests.support import mcp_server
+from tests.support.server import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +144,17 @@ async def test_leaving_a_stream_cancels_its_run(make, engine, pay, paid, log_url
         await anext(events)
     assert ((await Log(log_url).load(started.id)).status, paid) == ("cancelled", [])
     await until(lambda: engine.aborted)
+
+
+def test_breaking_out_of_a_stream_as_the_program_ends_cancels_it_too(make, engine, log_url):
+    async def main():
+        async with make() as agent:
+            async for event in agent.stream("A story"):
+                return event.id
+
+    engine.says("Once upon a time", hold=threading.Event())
+    response_id = asyncio.run(main())
+    assert asyncio.run(Log(log_url).load(response_id)).status == "cancelled"
 
 
 async def test_cancel_interrupts_a_call(make, engine):
@@ -318,6 +331,19 @@ def test_a_command_is_started_once_for_many_runs_and_ends_with_its_agent(make, e
     asyncio.run(until(lambda: not children()))
 
 
+def test_ctrl_c_in_run_sync_cancels_the_run(make, engine, log_url):
+    def interrupt(_):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return Reply("Once upon a time", hold=threading.Event())
+
+    engine.respond(interrupt)
+    with make() as agent, pytest.raises(KeyboardInterrupt):
+        agent.run_sync("A story")
+    wait_until(
+        lambda: [each.status for each in asyncio.run(Log(log_url).list(limit=1))] == ["cancelled"]
+    )
+
+
 async def test_the_operators_config_gives_the_engine_and_the_servers(engine, tools, tmp_path):
     config = tmp_path / "orchestrator.toml"
     config.write_text(
@@ -353,6 +379,20 @@ def test_a_mistake_is_named_when_the_agent_is_made(make, given, message):
     with pytest.raises(Problem) as raised:
         make(**given())
     assert message in raised.value.message
+
+
+async def test_a_rehearsal_takes_an_exported_file(make, engine, pay, log_url, tmp_path):
+    engine.calls("pay", amount=4)
+    engine.says("Paid.")
+    agent = make(tools=[pay])
+    export = [sys.executable, "-m", "orchestrator.cli", "export", "--database", log_url]
+    exported = await anyio.run_process([*export, (await agent.run("Pay")).id])
+    (tmp_path / "session.jsonl").write_bytes(exported.stdout)
+    assert (await rehearse(agent, tmp_path / "session.jsonl")).text == "Paid."
+    changed = agent.replace(tools=[Tool(lambda amount: "ok", name="pay")])
+    await rehearse(changed, tmp_path / "session.jsonl", compare_outputs=False)
+    with pytest.raises(Diverged, match="paid 4"):
+        await rehearse(changed, tmp_path / "session.jsonl")
 
 
 async def test_a_rehearsal_runs_todays_tools_against_a_recorded_session(

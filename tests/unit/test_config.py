@@ -129,7 +129,8 @@ def test_other_tools_json_loads_as_it_is(top, monkeypatch, tmp_path):
     assert loaded["typed"].env["K"].get_secret_value() == "t"
     assert (loaded["sse"].url, loaded["sse"].transport) == ("http://a/sse", "sse")
     assert loaded["http"].url == "http://mine"
-    assert load_settings("mcp.json").mcp_servers["http"].url == "http://a/mcp"
+    Path("mcp.json").rename("MCP.JSON")
+    assert load_settings("MCP.JSON").mcp_servers["http"].url == "http://a/mcp"
 
 
 @pytest.mark.parametrize(
