@@ -7,6 +7,7 @@ calls `configure`.
 from __future__ import annotations
 
 import logging
+import re
 import sys
 import traceback
 from datetime import UTC, datetime
@@ -18,7 +19,6 @@ from structlog.typing import EventDict
 from orchestrator.core.problems import Problem
 
 _CHAINED = 8  # the most exceptions that one line describes
-_PLAIN_SPOKEN = ("uvicorn", "asyncio")  # whose messages' first lines hold no content
 _OURS = ("orchestrator", "orchestrator_adapters")
 
 for _name in _OURS:  # or Python would print our warnings in a program that set up no logging
@@ -64,6 +64,7 @@ def describe(error: BaseException) -> str:
 
 def _named(error: BaseException) -> str:
     name = f"{type(error).__module__}.{type(error).__qualname__}".removeprefix("builtins.")
+    code: object
     if isinstance(error, Problem):
         code = error.code
     else:
@@ -96,9 +97,11 @@ class _Formatter(logging.Formatter):
 
 def _foreign(record: logging.LogRecord) -> dict[str, Any]:
     """Libraries put URLs, payloads and statements in their messages, so we say only where."""
-    fields = {"event": "a library reported a problem", "logger": record.name}
-    if record.name.startswith(_PLAIN_SPOKEN):
-        fields["event"] = str(record.msg).partition("\n")[0]
+    fields: dict[str, Any] = {"event": "a library reported a problem", "logger": record.name}
+    if record.name == "uvicorn.error":
+        fields["event"] = record.getMessage().partition("\n")[0]
+    elif record.name == "asyncio":  # it goes on to quote a callback's arguments, or a task
+        fields["event"] = re.split(r"[\n(<]", str(record.msg))[0]
     else:
         fields["at"] = f"{record.filename}:{record.lineno}"
     if record.exc_info and record.exc_info[1]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -14,11 +14,13 @@ from orchestrator import clock
 from orchestrator.core.events import Ended, Event, Requested
 from orchestrator.core.fold import fold
 from orchestrator.core.ids import is_log_id
+from orchestrator.core.problems import Problem
 from orchestrator.core.state import State
 from orchestrator.log.database import Database
 from orchestrator.log.rows import Row, unpack
 from orchestrator.log.schema import log_rows, responses, templates
 
+MAX_NAMED_BYTES = 128 * 1024 * 1024
 _PAGE_ROWS = 512
 _IDS_PER_QUERY = 200
 _PAGE = (
@@ -31,6 +33,11 @@ _LOGS = (
     select(log_rows)
     .where(log_rows.c.log_id.in_(bindparam("ids", expanding=True)))
     .order_by(log_rows.c.log_id, log_rows.c.seq)
+)
+_SIZES = (
+    select(log_rows.c.log_id, func.sum(func.length(log_rows.c.content)))
+    .where(log_rows.c.log_id.in_(bindparam("ids", expanding=True)))
+    .group_by(log_rows.c.log_id)
 )
 _NEWS = """SELECT r.* FROM {each}(:wanted) w CROSS JOIN log_rows r
 WHERE r.log_id = w.key AND r.seq >= CAST(w.value AS integer) ORDER BY r.log_id, r.seq"""
@@ -116,6 +123,29 @@ class Reader(Logs):
             for log_id, rows in groupby(found, lambda row: row[0]):
                 loaded[log_id] = restore([Row(*row) for row in rows])
         return loaded
+
+    async def sizes(self, log_ids: Sequence[str]) -> dict[str, int]:
+        """How many bytes of content each log has, without reading them."""
+        found: dict[str, int] = {}
+        for start in range(0, len(log_ids), _IDS_PER_QUERY):
+            rows = await self.database.run(_SIZES, {"ids": log_ids[start : start + _IDS_PER_QUERY]})
+            found |= {log_id: size or 0 for log_id, size in rows}
+        return found
+
+    async def load_named(self, response_ids: Collection[str], tenant: str) -> dict[str, Stored]:
+        """A tenant's responses that a request names. A few bytes can name a great deal."""
+        wanted, own = list(response_ids), []
+        for start in range(0, len(wanted), _IDS_PER_QUERY):
+            named = responses.c.id.in_(wanted[start : start + _IDS_PER_QUERY])
+            query = select(responses.c.id).where(named, responses.c.tenant == tenant)
+            own += [row.id for row in await self.database.run(query)]
+        if len(own) > 1 and sum((await self.sizes(own)).values()) > MAX_NAMED_BYTES:
+            why = (
+                f"The responses that this input refers to hold over {MAX_NAMED_BYTES} bytes. "
+                "Send the items themselves, or use previous_response_id."
+            )
+            raise Problem(why, status=413, code="request_too_large", param="input")
+        return await self.load_many(own)
 
     async def ends(self, log_id: str) -> list[Row]:
         """A log's first and last rows."""

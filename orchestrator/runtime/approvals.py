@@ -36,7 +36,8 @@ async def verified_approvals(
     copies = {item.id: item for item in history if isinstance(item, McpApprovalRequest)}
     labels = {tool.server_label for tool in request.tools if isinstance(tool, McpTool)}
     origins = {key: found for key in answers if (found := ids.origin(key))}
-    loaded = await reader.load_many({f"resp_{found.owner}" for found in origins.values()})
+    owners = {f"resp_{found.owner}" for found in origins.values()}
+    loaded = await reader.load_named(owners, caller.tenant)
     approvals = []
     for key, answer in answers.items():
         found = origins.get(key)

@@ -90,7 +90,7 @@ class Inputs:
             return {}
         known = {item.id: item for item in past if item.id in wanted}
         owners = {found.owner for key in wanted - set(known) if (found := ids.origin(key))}
-        loaded = await self._reader.load_many(f"resp_{owner}" for owner in owners)
+        loaded = await self._reader.load_named([f"resp_{key}" for key in owners], caller.tenant)
         for stored in loaded.values():
             if caller.sees(stored.state):
                 known |= {i.id: i for i in (*stored.state.input_items(), *stored.state.output)}

@@ -17,7 +17,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.logs import configure, get_logger
 from orchestrator.server import workers
 from orchestrator.server.app import create_app
-from orchestrator.server.protocol import BoundedHttp
+from orchestrator.server.protocol import BoundedHttp, BoundedSocket
 from orchestrator.settings import Settings
 
 logger = get_logger(__name__)
@@ -33,6 +33,8 @@ class Server(uvicorn.Server):
                 self.app,
                 lifespan="off",  # `serve` enters it, so that a Problem reaches the caller as it is
                 http=BoundedHttp,
+                ws=BoundedSocket,
+                ws_per_message_deflate=False,  # one read could inflate to many full messages
                 log_config=None,
                 access_log=False,
                 proxy_headers=False,

@@ -1,11 +1,17 @@
-"""Bounds on what a connection can make us hold before any key has been checked."""
+"""Bounds on what a connection can make uvicorn hold before the app hears of it."""
 
 from __future__ import annotations
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+
+from orchestrator.api.responses.websocket import ARRIVING
+from orchestrator.core.problems import Problem
+from orchestrator.runtime.capacity import Share
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_PIPELINED = 64
+_TRY_AGAIN_LATER = 1013
 
 
 class BoundedHttp(HttpToolsProtocol):
@@ -28,3 +34,28 @@ class BoundedHttp(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._unfinished = 0
         super().on_body(body)
+
+
+class BoundedSocket(WebSocketsSansIOProtocol):
+    """A message counts towards max_held_bytes while it arrives, as a body does."""
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            if share := self._arriving():
+                share.grow(len(data))
+        except Problem as problem:
+            self.conn.fail(_TRY_AGAIN_LATER, problem.message)
+            self.transport.write(b"".join(self.conn.data_to_send()))
+            self.close_sent = True
+            self.transport.close()
+        else:
+            super().data_received(data)
+
+    def send_receive_event_to_app(self) -> None:
+        if share := self._arriving():
+            share.resize(0)
+        super().send_receive_event_to_app()
+
+    def _arriving(self) -> Share | None:
+        scope = getattr(self, "scope", None)  # there is none before the handshake
+        return scope["state"].get(ARRIVING) if scope else None

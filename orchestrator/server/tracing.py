@@ -62,13 +62,13 @@ def _trace(tracer: Tracer, state: State, ended: Ended, caller: Context) -> None:
         attributes["gen_ai.operation.name"] = name.partition(" ")[0]
         return tracer.start_span(name, parent, kind, attributes, start_time=at * _NANOSECONDS)
 
-    common = {
+    common: Attributes = {
         "gen_ai.provider.name": "orchestrator",
         "gen_ai.request.model": requested.model,
         "gen_ai.response.id": state.id,
         "gen_ai.conversation.id": requested.root or state.id,
     }
-    outcome = {
+    outcome: Attributes = {
         "orchestrator.tenant": requested.tenant,
         "orchestrator.api": requested.api,
         "orchestrator.status": ended.status,

@@ -15,6 +15,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from orchestrator.api.body import _count_values
+from orchestrator.log import reader
 from orchestrator.settings import Settings
 from orchestrator.testing import CHATML, Reply, ScriptedEngine
 from tests.support.processes import ServerProcess
@@ -236,6 +237,33 @@ def test_a_reply_counts_until_its_client_has_taken_it(serve):
     with server.http.stream("GET", path):
         assert server.runtime.capacity.bytes.used > 24 * MB
     wait_until(lambda: server.runtime.capacity.bytes.used == 0)
+
+
+def test_a_frame_counts_while_it_arrives(serve):
+    server = serve(max_held_bytes=MB)
+    url = server.url.replace("http", "ws") + "/v1/responses"
+    unfinished = b"\x81\xff" + MB.to_bytes(8) + bytes(4) + b" " * 300_000
+    with connect(url, proxy=None) as first, connect(url, proxy=None) as second:
+        first.socket.sendall(unfinished)
+        wait_until(lambda: server.runtime.capacity.bytes.used >= len(unfinished))
+        with pytest.raises((ConnectionClosed, ConnectionError)):
+            second.socket.sendall(unfinished)
+            second.recv(60)
+        wait_until(lambda: server.runtime.capacity.bytes.used == len(unfinished))
+        first.socket.shutdown(socket.SHUT_RDWR)
+    wait_until(lambda: server.runtime.capacity.bytes.used == 0)
+
+
+def test_a_few_ids_cannot_make_us_read_without_bound(serve, database, engine, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_NAMED_BYTES", 25_000)
+    server = serve(database=database, max_body_bytes=15_000)
+    engine.respond(lambda _: Reply("Fine."))
+    made = [server.client.responses.create(input="x" * 10_000) for _ in range(3)]
+    page = server.http.get("/v1/responses?limit=3").json()
+    assert (len(page["data"]), page["has_more"]) == (2, True)
+    named = [{"type": "item_reference", "id": each.output[0].id} for each in made]
+    assert server.http.post("/v1/responses", json={"input": named[:2]}).status_code == 200
+    assert server.http.post("/v1/responses", json={"input": named}).status_code == 413
 
 
 def test_a_stalled_upload_and_a_stalled_response_run_out_of_time(serve, engine):

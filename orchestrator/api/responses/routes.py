@@ -77,10 +77,17 @@ async def list_responses(exchange: Exchange) -> ASGIApp:
     found = await reader.visible_to(
         exchange.caller.tenant, paging.after, paging.limit + 1, oldest_first=paging.order == "asc"
     )
-    loaded = await reader.load_many(found[: paging.limit])
-    states = [loaded[key].state for key in found[: paging.limit]]
+    # A page of large responses ends early, so that it is not much larger than one of them.
+    sizes, page, room = await reader.sizes(found), [], exchange.runtime.settings.max_body_bytes
+    for key in found[: paging.limit]:
+        if room > 0:
+            page.append(key)
+            room -= sizes.get(key, 0)
+    exchange.share.grow(sum(sizes.get(key, 0) for key in page))
+    loaded = await reader.load_many(page)
+    states = [loaded[key].state for key in page]
     data = [response_object(state) for state in states if exchange.caller.sees(state)]
-    more = len(found) > paging.limit
+    more = len(found) > len(page)
     return json_reply(list_object(data, [each["id"] for each in data], has_more=more))
 
 

@@ -34,6 +34,7 @@ logger = get_logger(__name__)
 
 MAX_REQUESTS = 64  # running or waiting, on one connection
 MAX_HELD = 64  # lanes whose last response is remembered
+ARRIVING = "orchestrator.arriving"  # in a socket's state: where the server counts a partial frame
 _WATCH_SECONDS = 0.5
 _POLICY_VIOLATION = 1008
 _DATA = b"\ndata: "
@@ -258,10 +259,13 @@ async def converse(socket: WebSocket) -> None:
         share = runtime.capacity.enter(caller.tenant)
     except Problem as problem:
         return await socket.send_denial_response(error_reply(problem))
+    state = socket.scope.setdefault("state", {})
+    state[ARRIVING] = Share(runtime.capacity.bytes, caller.tenant)
     try:
         await socket.accept()
         await _Connection(socket, runtime, caller, share).serve()
     finally:
+        state.pop(ARRIVING).resize(0)
         runtime.capacity.leave(caller.tenant, share)
 
 

@@ -1,0 +1,100 @@
+"""The CPU time of keys, limits and metrics on the hot path, and of the worst bodies.
+
+python -m benchmarks.overhead
+"""
+
+import asyncio
+import json
+import tempfile
+import time
+from contextlib import suppress
+
+from starlette.requests import HTTPConnection
+
+from orchestrator.api.access import authenticate
+from orchestrator.api.body import parse_json
+from orchestrator.api.responses.request import read_request
+from orchestrator.core.events import DeltasReceived
+from orchestrator.core.problems import Problem
+from orchestrator.runtime.admission import Order
+from orchestrator.runtime.capacity import Share
+from orchestrator.runtime.feed import outcome
+from orchestrator.runtime.service import open_runtime
+from orchestrator.server.metrics import Metrics
+from orchestrator.settings import Settings
+from orchestrator.testing import CHATML, ScriptedEngine
+
+KEY = "a-key-for-the-benchmark"
+FULL = 32 * 2**20 - 100
+
+
+async def report(name, work, rounds=5000):
+    """The best of five, since noise only adds."""
+    times = []
+    for _ in range(5):
+        began = time.thread_time()
+        for _ in range(rounds):
+            if waiting := work():
+                await waiting
+        times.append((time.thread_time() - began) / rounds)
+    figure = f"{min(times) * 1e3:8.0f} ms" if rounds == 1 else f"{min(times) * 1e6:8.2f} µs"
+    print(figure, name)
+
+
+def filled(value, count=None):
+    return b'{"input": [%b]}' % b",".join([value] * (count or FULL // (len(value) + 1)))
+
+
+async def measure(runtime):
+    Metrics(runtime)
+    observe = runtime.worker.observers[-1]
+    state = await outcome(await runtime.start(Order(read_request({"input": "Hi"})[0])))
+    events = await runtime.reader.events(state.id)
+    delta = [next(event for event in events if isinstance(event, DeltasReceived))]
+    headers = [(b"x-header-%d" % n, b"value") for n in range(12)]
+    headers.append((b"authorization", f"Bearer {KEY}".encode()))
+    connection, capacity = HTTPConnection({"type": "http", "headers": headers}), runtime.capacity
+
+    def count():
+        runtime.check_room("acme")
+        share = capacity.enter("acme")
+        share.expect(100), share.grow(100), share.grow(100)
+        capacity.leave("acme", share)
+
+    def read(body):
+        share = Share(capacity.bytes, "acme")
+        with suppress(Problem):
+            read_request(parse_json(body, runtime.settings, share))
+        share.resize(0)
+
+    await report("checking a key", lambda: authenticate(connection, runtime, "tenant"))
+    await report("counting a request and its bytes", count)
+    await report("metrics, a response", lambda: observe(state, events))
+    await report("metrics, a commit", lambda: runtime.writer.on_commit(0.002))
+    await report("metrics, a delta", lambda: observe(state, delta))
+    for name, body in {
+        "32 MiB of text": json.dumps({"input": "x" * FULL}).encode(),
+        "32 MiB of escapes and commas": json.dumps({"input": '\\",' * (FULL // 5)}).encode(),
+        "32 MiB of empty arrays": filled(b"[]"),
+        "32 MiB of empty strings": filled(b'""'),
+        "empty items, just under max_json_values": filled(b"{}", 249_000),
+        "empty parts, just under max_json_values": filled(
+            b'{"role":"user","content":[%b]}'
+            % b",".join([b'{"type":"input_text","text":""}'] * 160_000),
+            1,
+        ),
+    }.items():
+        await report(f"reading or refusing {name}", lambda body=body: read(body), rounds=1)
+
+
+async def main():
+    with ScriptedEngine() as engine, tempfile.TemporaryDirectory() as folder:
+        engine.says(["Hello."])
+        database = f"sqlite:///{folder}/log.db"
+        settings = Settings(engine=engine.url, chat_template=CHATML, database=database, api_key=KEY)
+        async with open_runtime(settings, serves=True) as runtime:
+            await measure(runtime)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
