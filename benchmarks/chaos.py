@@ -98,6 +98,7 @@ async def storm(world: World, options: argparse.Namespace) -> tuple[Record, Coun
 async def judge(world: World, record: Record) -> tuple[Counter[str], dict[str, int]]:
     """What happened, and the counts that must all be 0."""
     facts, dispatched, streams, wholes = Counter[str](), Counter[str](), {}, {}
+    arrived, misreported = set(world.arrivals), 0
     async with open_reader(world.postgres.url) as reader:
         with suppress(TimeoutError):
             async with asyncio.timeout(3 * world.lease + 10):
@@ -118,16 +119,20 @@ async def judge(world: World, record: Record) -> tuple[Counter[str], dict[str, i
             facts["handovers"] += state.takeovers - state.crashes
             for call in state.calls.values():
                 if call.dispatched:
-                    dispatched[json.loads(call.text.arguments)["step"]] += 1
-                    facts[f"dispatches {call.returned.outcome if call.returned else 'open'}"] += 1
+                    step = json.loads(call.text.arguments)["step"]
+                    outcome = call.returned.outcome if call.returned else "open"
+                    dispatched[step] += 1
+                    facts[f"dispatches {outcome}"] += 1
+                    misreported += outcome == ("not_run" if step in arrived else "ok")
     seen = [(key, each) for key, all_seen in record.streams.items() for each in all_seen]
     facts["calls that reached the MCP server"] = len(world.arrivals)
     facts["events that clients saw"] = sum(len(events) for _, events in seen)
     facts["whole replies that clients saw"] = len(record.replies)
     return facts, {
-        "repeated dispatches": len(world.arrivals) - len(set(world.arrivals)),
+        "repeated dispatches": len(world.arrivals) - len(arrived),
         "dispatches missing from the log": (Counter(world.arrivals) - dispatched).total(),
         "dispatches from a refused batch": sum("generation" in step for step in world.arrivals),
+        "calls wrongly logged as run or as not run": misreported,
         # By position, so a gap or a repeat after a resume counts too.
         "events that a client saw and the log lacks": sum(
             streams.get(key, [])[place : place + 1] != [event]

@@ -71,7 +71,10 @@ def decide(state: State, past: Sequence[Item], now: int) -> Step:
         if call.dispatched and (halt or not call.dispatched.repeatable):
             return Record(outcome_unknown(call.slot, now, "The call was interrupted."))
         if halt:
-            return Record(not_run(call.slot, now, "The response was stopped first."))
+            why = "The response was stopped first."
+            if call.approval_id:  # its claim, if there is one, is in another response's log
+                why += " If the approval was sent twice, the other response may have run it."
+            return Record(not_run(call.slot, now, why))
     if halt:
         return Record(halt)
 

@@ -79,6 +79,21 @@ def test_after_a_call_only_the_generation_is_retried(serve, engine, tools, failu
     assert (response.output[1].output, len(tools.calls)) == ("paid 7", 1)
 
 
+def test_a_repeated_approval_that_is_cancelled_does_not_deny_the_first(serve, engine, tools):
+    client, spec = serve().client, tools.spec | {"require_approval": "always"}
+    engine.calls("wait")
+    asked = client.responses.create(input="Go", tools=[spec])
+    yes = {"type": "mcp_approval_response", "approval_request_id": asked.output[-1].id}
+    body = {"input": [yes | {"approve": True}], "previous_response_id": asked.id, "tools": [spec]}
+    first = client.responses.create(**body, background=True)
+    wait_until(lambda: tools.calls)
+    second = client.responses.create(**body, background=True)
+    wait_until(lambda: client.responses.retrieve(second.id).output)
+    assert "may have run" in str(client.responses.cancel(second.id).output[0].error)
+    client.responses.cancel(first.id)
+    assert len(tools.calls) == 1
+
+
 def test_an_error_after_a_dispatch_tells_the_sdk_not_to_retry(serve, engine, tools):
     server = serve(lease_seconds=1)
     engine.calls("pay", amount=7)
