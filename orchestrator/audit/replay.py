@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
+from operator import attrgetter
 
 from msgspec import json
+from msgspec.structs import replace
 
 from orchestrator.api.responses.view import ResponsesView
 from orchestrator.core import items as it
 from orchestrator.core.changes import Change
-from orchestrator.core.events import VERSION, Erased, Event, Requested
+from orchestrator.core.events import VERSION, Deltas, DeltasReceived, Erased, Event, Requested
 from orchestrator.core.fold import apply, fold
 from orchestrator.core.problems import Problem, not_found
 from orchestrator.core.state import State
@@ -19,6 +22,7 @@ from orchestrator.log.rows import Row, unpack
 
 # What decoding and folding raise on bytes or events that no writer of ours produced.
 DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+_decode_deltas = json.Decoder(list[tuple[Deltas | None]]).decode
 
 
 @contextmanager
@@ -33,21 +37,20 @@ def undamaged(log_id: str) -> Iterator[None]:
 async def replay(
     logs: Logs, response_id: str, until: int | None = None
 ) -> AsyncIterator[tuple[State, list[Change]]]:
-    """Fold a row at a time, up to and including the log's event number `until`."""
+    """Fold a page of rows at a time, up to and including the log's event number `until`."""
     state: State | None = None
     async for page in logs.pages(response_id if response_id.startswith("resp_") else ""):
-        for row in page:
-            if state and until is not None and row.seq > until:
-                return
-            changes: list[Change] = []
-            with undamaged(response_id):
-                events = _with_content(row)[: None if until is None else until + 1 - row.seq]
-                if state is None:
-                    state = fold(events, changes)
-                else:
-                    for event in events:
-                        apply(state, event, changes)
-            yield state, changes
+        changes: list[Change] = []
+        with undamaged(response_id):
+            events = _merged(page) if until is None else _up_to(page, until)
+            if state is None:
+                state = fold(events, changes)
+            else:
+                for event in events:
+                    apply(state, event, changes)
+        yield state, changes
+        if until is not None and page[-1].seq >= until:
+            return
     if state is None:
         raise not_found("response", response_id)
 
@@ -79,6 +82,29 @@ async def kept_events(logs: Logs, response_id: str) -> list[Event]:
         raise not_found("response", response_id)
     with undamaged(response_id):
         return [event for row in rows for event in _with_content(row)]
+
+
+def _up_to(rows: Sequence[Row], until: int) -> Iterator[Event]:
+    for row in rows:
+        if row.seq <= until:
+            yield from _with_content(row)[: until + 1 - row.seq]
+
+
+def _merged(rows: Sequence[Row]) -> Iterator[Event]:
+    """An idle server commits a row for each token. A run of those folds as one event would."""
+    for _, group in groupby(rows, attrgetter("facts")):
+        first, *rest = group
+        events = _with_content(first)
+        yield from events
+        if rest and len(events) == 1 and type(event := events[0]) is DeltasReceived:
+            contents = b"[%b]" % b",".join([row.content or b"[null]" for row in rest])
+            parts = [part for (part,) in _decode_deltas(contents)]
+            if all(part and part.pieces is None and not part.logprobs for part in parts):
+                raw = [text for part in parts if part for text in part.raw]
+                yield replace(event, content=Deltas(raw))
+                continue
+        for row in rest:
+            yield from _with_content(row)
 
 
 def _with_content(row: Row) -> list[Event]:

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
-from msgspec import DecodeError, Meta, Struct
+from msgspec import Meta, Struct
 from sqlalchemy import Select, func, literal_column, select
 
 from orchestrator import clock
+from orchestrator.audit.replay import DAMAGE
+from orchestrator.audit.tables import ROW_COLUMNS
 from orchestrator.core.events import Requested
 from orchestrator.core.items import Message
 from orchestrator.core.problems import Problem
@@ -59,7 +61,7 @@ class Listed(Struct, frozen=True):
     erased_at: int | None
     refused: bool
     unknown: bool
-    preview: str  # how the last user message of its input begins
+    preview: str  # of the approval that it answers, or its last user message
 
 
 class Found(Struct, frozen=True):
@@ -133,19 +135,26 @@ def _query(filters: Filters, hidden: bool) -> Select[*tuple[Any, ...]]:
 
 
 async def _previews(reader: Reader, keys: Sequence[str]) -> dict[str, str]:
-    first_rows = select(log_rows).where(
+    first_rows = select(*ROW_COLUMNS).where(
         log_rows.c.log_id.in_(keys),
         log_rows.c.seq == 0,
         func.length(log_rows.c.content) <= _PREVIEW_ROW_BYTES,
     )
-    return {row.log_id: _preview(Row(*row)) for row in await reader.database.run(first_rows)}
+    return {row[0]: _preview(Row(*row)) for row in await reader.database.run(first_rows)}
 
 
 def _preview(row: Row) -> str:
     try:
         requested = unpack(row)[0]
-    except (DecodeError, ValueError, TypeError, IndexError):
+    except DAMAGE:
         return ""  # a damaged row is for `verify` to report, and must not hide the others
-    items = requested.content.request.input if isinstance(requested, Requested) else []
-    asked = [item for item in items if isinstance(item, Message) and item.role == "user"]
-    return asked[-1].text[:_PREVIEW_CHARACTERS] if asked else ""
+    if not isinstance(requested, Requested):
+        return ""
+    content = requested.content
+    said = [
+        f"{'Approve' if a.approved else 'Deny'} {a.tool} {a.arguments}" for a in content.approvals
+    ]
+    for item in content.request.input if not said else ():
+        if isinstance(item, Message) and item.role == "user":
+            said.append(item.text)
+    return said[-1][:_PREVIEW_CHARACTERS] if said else ""

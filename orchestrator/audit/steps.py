@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from orchestrator.core import events as ev
 
+Content = Literal["kept", "unstored", "erased", "withheld", "missing"]
 Standing = Literal["asked", "approved", "denied"]
 
 
@@ -110,7 +111,7 @@ class ResponseTimeline(Struct):
     error: str | None
     input_tokens: int
     output_tokens: int
-    content: Literal["kept", "unstored", "erased", "missing"]
+    content: Content
     hidden: bool  # from its tenant
     events: int
     instructions: str | None

@@ -34,6 +34,9 @@ def _as_bytes(column: Column[Any]) -> ColumnElement[Any]:
     return cast(column, LargeBinary) if isinstance(column.type, LargeBinary) else column
 
 
+ROW_COLUMNS = [_as_bytes(column) for column in log_rows.c]
+
+
 class Tables:
     withholds = False
 
@@ -55,17 +58,17 @@ class Tables:
             query = first.where(log_rows.c.log_id > found[-1][0])
 
     async def scan(self, log_ids: Sequence[str]) -> AsyncIterator[list[Row]]:
-        rows = select(*map(_as_bytes, log_rows.c)).order_by(_ID, _SEQ).limit(_PAGE_ROWS)
+        rows = select(*ROW_COLUMNS).order_by(_ID, _SEQ).limit(_PAGE_ROWS)
         left = sorted(key for key in log_ids if _storable(key))
         while left:
-            page = [Row(*row) for row in await self.database.run(rows.where(_ID.in_(left)))]
+            page = list(map(Row._make, await self.database.run(rows.where(_ID.in_(left)))))
             yield page
             if len(page) < _PAGE_ROWS:
                 return
             last = page[-1].log_id
             while len(page) == _PAGE_ROWS:  # the rest of the log that the page ended in
                 rest = rows.where(log_rows.c.log_id == last, log_rows.c.seq > page[-1].seq)
-                page = [Row(*row) for row in await self.database.run(rest)]
+                page = list(map(Row._make, await self.database.run(rest)))
                 yield page
             left = left[left.index(last) + 1 :]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Literal
 
 from msgspec import json
 
@@ -82,10 +81,14 @@ def _response(state: State, events: Sequence[ev.Event], first: Row) -> st.Respon
     )
 
 
-def _standing(state: State, first: Row) -> Literal["kept", "unstored", "erased", "missing"]:
+def _standing(state: State, first: Row) -> st.Content:
     if first.content is not None:
         return "kept"
-    return "erased" if state.erased else "missing" if state.requested.visible else "unstored"
+    if not state.requested.stored:
+        return "unstored"
+    if state.erased and not state.erased.content_kept:
+        return "erased"
+    return "withheld" if state.erased or not state.requested.visible else "missing"
 
 
 def _steps(state: State, events: Sequence[ev.Event]) -> Iterator[st.Step]:

@@ -22,6 +22,7 @@ from orchestrator.core.state import State
 from orchestrator.log.lookup import Summary, summarise, tags_of
 from orchestrator.log.rows import GENESIS, Row, chain_hash, content_digest, unpack
 
+_SALT_BYTES = 16  # unless that is checked, bytes can move between salt and content
 _SEALED = (ev.Ended, ev.Erased, ev.ConversationOpened, ev.ConversationEdited)
 
 
@@ -81,17 +82,23 @@ class Walk:
         self._state: State | None = None
         self._head: bytes | None = None
         self._next = 0
+        self._routine: bytes | None = None  # the last row's facts, if it had only deltas
         self._said: set[str] = set()
         self._first_with: int | None = None  # the first row that has content
         self._first_without: int | None = None  # and the first that had some and has lost it
 
     def take(self, row: Row) -> None:
         self._log.rows += 1
+        if row.facts == self._routine and self._goes_on(row):
+            return
+        self._routine = None
         try:
             events = self._unpack(row)
             self._check_link(row, events)
             if self._log.legible:
                 self._follow(row, events)
+            if row.content and len(events) == 1 and type(events[0]) is ev.DeltasReceived:
+                self._routine = row.facts
         except DAMAGE:
             seq = row.seq if isinstance(row.seq, int) else self._next
             self._give_up(seq, "The row cannot be read as events that could stand here.")
@@ -111,6 +118,20 @@ class Walk:
                 self._find(self._first_without, "Content is gone, and no tombstone says why.")
         return log
 
+    def _goes_on(self, row: Row) -> bool:
+        """Most rows are more deltas, of which the rules can say nothing new. Hashes suffice."""
+        log_id, seq, facts, content, salt, digest, link, seal = row
+        if not (content and salt and self._head and seq == self._next and seal is None):
+            return False
+        if len(salt) != _SALT_BYTES or content_digest(salt, content) != digest:
+            return False
+        if chain_hash(self._head, log_id, self._next, digest, facts) != link:
+            return False
+        self._head = link
+        self._next += 1
+        self._log.events += 1
+        return True
+
     def _find(self, seq: int, problem: str) -> None:
         if problem not in self._said:  # the first place is enough
             self._said.add(problem)
@@ -127,7 +148,7 @@ class Walk:
                 self._find(row.seq, "The row has a salt and no content.")
             if row.digest != GENESIS and self._first_without is None:
                 self._first_without = row.seq
-        elif row.salt is None or len(row.salt) != 16:  # or bytes could move between the two
+        elif row.salt is None or len(row.salt) != _SALT_BYTES:
             self._find(row.seq, "The content's salt was changed.")
         elif content_digest(row.salt, row.content) != row.digest:
             self._find(row.seq, "The content was changed: it does not match its digest.")

@@ -1,10 +1,11 @@
 // The list of sessions, and its filters.
 
 import { get, pause } from "./api.js";
-import { badge, duration, el, link, reconcile, statusName, statusTone, utc } from "./dom.js";
+import { badge, duration, el, link, reconcile, statusName, statusTone } from "./dom.js";
 
 const REFRESH_MS = 2000;
 const TYPING_MS = 200;
+const WHEN = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeStyle: "medium", timeZone: "UTC" });
 const [form, search, list, note, more] = ["filters", "search", "sessions", "list-note", "more"].map(
   (id) => document.getElementById(id),
 );
@@ -60,7 +61,7 @@ function drawRow(row) {
     status,
     el(row.preview ? "span.title" : "span.title.absent", row.preview || absent),
     el("span.took", took),
-    el("span.meta", `${utc(row.created_at).slice(5)} · ${row.tenant} · ${row.model}`),
+    el("span.meta", `${WHEN.format(row.created_at)} · ${row.tenant} · ${row.model}`),
     flags.length && el("span.flags", flags),
   );
 }

@@ -17,6 +17,7 @@ const RAW = { inserted: "Inserted by the server", discarded: "Discarded, and wri
 const CONTENT = {
   erased: "This response was erased. Only its facts remain.",
   unstored: "This response was made with store: false. Only its facts were logged.",
+  withheld: "This response is hidden from its tenant. Only its facts are shown.",
   missing: "This response's content is gone, and no tombstone says why.",
 };
 
@@ -154,7 +155,7 @@ function opening(part) {
       "header",
       el("h2", part.title),
       link(part.id, el("code", part.id)),
-      part.hidden && badge("hidden from its tenant"),
+      part.hidden && part.content === "kept" && badge("hidden from its tenant"),
       fork && link(part.called_by, badge("re-run of another response", "ask")),
       meta(`${utc(part.at)} UTC`, `via ${part.api}`, part.actor && `key ${part.actor}`),
     ),
