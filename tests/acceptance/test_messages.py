@@ -333,6 +333,7 @@ TOOLSET = {"type": "mcp_toolset", "mcp_server_name": "shop"}
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema"),
         ({"tools": [TOOLSET]}, "mcp_toolset"),
         ({"tools": [TOOLSET | {"configs": {"pay": {"enable": False}}}]}, "enable"),
+        ({"tools": [TOOLSET | {"allowed_tools": ["add"]}]}, "tools[0].allowed_tools"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),
         ({"tool_choice": {"type": "tool", "name": "web_search"}}, "tool_choice"),
         ({"container": "c"}, "container"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec import json
 from msgspec.structs import replace
@@ -30,12 +30,13 @@ _UNSUPPORTED = ENGINE_FIELDS | {
     "chat_template_kwargs": "Send `thinking`, or configure `template_kwargs`.",
 }
 _CLIENT_TYPES = (None, "custom")
+_TOOLSET_KEYS = {"type", "mcp_server_name", "default_config", "configs", "cache_control", "tools"}
+Body = TypeVar("Body", bound=wire.CountBody)
 
 
 def read_request(given: Json) -> tuple[Request, list[str]]:
     """Return the request, and the types of the vendor's own tools that were left out of it."""
-    refuse_fields(given, _UNSUPPORTED)
-    body = convert(given, wire.MessagesBody)
+    body = _read(given, wire.MessagesBody)
     request = _translate(body)
     last = request.input[-1] if request.input else None
     if isinstance(last, Message) and last.role == "assistant" and last.text:
@@ -54,8 +55,17 @@ def read_request(given: Json) -> tuple[Request, list[str]]:
 
 
 def read_count_request(given: Json) -> Request:
+    return _translate(_read(given, wire.CountBody))
+
+
+def _read(given: Json, kind: type[Body]) -> Body:
     refuse_fields(given, _UNSUPPORTED)
-    return _translate(convert(given, wire.CountBody))
+    body = convert(given, kind)
+    for index, tool in enumerate(given.get("tools") or ()):
+        # It may be meant to switch a tool off, so it must not be ignored.
+        if tool.get("type") == "mcp_toolset" and (unknown := tool.keys() - _TOOLSET_KEYS):
+            raise unsupported(f"tools[{index}].{min(unknown)[:64]}", "Use `configs`.")
+    return body
 
 
 def _translate(body: wire.CountBody) -> Request:
