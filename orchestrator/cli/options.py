@@ -51,9 +51,7 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
 
         signature = inspect.signature(command, eval_str=True)
         own = [each for each in signature.parameters.values() if each.name != "settings"]
-        config = typer.Option(
-            help="The config file.", metavar="FILE", show_default="orchestrator.toml"
-        )
+        config = typer.Option(help="The config file. Default: orchestrator.toml.", metavar="FILE")
         added = [_keyword("config", Annotated[Path | None, config]), *map(_flag, names)]
         vars(run)["__signature__"] = signature.replace(parameters=[*own, *added])
         run.__annotations__ = {each.name: each.annotation for each in [*own, *added]}
@@ -70,9 +68,11 @@ def _flag(name: str) -> inspect.Parameter:
         kind = list[str]
     elif bool in (field.annotation, *get_args(field.annotation)):
         kind = bool
-    shown = str(field.default) if field.default not in (None, []) and kind is not bool else False
+    shown = f" Default: {field.default}." if field.default and kind is not bool else ""
     metavar = None if kind is bool else _metavar(name, field.annotation)
-    option = typer.Option(help=field.description, show_default=shown, metavar=metavar)
+    option = typer.Option(
+        help=f"{field.description or ''}{shown}", show_default=False, metavar=metavar
+    )
     return _keyword(name, Annotated[kind | None, option])
 
 

@@ -89,10 +89,10 @@ def test_approval_is_given_by_another_process(example, programs, engine):
     assert done.stdout == "Paying 120.\nDone.\n"
 
 
-def test_a_crash_in_a_call_is_resumed_without_a_second_call(programs, engine):
+def test_a_crash_in_a_call_is_resumed_without_a_second_call(programs, engine, database):
     engine.calls("pay", amount=120)
     engine.says("Please check your account.")
-    done = programs.run(EXAMPLES / "crash_and_resume.py")
+    done = programs.run(EXAMPLES / "crash_and_resume.py", ORCHESTRATOR_DATABASE=database)
     assert done.stderr == "Paying 120.\n"
     assert re.fullmatch("pay failed Outcome unknown.*\nPlease check your account.\n", done.stdout)
     assert "Pay 120 euros." in engine.prompts[1] and "Outcome unknown" in engine.prompts[1]
