@@ -10,6 +10,7 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Match
 
 from orchestrator.api import openapi, status
 from orchestrator.api.chat import routes as chat
@@ -72,4 +73,8 @@ def _tracing(runtime: Runtime) -> AbstractAsyncContextManager[None]:
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     why = f"{error.detail}: {request.method} {request.url.path}. The API is under /v1."
-    return error_reply(Problem(why, status=error.status_code, code="unknown_url"))
+    reply = error_reply(Problem(why, status=error.status_code, code="unknown_url"))
+    if error.status_code == 405:  # Starlette would name only the methods of the path's first route
+        routes = [r for r in request.app.routes if r.matches(request.scope)[0] is Match.PARTIAL]
+        reply.headers["allow"] = ", ".join(sorted({name for r in routes for name in r.methods}))
+    return reply

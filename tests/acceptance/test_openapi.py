@@ -69,3 +69,8 @@ def test_real_replies_have_the_described_shapes(server, engine, tools, document)
     check("get", "/v1/conversations/{id}/items", at=conversation)
     check("get", "/v1/responses/{id}/input_items", at=response["id"])
     check("delete", "/v1/responses/{id}", at=response["id"])
+
+
+def test_a_wrong_method_is_told_the_right_ones(server):
+    reply = server.http.put("/v1/responses")
+    assert (reply.status_code, reply.headers["allow"]) == (405, "GET, HEAD, POST")
