@@ -6,7 +6,9 @@ import asyncio
 import gc
 import signal
 import socket
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from types import FrameType
 
@@ -105,6 +107,7 @@ def serve(settings: Settings) -> None:
     if not settings.engine and not settings.models:
         raise Problem("No model is configured. Pass --engine URL, or list [models] in the config.")
     configure(settings.log_level)
+    _allow_open_files()
     with bind(settings) as listener:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         logger.info("starting", url=f"http://{host}:{listener.getsockname()[1]}/v1")
@@ -114,6 +117,16 @@ def serve(settings: Settings) -> None:
         else:
             each = partial(_serve_here, settings)
             workers.supervise(each, listener, settings.workers, settings.drain_seconds)
+
+
+def _allow_open_files() -> None:
+    """A stream takes two sockets, so the usual soft limit of 1,024 would be met before ours."""
+    if sys.platform != "win32":
+        import resource
+
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):  # macOS reports a hard limit that it may not grant
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _serve_here(

@@ -1,5 +1,6 @@
 """SIGTERM and --workers, with real processes."""
 
+import resource
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -136,8 +137,11 @@ def test_workers_share_a_port_are_replaced_and_all_drain(spawn, engine, postgres
     assert leases() == 1  # only the killed worker has not given its lease back
 
 
-def test_workers_do_not_outlive_a_killed_supervisor(spawn):
-    server = spawn(workers=2).ready()
+def test_workers_may_open_many_files_and_do_not_outlive_a_killed_supervisor(spawn):
+    server = spawn(workers=2)
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    psutil.Process(server.process.pid).rlimit(resource.RLIMIT_NOFILE, (256, hard))
+    assert server.ready().workers()[0].rlimit(resource.RLIMIT_NOFILE) == (hard, hard)
     children = psutil.Process(server.process.pid).children()
     assert len(children) >= 2
     server.process.send_signal(signal.SIGKILL)
