@@ -79,7 +79,8 @@ async def prompt_of(logs: Logs, response_id: str, generation: int = 1) -> Prompt
         raise Problem(why, status=409, code="log_damaged")
     choice = choose(state, toolbox, summarising=started.summarising)
     history = recorded.past + state.history()
-    rebuilt = rebuild_prompt(started, template, state.request, history, toolbox, choice)
+    with undamaged(response_id):
+        rebuilt = rebuild_prompt(started, template, state.request, history, toolbox, choice)
     logged = started.content.prompt_hash
     return Prompt(response_id, generation, bool(template), rebuilt.text, logged, rebuilt.matches)
 

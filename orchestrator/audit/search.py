@@ -16,6 +16,7 @@ from orchestrator.audit.tables import ROW_COLUMNS
 from orchestrator.core.events import Requested
 from orchestrator.core.items import Message
 from orchestrator.core.problems import Problem
+from orchestrator.log.database import TIMEOUT_SECONDS, Database
 from orchestrator.log.reader import Reader
 from orchestrator.log.rows import Row, unpack
 from orchestrator.log.schema import log_rows, responses, tags
@@ -74,7 +75,7 @@ _COLUMNS = [responses.c[name] for name in Listed.__struct_fields__ if name in re
 
 async def search(reader: Reader, filters: Filters, *, hidden: bool = True) -> Found:
     """Newest first. Without `hidden`, only what a tenant may read back is listed."""
-    found = await reader.database.run(_query(filters, hidden))
+    found = await _run_planned(reader.database, _query(filters, hidden))
     page = found[: filters.limit]
     keys = [row.id for row in page]
     flags = select(tags).where(tags.c.tag.in_(["refused", "unknown"]), tags.c.response_id.in_(keys))
@@ -132,6 +133,15 @@ def _query(filters: Filters, hidden: bool) -> Select[*tuple[Any, ...]]:
         if filters.after:
             query = query.where(key < filters.after)
     return query.order_by(keys[-1].desc()).limit(filters.limit + 1)
+
+
+async def _run_planned(database: Database, query: Select[*tuple[Any, ...]]) -> Sequence[Any]:
+    """Postgres must plan for these values: one plan cannot suit a rare tool and a common one."""
+    if database.file:
+        return await database.run(query)
+    async with database.transaction(TIMEOUT_SECONDS) as connection:
+        await connection.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan")
+        return (await connection.execute(query)).all()
 
 
 async def _previews(reader: Reader, keys: Sequence[str]) -> dict[str, str]:

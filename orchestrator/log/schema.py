@@ -19,8 +19,8 @@ metadata = MetaData()
 Id = Text().with_variant(Text(collation="C"), "postgresql")
 
 
-def _partial(name: str, column: str, where: str) -> Index:
-    return Index(name, column, postgresql_where=text(where), sqlite_where=text(where))
+def _partial(name: str, columns: str, where: str) -> Index:
+    return Index(name, *columns.split(), postgresql_where=text(where), sqlite_where=text(where))
 
 
 log_rows = Table(
@@ -61,7 +61,7 @@ responses = Table(
     Column("credentials", LargeBinary),  # encrypted
     Index("responses_by_tenant", "tenant", "id"),
     Index("responses_by_model", "model", "id"),
-    _partial("responses_not_completed", "id", "status <> 'completed'"),
+    _partial("responses_not_completed", "status id", "status <> 'completed'"),
     _partial("responses_running", "worker", "worker IS NOT NULL"),
     Index(  # first responses are left out: their id finds them
         "responses_by_root",

@@ -62,13 +62,15 @@ def upgrade() -> None:
     )
     op.create_index("responses_by_tenant", "responses", ["tenant", "id"])
     op.create_index("responses_by_model", "responses", ["model", "id"])
-    for name, column, where in [
-        ("responses_not_completed", "id", sa.text("status <> 'completed'")),
+    for name, columns, where in [
+        ("responses_not_completed", "status id", sa.text("status <> 'completed'")),
         ("responses_running", "worker", sa.text("worker IS NOT NULL")),
         ("responses_erased", "erased_at", sa.text("erased_at IS NOT NULL")),
         ("responses_erased_by_root", "root", sa.text("erased_at IS NOT NULL")),
     ]:
-        op.create_index(name, "responses", [column], postgresql_where=where, sqlite_where=where)
+        op.create_index(
+            name, "responses", columns.split(), postgresql_where=where, sqlite_where=where
+        )
     later = sa.text("root <> id")
     op.create_index(
         "responses_by_root", "responses", ["root", "id"], postgresql_where=later, sqlite_where=later
