@@ -23,7 +23,6 @@ from msgspec import DecodeError, json
 from orchestrator.core.events import (
     Action,
     BatchJudged,
-    CallParsed,
     Judgement,
     RuledCall,
     Ruling,
@@ -36,7 +35,7 @@ from orchestrator.core.tools import Schema
 # Says how a value breaks a schema, or None if it does not.
 Violation = Callable[[Schema, Any], str | None]
 _Ruled = tuple[Ruling, RuledCall]
-_NOT_JSON = object()
+NOT_JSON = object()
 
 
 def judge(state: State, toolbox: Toolbox, choice: Choice, violation: Violation) -> BatchJudged:
@@ -111,20 +110,20 @@ def _refuse(
     return _verdict(verdict, ruled, why, code, repair)
 
 
-def _decode(text: str) -> Any:
+def decoded(text: str) -> Any:
+    """The JSON value, or `NOT_JSON`."""
     try:
         return json.decode(text)
     except (DecodeError, RecursionError):
-        return _NOT_JSON
+        return NOT_JSON
 
 
-def _as_object(call: CallParsed, tool: Tool | None) -> tuple[str, Any]:
+def as_object(text: str, tool: Tool | None) -> tuple[str, Any]:
     """The arguments as an object, in text and decoded, wherever that loses nothing."""
-    text = call.content.arguments
-    value = _decode(text)
+    value = decoded(text)
     if isinstance(value, dict):
         return text, value
-    if isinstance(value, str) and isinstance(inner := _decode(value), dict):
+    if isinstance(value, str) and isinstance(inner := decoded(value), dict):
         return value, inner
     if value in (None, [], "") or (tool is not None and not tool.takes_arguments):
         return "{}", {}
@@ -133,14 +132,12 @@ def _as_object(call: CallParsed, tool: Tool | None) -> tuple[str, Any]:
 
 def _broken_calls(generation: Generation, toolbox: Toolbox, violation: Violation) -> Iterator[str]:
     for call in generation.calls:
-        name = call.content.name
+        name, text = call.content.name, call.content.arguments
         tool = toolbox.by_name.get(name)
-        if not call.complete or _decode(call.content.arguments) is _NOT_JSON:
+        if not call.complete or decoded(text) is NOT_JSON:
             yield f"The call to {name!r} is unfinished, or its arguments are not JSON."
         # A client that asked for `strict` has been promised that it need not check.
-        elif (
-            tool and tool.strict and (how := violation(tool.parameters, _as_object(call, tool)[1]))
-        ):
+        elif tool and tool.strict and (how := violation(tool.parameters, as_object(text, tool)[1])):
             yield f"The arguments of the call to {name!r} break its strict schema: {how}"
 
 
@@ -157,8 +154,8 @@ def _unmet(state: State, choice: Choice, violation: Violation) -> tuple[str, str
     schema = state.request.answer_schema
     if schema is None or generation.calls:
         return None
-    answer = _decode("".join(generation.answer))
-    how = "it is not JSON" if answer is _NOT_JSON else violation(schema, answer)
+    answer = decoded("".join(generation.answer))
+    how = "it is not JSON" if answer is NOT_JSON else violation(schema, answer)
     return ("invalid_output", f"The model's answer breaks text.format: {how}") if how else None
 
 
@@ -171,7 +168,7 @@ def _rule_on_calls(
     for call in generation.calls:
         name = call.content.name
         tool = toolbox.by_name.get(name)
-        text, value = _as_object(call, tool)
+        text, value = as_object(call.content.arguments, tool)
         surplus = accepted > 0 and not state.request.parallel_tool_calls
         if generation.started.summarising or (surplus and tool and tool.kind != "server"):
             yield _ruled("withhold", tool, name, text)

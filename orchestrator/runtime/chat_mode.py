@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 
-from msgspec import DecodeError, json
 from msgspec.structs import replace
 
 from orchestrator.core.events import Continuation
+from orchestrator.core.gate import NOT_JSON, decoded
 from orchestrator.core.toolbox import Toolbox
 from orchestrator.core.tools import Schema
 from orchestrator.engine import CallFragment, ChatRequest, Chunks, Ending, Grammar
 from orchestrator.parsing import Prose
 from orchestrator.runtime.recorder import Read, Recorder, new_request_id
-from orchestrator.tools.schemas import violation
+from orchestrator.tools.schemas import violation, without_stalling
 
 
 class ChatOutput:
@@ -38,7 +39,9 @@ class ChatOutput:
             held = self._held = []
             ending = await recorder.run(request, self._take)
             text = "".join(text for part in held for text in part.texts)
-            if not ending or ending.finish != "stop" or self._calls or _fits(text, schema):
+            if not ending or ending.finish != "stop" or self._calls:
+                return ending
+            if await without_stalling(partial(_fits, text, schema)):
                 return ending
             limit = request.max_tokens and request.max_tokens - recorder.output_tokens
             if limit is not None and limit <= 0:
@@ -101,12 +104,9 @@ class ChatOutput:
             tool = self._toolbox.by_name.get(name)
             if clean and not arguments.strip() and tool and not tool.takes_arguments:
                 arguments = "{}"
-            yield name, arguments, bool(name) and _fits(arguments, None)
+            yield name, arguments, bool(name) and decoded(arguments) is not NOT_JSON
 
 
-def _fits(text: str, schema: Schema | None) -> bool:
-    try:
-        value = json.decode(text)
-    except (DecodeError, RecursionError):
-        return False
-    return schema is None or violation(schema, value) is None
+def _fits(text: str, schema: Schema) -> bool:
+    value = decoded(text)
+    return value is not NOT_JSON and violation(schema, value) is None

@@ -5,9 +5,9 @@ thinking. So reasoning is generated freely and stopped at that marker, and a sec
 prompt is past the reasoning, carries the grammar. The engine's prefix cache absorbs the repeat.
 
 Where a request is running freely anyway, its calls are held and checked, and written again under a
-grammar only if they break the rules. An engine that takes structural tags constrains them by
-itself. With one that takes only a JSON schema we write a call's markup into the prompt, and
-constrain its name and its arguments.
+grammar only if they are whole and break the rules: a cut or non-JSON batch is the gate's to refuse.
+An engine that takes structural tags constrains calls by itself. With one that takes only a JSON
+schema we write a call's markup into the prompt, and constrain its name and its arguments.
 """
 
 from __future__ import annotations
@@ -15,23 +15,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
-from typing import Any
 
-from msgspec import DecodeError, json
-
+from orchestrator.core.gate import NOT_JSON, as_object, decoded
 from orchestrator.core.request import ToolChoice
 from orchestrator.core.toolbox import Tool
 from orchestrator.core.tools import Schema
 from orchestrator.engine import EngineError, Grammar
-from orchestrator.parsing import Format, Parser, parse
+from orchestrator.parsing import Format, ParsedCall, parse
 from orchestrator.prompting import grammar
-from orchestrator.prompting.prompt import definitions
 from orchestrator.runtime.drafting import Drafter
 from orchestrator.runtime.raw_output import Outcome, RawOutput, Watch
 from orchestrator.tools.schemas import violation
 
 _PREAMBLE = 2000  # characters of prose that may still lead to a call, where JSON is due
-_NOT_JSON = object()
 
 
 class RawSteering:
@@ -100,22 +96,17 @@ class RawSteering:
             return watch if self._choice.allowed else None
         return watch
 
-    def _obeys(self, text: str, *, every_schema: bool) -> bool:
-        """Whether these calls break no rule that a grammar would have held them to."""
+    def _obeys(self, calls: list[ParsedCall], *, every_schema: bool) -> bool:
+        """Whether these whole calls break no rule that a grammar would have held them to."""
         allowed = {tool.name: tool for tool in self._choice.allowed}
-        tools = definitions(allowed.values())
-        parser = Parser(self._format, tools, end_markers=self._model.end_tokens)
-        parser.feed(text)
-        parser.close("stop")
-        for call in parser.calls:
+        for call in calls:
             if (tool := allowed.get(call.name)) is None:
                 return False
             if tool.strict or every_schema:
-                value = _decode([call.arguments]) if call.complete else None
-                value = _decode([value]) if isinstance(value, str) else value
+                _, value = as_object(call.arguments, tool)
                 if not isinstance(value, dict) or violation(tool.parameters, value):
                     return False
-        return bool(parser.calls) or not every_schema
+        return bool(calls) or not every_schema
 
     @property
     def _has_tags(self) -> bool:
@@ -225,7 +216,8 @@ class RawSteering:
                 raise
             chunks = await output.fill(schema(False))
         output.keep(chunks)
-        if not output.ending or output.ending.finish != "stop" or _decode(chunks) is _NOT_JSON:
+        clean = output.ending is not None and output.ending.finish == "stop"
+        if not clean or decoded("".join(chunks)) is NOT_JSON:
             return False
         output.insert(closing, "call")
         return True
@@ -237,7 +229,7 @@ class RawSteering:
         if not self._can.raw_json_schema:
             return None
         schema = {"type": "string", "enum": [tool.name for tool in tools]}
-        name = _decode(await self._output.fill(schema, lead=lead))
+        name = decoded("".join(await self._output.fill(schema, lead=lead)))
         return next((tool for tool in tools if tool.name == name), None)
 
 
@@ -246,13 +238,6 @@ def _begins_with(starts: Sequence[str], text: str) -> bool | None:
     if text.startswith(tuple(starts)):
         return True
     return None if any(start.startswith(text) for start in starts) else False
-
-
-def _decode(chunks: list[str]) -> Any:
-    try:
-        return json.decode("".join(chunks))
-    except (DecodeError, RecursionError):
-        return _NOT_JSON
 
 
 def _refused(error: EngineError) -> bool:

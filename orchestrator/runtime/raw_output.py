@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from itertools import accumulate
 
 from msgspec.structs import replace
@@ -14,11 +15,12 @@ from orchestrator.core.events import Continuation
 from orchestrator.core.items import Logprob
 from orchestrator.core.tools import Schema
 from orchestrator.engine import Chunks, Ending, EngineError, Grammar, RawRequest
-from orchestrator.parsing import Format, Parser, Piece
+from orchestrator.parsing import Format, ParsedCall, Parser, Piece, parse
 from orchestrator.runtime.drafting import BYTES_PER_TOKEN, Drafter
 from orchestrator.runtime.recorder import Read, Recorder, new_request_id
+from orchestrator.tools.schemas import without_stalling
 
-_MARKER_CHUNKS = 32  # no marker that opens reasoning takes more
+_MARKER_CHUNKS = 32  # no marker takes more
 
 
 class Outcome(Enum):
@@ -42,7 +44,7 @@ class Watch:
     keep: Callable[[str], bool | None] | None = None  # hold the output until this can judge it
     otherwise: Watch | None = None  # takes over what `keep` would discard
     calls_from: str | None = None  # hold everything from this marker on...
-    keep_calls: Callable[[str], bool] | None = None  # ...for this to judge at the end
+    keep_calls: Callable[[list[ParsedCall]], bool] | None = None  # ...for this to judge at the end
     held: list[str] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     calls_at: int | None = None  # where in `held` they begin
@@ -62,9 +64,9 @@ class RawOutput:
         self._drafter, self._recorder, self._first = drafter, recorder, first
         self._ends = (*drafter.model.end_tokens, *format.end_of_turn)
         tools = [{"name": t.name, "parameters": t.parameters} for t in drafter.toolbox.tools]
-        self.parser = Parser(
-            format, tools, thinking, (*drafter.model.end_tokens, *first.sampling.stop)
-        )
+        self._format, self._tools = format, tools
+        self._stops = (*drafter.model.end_tokens, *first.sampling.stop)
+        self.parser = Parser(format, tools, thinking, self._stops)
         self.ending: Ending | None = None
         self.discarded = ""  # what the last request wrote in vain
         self._written: list[str] = []
@@ -88,8 +90,8 @@ class RawOutput:
         self._watching = watch
         try:
             await self._run(request, self._watch)
-            if self.ending and self.ending.finish == "stop":
-                self._judge_at_end()
+            if self._ended_cleanly():
+                await self._judge_at_end()
         finally:
             watch = self._watching
             if watch.outcome is Outcome.DISCARDED:
@@ -255,11 +257,14 @@ class RawOutput:
 
     def _watch(self, read: Read) -> bool:
         watch = self._watching
+        known = len(watch.held)
         for part in read:
             assert type(part) is Chunks
             watch.held += part.texts
             watch.logprobs += part.logprobs
         if watch.keep:
+            if read and "".join(watch.held[known:]).isspace():
+                return False  # it decides nothing, and a model may write it up to the token limit
             verdict = watch.keep("".join(watch.held))
             if verdict is None:
                 return False
@@ -280,7 +285,7 @@ class RawOutput:
             watch.tail = text[-max(map(len, watch.until)) :]
         while chunks and watch.budget is not None and watch.budget > -_MARKER_CHUNKS:
             if watch.budget <= 0 and self.parser.thinking:
-                watch.outcome = Outcome.BUDGET
+                watch.held, watch.outcome = [], Outcome.BUDGET
                 return True
             count = min(max(watch.budget, 1), len(chunks))
             self._emit(chunks[:count], logprobs)
@@ -315,20 +320,36 @@ class RawOutput:
         if found:
             watch.calls_at = at - sum(map(len, chunks))
 
-    def _judge_at_end(self) -> None:
+    def _ended_cleanly(self) -> bool:
+        """Whether the model chose to stop. Anything else is never written again."""
+        tail = "".join(self._watching.held[-_MARKER_CHUNKS:])
+        ending = self._verified(self.ending, tail.endswith((*self._ends, *self._stops)))
+        assert self._first.max_tokens is not None
+        within_limit = self._recorder.output_tokens < self._first.max_tokens
+        return ending is not None and ending.finish == "stop" and within_limit
+
+    async def _judge_at_end(self) -> None:
         while self._watching.keep:
-            if self._reject():
+            if not _whole(self._held_calls()) or self._reject():
                 return
         watch = self._watching
         if watch.until and self.parser.thinking:
-            ending = self._verified(self.ending, bool(watch.held))
-            if ending and ending.finish == "stop" and not ending.stop_sequence:
+            if self.ending and not self.ending.stop_sequence:
                 self.ending, self.discarded = None, "".join(watch.held)
                 watch.held, watch.outcome = [], Outcome.UNCLOSED
         elif watch.keep_calls and watch.calls_at is not None:
-            text = "".join(watch.held)[watch.calls_at :]
-            if not watch.keep_calls(text):
+            calls = self._held_calls()
+            if _whole(calls) and not await without_stalling(partial(watch.keep_calls, calls)):
                 watch.outcome = Outcome.DISCARDED
+
+    def _held_calls(self) -> list[ParsedCall]:
+        watch = self._watching
+        text = "".join(watch.held)[watch.calls_at :]
+        return parse(text, self._format, self._tools, end_markers=self._stops).calls
+
+
+def _whole(calls: list[ParsedCall]) -> bool:
+    return all(call.complete for call in calls)
 
 
 def _first(chunks: list[str], length: int) -> list[str]:

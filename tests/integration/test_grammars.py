@@ -1,4 +1,5 @@
 import json
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -6,6 +7,7 @@ from jsonschema import Draft202012Validator
 
 from orchestrator.core import events as ev
 from orchestrator.testing import Reply, ScriptedEngine, tool_call
+from orchestrator.tools import schemas
 from tests.support.generating import Run, catalog_of, function, template_variant
 
 PAY, ECHO = function("pay", amount="integer"), function("echo", text="string")
@@ -269,3 +271,65 @@ async def test_chat_mode_forces_a_named_call_as_each_engine_allows(play, kind, c
     [body] = run.requests
     assert (body["tool_choice"], len(body["tools"])) == (choice, listed)
     assert body["tools"][0]["function"]["strict"] is True
+
+
+NOT_JSON = CALL.replace("5", "five")
+ONLY_ECHO = {"type": "allowed_tools", "tools": [{"type": "function", "name": "echo"}]}
+
+
+@pytest.mark.parametrize("kind", ["vllm", "llamacpp", "dynamo"])
+@pytest.mark.parametrize("text", [NOT_JSON, CALL[:-16], BAD_CALL + NOT_JSON])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [STRICT]},
+        {"tools": [STRICT], "text": JSON},
+        {"tools": [PAY], "tool_choice": "required"},
+        {"tools": [PAY, ECHO], "tool_choice": ONLY_ECHO},
+    ],
+)
+async def test_a_free_batch_with_a_broken_call_goes_to_the_gate_as_written(
+    play, kind, text, fields
+):
+    run = await play([text], kind, "may", **fields)
+    assert [complete for *_, complete in run.calls] == [True] * text.count(BAD_CALL) + [False]
+    assert "".join(raw for e in run.of(ev.DeltasReceived) for raw in e.content.raw).startswith(text)
+
+
+async def test_a_broken_call_in_another_spelling_goes_to_the_gate_too(play):
+    free = ' to=functions.pay<|channel|>commentary json<|message|>{"amount": '
+    run = await play([free], format="harmony", tools=[PAY], text=JSON)
+    assert [(name, complete) for name, _, complete in run.calls] == [("pay", False)]
+
+
+@pytest.mark.parametrize("text", [BAD_CALL, "It is"])
+async def test_held_output_before_a_hidden_abort_is_not_written_again(play, text):
+    run = await play([Reply(text, "abort")], "dynamo", tools=[STRICT], text=JSON)
+    assert (run.finished.finish, len(run.requests)) == ("error", 1)
+
+
+async def test_a_held_call_that_used_up_the_limit_is_logged_as_a_call(play):
+    reply = Reply([BAD_CALL], usage=(50, 9))
+    run = await play([reply], "llamacpp", tools=[STRICT], max_output_tokens=9)
+    assert run.calls == [("pay", '{"amount": "five"}', True)]
+
+
+async def test_an_end_token_beyond_the_thinking_budget_stays_out_of_the_reasoning(play):
+    replies = [["a", "b", "c<|im_end|>"], '{"n": 5}']
+    run = await play(replies, thinking="opens", text=JSON, reasoning={"budget_tokens": 2})
+    assert run.reasoning == "ab" and run.prompts[1].endswith("<think>\nab\n</think>\n\n")
+
+
+@pytest.mark.parametrize("mode", ["raw", "chat"])
+async def test_a_slow_check_of_held_output_leaves_the_event_loop(play, monkeypatch, mode):
+    threads = []
+
+    def violation(schema, value):
+        threads.append(threading.current_thread())
+        return schemas.violation(schema, value)
+
+    monkeypatch.setattr(schemas, "_LOOP_SECONDS", -1e-6)
+    monkeypatch.setattr(f"orchestrator.runtime.{mode}_mode.violation", violation)
+    reply = CALL if mode == "raw" else '{"n": 5}'
+    await play([reply], "llamacpp", mode=mode, tools=[STRICT], text=JSON)
+    assert threads[-1] is not threading.current_thread()
