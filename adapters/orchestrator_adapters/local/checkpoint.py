@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from pathlib import Path
 from typing import Any, Literal
 
@@ -64,7 +65,9 @@ def locate(source: str) -> Path:
         return Path(str(cached[0])).parent
     read_config(Path(hf_hub_download(source, "config.json")))  # refuse before the large download
     wanted = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*"]
-    return Path(snapshot_download(source, allow_patterns=[*wanted, "model*.safetensors"]))
+    found = snapshot_download(source, allow_patterns=[*wanted, "model*.safetensors"])
+    gc.collect()  # its progress bars end only when collected, and would overwrite later output
+    return Path(found)
 
 
 def read_weights(folder: Path) -> dict[str, Array]:
