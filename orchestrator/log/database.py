@@ -5,14 +5,27 @@ from __future__ import annotations
 import asyncio
 import os
 import sqlite3
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
 from platformdirs import user_data_path
-from sqlalchemy import URL, BigInteger, Executable, Row, Table, event, literal_column, make_url
+from sqlalchemy import (
+    URL,
+    BigInteger,
+    ColumnElement,
+    Executable,
+    Row,
+    Table,
+    Text,
+    any_,
+    event,
+    literal,
+    literal_column,
+    make_url,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
@@ -120,6 +133,12 @@ class Database:
     def insert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
         """An INSERT that has `on_conflict_do_nothing`."""
         return sqlite.insert(table) if self.file else postgresql.insert(table)
+
+    def among(self, column: ColumnElement[str], values: Iterable[str]) -> ColumnElement[bool]:
+        """IN. On Postgres each length of list would be a prepared statement of its own."""
+        if self.file:
+            return column.in_(list(values))
+        return column == any_(literal(list(values), postgresql.ARRAY(Text)))
 
     async def run(
         self,

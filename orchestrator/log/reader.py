@@ -34,11 +34,6 @@ _LOGS = (
     .where(log_rows.c.log_id.in_(bindparam("ids", expanding=True)))
     .order_by(log_rows.c.log_id, log_rows.c.seq)
 )
-_SIZES = (
-    select(log_rows.c.log_id, func.sum(func.length(log_rows.c.content)))
-    .where(log_rows.c.log_id.in_(bindparam("ids", expanding=True)))
-    .group_by(log_rows.c.log_id)
-)
 _NEWS = """SELECT r.* FROM {each}(:wanted) w CROSS JOIN log_rows r
 WHERE r.log_id = w.key AND r.seq >= CAST(w.value AS integer) ORDER BY r.log_id, r.seq"""
 _ERASED_IN = (
@@ -126,17 +121,16 @@ class Reader(Logs):
 
     async def sizes(self, log_ids: Sequence[str]) -> dict[str, int]:
         """How many bytes of content each log has, without reading them."""
-        found: dict[str, int] = {}
-        for start in range(0, len(log_ids), _IDS_PER_QUERY):
-            rows = await self.database.run(_SIZES, {"ids": log_ids[start : start + _IDS_PER_QUERY]})
-            found |= {log_id: size or 0 for log_id, size in rows}
-        return found
+        key = log_rows.c.log_id
+        query = select(key, func.sum(func.length(log_rows.c.content))).group_by(key)
+        found = await self.database.run(query.where(self.database.among(key, log_ids)))
+        return {log_id: size or 0 for log_id, size in found}
 
     async def load_named(self, response_ids: Collection[str], tenant: str) -> dict[str, Stored]:
         """A tenant's responses that a request names. A few bytes can name a great deal."""
         wanted, own = list(response_ids), []
         for start in range(0, len(wanted), _IDS_PER_QUERY):
-            named = responses.c.id.in_(wanted[start : start + _IDS_PER_QUERY])
+            named = self.database.among(responses.c.id, wanted[start : start + _IDS_PER_QUERY])
             query = select(responses.c.id).where(named, responses.c.tenant == tenant)
             own += [row.id for row in await self.database.run(query)]
         if len(own) > 1 and sum((await self.sizes(own)).values()) > MAX_NAMED_BYTES:

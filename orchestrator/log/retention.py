@@ -39,6 +39,7 @@ class Retention:
     def __init__(self, store: Store, days: float) -> None:
         self._store = store
         self._run = store.database.run
+        self._among = store.database.among
         self._seconds = days * _DAY_SECONDS
         self._done_before = 0  # no session whose newest response is older needs another look
 
@@ -105,7 +106,7 @@ class Retention:
         if not conversations:
             return set()
         facts = select(log_rows.c.log_id, log_rows.c.facts).order_by(log_rows.c.log_id)
-        found = await self._run(facts.where(log_rows.c.log_id.in_(conversations)))
+        found = await self._run(facts.where(self._among(log_rows.c.log_id, conversations)))
         idle = {
             log_id
             for log_id, rows in groupby(found, lambda row: row.log_id)
@@ -113,7 +114,7 @@ class Retention:
         }
         # A response that continues a member by its id is of the session, and is no edit.
         recent = select(responses.c.root).where(
-            responses.c.root.in_(idle), _CONTINUES, responses.c.id > _id_at("resp", cutoff)
+            self._among(responses.c.root, idle), _CONTINUES, responses.c.id > _id_at("resp", cutoff)
         )
         return idle - {row.root for row in await self._run(recent.distinct())}
 
@@ -121,10 +122,10 @@ class Retention:
         """Roots come last, so that the next pass finds a conversation that this one left half."""
         if not roots:
             return
-        later = select(responses.c.id).where(responses.c.root.in_(roots), _CONTINUES)
+        later = select(responses.c.id).where(self._among(responses.c.root, roots), _CONTINUES)
         logs = [*(row.id for row in await self._run(later)), *roots]
         for start in range(0, len(logs), BATCH):
-            named = log_rows.c.log_id.in_(logs[start : start + BATCH])
+            named = self._among(log_rows.c.log_id, logs[start : start + BATCH])
             if found := await self._run(select(log_rows.c.log_id).where(named, _HAS_CONTENT)):
                 yield [row.log_id for row in found]
 

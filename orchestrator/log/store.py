@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from hashlib import sha256
 from typing import Literal
 
-from sqlalchemy import bindparam, delete, func, null, select, text, update
+from sqlalchemy import delete, func, null, select, text, update
 
 from orchestrator import clock
 from orchestrator.core.events import Erased, Event
@@ -23,15 +23,6 @@ from orchestrator.settings import Settings
 
 _ERASED_TOGETHER = 100
 _ERASURE_LOCK = 0x65726173  # any number
-_ENDS = (
-    select(log_rows.c.log_id, func.max(log_rows.c.seq).label("seq"))
-    .where(log_rows.c.log_id.in_(bindparam("ids", expanding=True)))
-    .group_by(log_rows.c.log_id)
-    .subquery()
-)
-_LAST_FACTS = select(
-    *(null().label(each.name) if each.name == "content" else each for each in log_rows.c)
-).join(_ENDS, (log_rows.c.log_id == _ENDS.c.log_id) & (log_rows.c.seq == _ENDS.c.seq))
 
 
 @asynccontextmanager
@@ -142,11 +133,19 @@ class Store:
         for start in range(0, len(log_ids), _ERASED_TOGETHER):
             waiting = set(log_ids[start : start + _ERASED_TOGETHER])
             while waiting:  # those that another process appended to meanwhile are tried again
-                found = await self.database.run(_LAST_FACTS, {"ids": list(waiting)})
-                ends = [last for last in (Row(*row) for row in found) if not is_done(last)]
+                ends = [last for last in await self._last_facts(waiting) if not is_done(last)]
                 rows = [self._after(last.log_id, last, tombstone) for last in ends]
                 buried = await self._bury(rows, tombstone) if rows else set()
                 waiting = {row.log_id for row in rows} - buried
+
+    async def _last_facts(self, log_ids: set[str]) -> list[Row]:
+        """Each log's last row, without its content."""
+        key, seq = log_rows.c.log_id, log_rows.c.seq
+        ends = select(key, func.max(seq).label("seq")).where(self.database.among(key, log_ids))
+        last = ends.group_by(key).subquery()
+        columns = (null() if each.name == "content" else each for each in log_rows.c)
+        query = select(*columns).join(last, (key == last.c.log_id) & (seq == last.c.seq))
+        return [Row(*row) for row in await self.database.run(query)]
 
     async def _bury(self, rows: list[Row], tombstone: Erased) -> set[str]:
         adding = self.database.insert(log_rows).on_conflict_do_nothing()
@@ -159,13 +158,15 @@ class Store:
             added = await connection.execute(adding.returning(log_rows.c.log_id), values)
             buried = set(added.scalars())
             if not tombstone.content_kept:
-                theirs = update(log_rows).where(log_rows.c.log_id.in_(buried))
+                theirs = update(log_rows).where(self.database.among(log_rows.c.log_id, buried))
                 await connection.execute(theirs.values(content=None, salt=None))
             erased = responses.c.erased_at
             latest = select(func.max(erased)).where(erased.is_not(None))
             at = max(tombstone.at, ((await connection.execute(latest)).scalar() or 0) + 1)
             await connection.execute(
-                update(responses).where(responses.c.id.in_(buried)).values(erased_at=at)
+                update(responses)
+                .where(self.database.among(responses.c.id, buried))
+                .values(erased_at=at)
             )
         return buried
 
