@@ -233,9 +233,6 @@ class Catalog:
         message = f"{what} This server has: {_some(names)}."
         raise Problem(message, status=404, code="model_not_found", param="model")
 
-    def forget_content(self) -> None:
-        """Nothing to do: every prompt is written afresh, and none is kept."""
-
     def _find(self, name: str | None) -> Model | None:
         if name:
             for pool in self._pools:

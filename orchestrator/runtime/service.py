@@ -393,7 +393,6 @@ class Runtime:
         self.sessions.forget()
         self.pool.forget_tools()
         forget_schemas()
-        self.catalog.forget_content()
 
     async def _watch_erasures(self) -> None:
         """Other processes erase too, and what they erase must leave our caches."""
