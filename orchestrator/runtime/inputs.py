@@ -50,8 +50,14 @@ class Inputs:
         resolved, budget = items.copy(), _Budget(self._max_bytes)
         for index, item in enumerate(items):
             if isinstance(item, Message):
-                if _has_link(item.content):
-                    resolved[index] = replace(item, content=await _inline(item.content, budget))
+                if InputImage not in map(type, item.content):
+                    continue
+                if item.role != "user":
+                    why = f"A message with role {item.role!r} cannot hold an image."
+                    raise Problem(
+                        f"{why} Put it in a user message.", param=f"input[{index}].content"
+                    )
+                resolved[index] = replace(item, content=await _inline(item.content, budget))
             elif _is_reference(item):
                 if item.id not in known:
                     raise not_found("item", item.id or "", f"input[{index}].id")

@@ -217,3 +217,10 @@ def test_with_its_spelling_every_event_fits_open_responses(serve, engine):
     strictly(
         spec.CompactResource, server.http.post("/v1/responses/compact", json={"input": "Hi"}).json()
     )
+
+
+@pytest.mark.parametrize("role", ["system", "developer", "assistant"])
+def test_an_image_that_no_prompt_could_show_is_refused(client, role):
+    with pytest.raises(openai.BadRequestError, match="user message") as raised:
+        client.responses.create(input=[HI, {"role": role, "content": [IMAGE]}])
+    assert raised.value.param == "input[1].content"
