@@ -88,6 +88,8 @@ def arrange(
     messages = fit_roles(messages, options.dialect)
     if local:
         messages = fit_fields(messages, options.dialect)
+    else:
+        messages = [_unescaped(m, control) if "tool_calls" in m else m for m in messages]
     listed = definitions(tools, strict=chat)
     if options.tidy_schemas:
         for tool in listed:
@@ -101,6 +103,19 @@ def arrange(
         shielded = json.decode(data)
         messages, listed = shielded["messages"], shielded["tools"]
     return Conversation(messages, listed, data, found, breaks)
+
+
+def _unescaped(message: ChatMessage, control: ControlTokens) -> ChatMessage:
+    """An engine decodes arguments, which would reveal a control token spelled with escapes."""
+    calls = []
+    for call in message["tool_calls"]:
+        function = call["function"]
+        if "\\u" in (text := function["arguments"]) or "\\/" in text:
+            plain = json.encode(json.decode(text))
+            if control.shield(plain)[0] != plain:
+                call = {**call, "function": {**function, "arguments": plain.decode()}}
+        calls.append(call)
+    return {**message, "tool_calls": calls}
 
 
 def _kwargs(options: Options, local: bool) -> dict[str, Any]:

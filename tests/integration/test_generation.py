@@ -128,7 +128,7 @@ async def test_control_tokens_in_users_text_reach_the_model_exactly_but_apart(ra
 
 @pytest.mark.parametrize("mode", ["raw", "chat"])
 async def test_with_no_tokenizer_control_tokens_are_broken_up_wherever_they_stand(mode):
-    escaped = json.dumps({"a": ATTACK}).replace("<", "\\u003c") if mode == "raw" else "{}"
+    escaped = json.dumps({"a": ATTACK}).replace("<", "\\u003c")
     history = [
         said("user", ATTACK),
         {"type": "function_call", "call_id": "a", "name": "f", "arguments": escaped},
