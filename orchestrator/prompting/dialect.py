@@ -233,6 +233,12 @@ class Probe:
         found = re.search(rf"zzthought\s*{re.escape(marker)}(\s*)", prompt)
         return found[1][:2] if found else ""
 
+    def end_of_turn(self, dialect: Dialect) -> str | None:
+        """The tag that the template puts after an answer."""
+        messages = [_said("user", "zzask"), _said("assistant", "zzanswer"), _said("user", "zzask")]
+        found = re.search(r"zzanswer\s*(<[^<>\s]+>)", self.render(messages, dialect, tools=False))
+        return found[1] if found else None
+
     def _takes(self, *roles: str) -> bool:
         """Whether messages of these roles all show, in order."""
         messages = [_said(role, f"zzword{n}") for n, role in enumerate(roles)]

@@ -27,7 +27,7 @@ _WANTED = [
 
 
 class Tokenizer:
-    """Loaded at its first use, since most prompts go as text. Call it in a thread."""
+    """Loaded at its first use, which takes about a second and 100 MB. Call it in a thread."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -36,7 +36,11 @@ class Tokenizer:
     def _compiled(self) -> CompiledTokenizer:
         import tokenizers
 
-        return tokenizers.Tokenizer.from_file(self._path).compile()
+        try:
+            return tokenizers.Tokenizer.from_file(self._path).compile()
+        except Exception as error:  # the library has no error class of its own
+            why = f"Cannot load {self._path}: {error}. Pass another with --tokenizer."
+            raise Problem(why, status=500, code="invalid_tokenizer") from error
 
     def encode(self, segments: list[str]) -> list[int]:
         """Tokenize each segment on its own, adding no BOS."""
@@ -77,6 +81,8 @@ def _from_hub(name: str, download: bool) -> Path:
 
 
 def _read_folder(folder: Path) -> ModelFiles:
+    if not any((folder / name).exists() for name in _WANTED):
+        raise FileNotFoundError("it has no tokenizer.json, tokenizer_config.json or chat template.")
     config = _json(folder / "special_tokens_map.json") | _json(folder / "tokenizer_config.json")
     vocabulary = folder / "tokenizer.json"
     added = config.get("added_tokens_decoder", {}).values() or _json(vocabulary).get("added_tokens")

@@ -54,6 +54,8 @@ async def read_settings(settings: EngineSettings) -> Given:
     if settings.tokenizer:
         read = partial(read_model_files, settings.tokenizer)
         files = await to_thread.run_sync(read, abandon_on_cancel=True)
+        if files.tokenizer:  # if it cannot load, say so now and not to some later request
+            await to_thread.run_sync(files.tokenizer.encode, ["a"], abandon_on_cancel=True)
     return Given(settings, format, template, files)
 
 
@@ -162,6 +164,18 @@ def _learn(model: Model, files: ModelFiles, given: Given, template_or_prompt: st
     model.format = given.format or recognise(template_or_prompt)
     _learn_tokens(model, files, template_or_prompt)
     _learn_dialect(model, given.settings)
+    # A template may assemble its tags, which then show only in a prompt.
+    probe = _probe(model, model.template) if model.template else None
+    sample = probe.render(sample_round(), model.dialect) if probe else ""
+    found = model.format or recognise(sample)
+    fitted = found and found.fitted_to(template_or_prompt + sample)
+    if fitted != model.format:
+        model.format = fitted
+        _learn_tokens(model, files, template_or_prompt + sample)
+        _learn_dialect(model, given.settings)
+    # Engines leave this token in the text, and neither the format nor the files may name it.
+    if probe and fitted and (end := probe.end_of_turn(model.dialect)):
+        model.end_tokens += () if end in (*fitted.markers, *model.end_tokens) else (end,)
 
 
 def _learn_tokens(model: Model, files: ModelFiles, template_or_prompt: str) -> None:

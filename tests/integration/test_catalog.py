@@ -167,3 +167,40 @@ def test_a_response_fails_over_to_another_engine_unnoticed(serve):
         first.fails(503)
         response = server.client.responses.create(input="Hi", prompt_cache_key=key)
         assert (response.output_text, len(first.requests), len(second.requests)) == ("Hello", 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({}, "no tokenizer.json"),
+        ({"tokenizer.json": '{"model": 1}'}, "Cannot load .*tokenizer.json"),
+    ],
+)
+async def test_a_tokenizer_that_cannot_load_fails_at_the_start(engine, tmp_path, files, message):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(Problem, match=message):
+        await catalog_of(engine, tokenizer=str(tmp_path)).__aenter__()
+
+
+ASSEMBLED = """{% macro tag(name) %}<{{ name }}:7f>{% endmacro %}{{ tools | tojson }}
+{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}
+{{ tag("tool_calls") ~ tag("tool_call") ~ c.function.name ~ tag("arg_key") }}
+{{ c.function.arguments | tojson }}{% endfor %}<over>{% endfor %}"""
+
+
+@pytest.mark.parametrize("format", [None, "hy_v4"])
+async def test_a_format_is_written_as_the_template_renders_it(engine, tmp_path, format):
+    (path := tmp_path / "assembled.jinja").write_text(ASSEMBLED)
+    async with catalog_of(engine, chat_template=path, format=format) as catalog:
+        model = await catalog.model(None)
+    assert (model.mode, model.format.call_start) == ("raw", "<tool_calls:7f>")
+
+
+async def test_an_end_token_that_only_the_template_names_is_not_part_of_the_answer(
+    engine, tmp_path
+):
+    (path := tmp_path / "own.jinja").write_text(CHATML.read_text().replace("im_end", "over"))
+    engine.says(["Hello", "<|over|>"])
+    async with catalog_of(engine, chat_template=path) as catalog:
+        assert (await Run(await catalog.model(None))).text == "Hello"
