@@ -112,6 +112,24 @@ def test_a_restart_longer_than_the_lease_costs_nobody_their_work(serve, engine, 
 
 
 @pytest.mark.parametrize("fault", ["refusing", "hung"])
+def test_after_an_outage_others_get_a_whole_lease_to_renew(proxy, postgres_database, serve, fault):
+    def now():
+        return sql(postgres_database, "SELECT extract(epoch FROM now()) * 1000")[0][0]
+
+    server = serve(database=proxy.url, lease_seconds=1)
+    wait_until(lambda: server.runtime._recovery._heard_at)
+    setattr(proxy, fault, True)
+    if fault == "refusing":
+        proxy.cut()
+    expiry = int(now()) + 1000
+    sql(postgres_database, "INSERT INTO leases VALUES ('slow to return', $1)", expiry)
+    back = wait_until(lambda: (time := now()) > expiry and time)
+    setattr(proxy, fault, False)
+    wait_until(lambda: not sql(postgres_database, "SELECT FROM leases WHERE worker LIKE 'slow%'"))
+    assert now() >= back + 1000
+
+
+@pytest.mark.parametrize("fault", ["refusing", "hung"])
 def test_without_a_database_requests_get_a_503_and_nothing_runs(
     proxy, serve, engine, tools, impatient, fault
 ):
