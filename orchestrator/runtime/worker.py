@@ -105,21 +105,25 @@ class Worker:
 
     async def keep_time(self) -> None:
         """Keep-alives, deadlines, and callers who have waited too long for the database."""
-        settings = self._settings
         while True:
-            await asyncio.sleep(min(0.25, settings.keep_alive_seconds / 2))
-            now, outage = clock.now(), self._writer.stalled_for > OUTAGE_SECONDS
-            for key, run in list(self.runs.items()):
-                state = run.state
-                if outage and run.journal.behind:
-                    self._turn_away(run, self._feeds[key])
-                elif state.ended or state.handed_over:
-                    continue
-                elif now - state.requested.at > settings.max_run_seconds * 1000:
-                    why = f"The response ran past max_run_seconds ({settings.max_run_seconds:g})."
-                    run.stop("error", ev.Failure("timeout", 504), why)
-                elif run.watched and now >= self._keep_alive_due(run):
-                    run.append(ev.KeptAlive(at=now))
+            await asyncio.sleep(min(0.25, self._settings.keep_alive_seconds / 2))
+            self._tick()
+
+    def _tick(self) -> None:
+        """A call of its own: a loop's variables would keep the last response alive, even erased."""
+        settings = self._settings
+        now, outage = clock.now(), self._writer.stalled_for > OUTAGE_SECONDS
+        for key, run in list(self.runs.items()):
+            state = run.state
+            if outage and run.journal.behind:
+                self._turn_away(run, self._feeds[key])
+            elif state.ended or state.handed_over:
+                continue
+            elif now - state.requested.at > settings.max_run_seconds * 1000:
+                why = f"The response ran past max_run_seconds ({settings.max_run_seconds:g})."
+                run.stop("error", ev.Failure("timeout", 504), why)
+            elif run.watched and now >= self._keep_alive_due(run):
+                run.append(ev.KeptAlive(at=now))
 
     def _turn_away(self, run: Run, feed: LiveFeed) -> None:
         """Background work outlasts an outage if its caller has its id, or a key to ask with."""

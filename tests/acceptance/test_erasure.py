@@ -94,6 +94,7 @@ def test_erasure_reaches_another_replicas_memory(serve, database, engine, tools)
 
     schema = {"type": "object", "description": "in-schema"}
     strict = {"type": "function", "name": "f", "parameters": schema, "strict": True}
+    engine.says(["Slow", "ly."], delay=0.2)  # so that the worker's clock ticks while it runs
     first = ask(other, "to-be-forgotten", tools=[tools.spec, strict])
     frame = {"type": "response.create", "input": "More", "store": False}
     with connect(other.url.replace("http", "ws") + "/v1/responses", proxy=None) as socket:

@@ -117,6 +117,7 @@ class _Connection:
         try:
             while (message := await self._socket.receive())["type"] == "websocket.receive":
                 await self._receive(message.get("bytes") or (message.get("text") or "").encode())
+                del message  # or an idle socket would hold its last frame, uncounted
         finally:
             for task in self._tasks:
                 task.cancel()
