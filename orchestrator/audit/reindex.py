@@ -45,7 +45,8 @@ async def reindex(
         done.responses += len(sound)
         progress(len(batch))
     for column in (tags.c.response_id, responses.c.id):
-        gone = delete(column.table).where(~exists().where(log_rows.c.log_id == column))
+        logged = exists().where(log_rows.c.log_id == column)
+        gone = delete(column.table).where(~logged | column.startswith("conv_"))
         done.dropped = len(await database.run(gone.returning(column), seconds=None))
     return done
 

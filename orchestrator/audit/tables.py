@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import Column, ColumnElement, LargeBinary, cast, exists, func, select, text, tuple_
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    Executable,
+    LargeBinary,
+    bindparam,
+    cast,
+    exists,
+    func,
+    select,
+    text,
+    tuple_,
+)
 
 from orchestrator.audit.report import Finding
 from orchestrator.audit.verify import BATCH, SPENT_TWICE
@@ -35,6 +47,9 @@ def _as_bytes(column: Column[Any]) -> ColumnElement[Any]:
 
 
 ROW_COLUMNS = [_as_bytes(column) for column in log_rows.c]
+_ROWS = select(*ROW_COLUMNS).order_by(_ID, _SEQ).limit(bindparam("rows"))
+_FIRST_ROWS = _ROWS.where(_ID.in_(bindparam("logs", expanding=True)))
+_NEXT_ROWS = _ROWS.where(log_rows.c.log_id == bindparam("log"), log_rows.c.seq > bindparam("after"))
 
 
 class Tables:
@@ -58,19 +73,18 @@ class Tables:
             query = first.where(log_rows.c.log_id > found[-1][0])
 
     async def scan(self, log_ids: Sequence[str]) -> AsyncIterator[list[Row]]:
-        rows = select(*ROW_COLUMNS).order_by(_ID, _SEQ).limit(_PAGE_ROWS)
         left = sorted(key for key in log_ids if _storable(key))
         while left:
-            page = list(map(Row._make, await self.database.run(rows.where(_ID.in_(left)))))
-            yield page
+            yield (page := await self._page(_FIRST_ROWS, logs=left))
             if len(page) < _PAGE_ROWS:
                 return
             last = page[-1].log_id
             while len(page) == _PAGE_ROWS:  # the rest of the log that the page ended in
-                rest = rows.where(log_rows.c.log_id == last, log_rows.c.seq > page[-1].seq)
-                page = list(map(Row._make, await self.database.run(rest)))
-                yield page
+                yield (page := await self._page(_NEXT_ROWS, log=last, after=page[-1].seq))
             left = left[left.index(last) + 1 :]
+
+    async def _page(self, query: Executable, **values: object) -> list[Row]:
+        return list(map(Row._make, await self.database.run(query, values | {"rows": _PAGE_ROWS})))
 
     async def hashes(self, places: Sequence[tuple[str, int]]) -> dict[tuple[str, int], bytes]:
         """The hash of the row at each place that has one."""
@@ -111,6 +125,8 @@ class Tables:
         for log in logs:
             if log.summary:
                 findings += _lookup_faults(log, log.summary, listed.get(log.id), tagged[log.id])
+            elif log.id in listed or tagged[log.id]:
+                findings.append(Finding(log.id, None, "A lookup table lists it as a response."))
             findings += await self._claim_faults(log) + await self._member_faults(log)
         return findings
 

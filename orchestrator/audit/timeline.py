@@ -19,7 +19,11 @@ from orchestrator.core.state import Call, Generation, State
 from orchestrator.log.reader import Logs
 from orchestrator.log.rows import Row, unpack
 
-_STOPS = {"cancel": "Cancelled", "caller_left": "The caller left", "error": "Stopped by an error"}
+_STOPS = {
+    "cancel": "Cancel requested",
+    "caller_left": "The caller left",
+    "error": "Stopped by an error",
+}
 
 
 async def timeline(logs: Logs, response_id: str, *, alone: bool = False) -> st.Timeline:

@@ -30,8 +30,10 @@ TABLES = ("log_rows", "responses", "tags", "claims", "templates", "secrets")
 class Recording:
     database: str
     ids: dict = field(default_factory=dict)
-    streams: dict = field(default_factory=dict)  # what the client got, where content is kept
-    requests: dict = field(default_factory=dict)  # what the engine got
+    streams: dict = field(
+        default_factory=dict, repr=False
+    )  # what the client got, where content is kept
+    requests: dict = field(default_factory=dict, repr=False)  # what the engine got
 
     def __getitem__(self, name):
         return self.ids[name]

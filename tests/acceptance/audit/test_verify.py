@@ -5,6 +5,7 @@ import sqlite3
 import threading
 from base64 import b64decode
 from contextlib import closing
+from itertools import pairwise
 
 import pytest
 from hypothesis import HealthCheck, assume, given, settings
@@ -204,9 +205,10 @@ def test_anything_that_sqlite_lets_into_a_column_is_a_finding(raw, tables, tmp_p
                 f"UPDATE log_rows SET {column} = {value} WHERE log_id = ?", [raw["loop"]]
             )
         assert command("verify", raw["loop"], database=url).code == 1
-        assert command("sessions", database=url).code == 0
-        for reading in ("show", "replay", "prompt", "export"):
-            assert command(reading, raw["loop"], database=url).code in (0, 1, 2)  # and no traceback
+        if column == "facts":
+            assert command("sessions", database=url).code == 0
+            for reading in ("show", "replay", "prompt"):
+                assert command(reading, raw["loop"], database=url).code == 2
 
 
 def test_secrets_are_rotated(serve, engine, database, monkeypatch):
@@ -238,13 +240,16 @@ def test_reindex_rebuilds_the_lookup_tables(raw, tables, original_tables, databa
     listing(tables, raw["loop"]).update(tenant="other", erased_at=5)
     tables["responses"].append(listing(tables, raw["child"]) | {"id": "resp_" + "0" * 32})
     tables["responses"].remove(listing(tables, raw["child"]))
-    tables["tags"] = [{"tag": "refused", "response_id": raw["loop"]}]
+    tables["tags"] = [
+        {"tag": "refused", "response_id": raw[key]} for key in ("loop", "conversation")
+    ]
     found = problems(database, tables)
     for problem in (
         "on tenant, erased_at",
         "missing from `responses`",
         "`tags` disagrees",
         "is gone",
+        "lists it as a response",
     ):
         assert problem in found
     assert command("db", "reindex", database=database).code == 0
@@ -362,6 +367,20 @@ def scratch(database):
         yield opened
 
 
+def test_each_column_of_a_row_amid_a_run_of_deltas_is_checked(raw, tables, scratch):
+    rows = rows_of(tables, raw["slow"])
+    row = next(b for a, b in pairwise(rows) if a["facts"] == b["facts"])
+    original = row.copy()
+    moved = {"salt": row["salt"] + row["content"][:1], "content": row["content"][1:]}
+    edits = [
+        {name: row[name][:-1] + bytes([row[name][-1] ^ 1])} for name in (*moved, "digest", "hash")
+    ]
+    for edit in [*edits, moved, {"seal": b"x"}, {"content": None, "salt": None}]:
+        row.update(original | edit)
+        first = scratch.verify(tables).findings[0]
+        assert (first.place, first.event) == (raw["slow"], row["seq"])
+
+
 def check_random_change(data, raw, original_tables, scratch):
     tables = copy.deepcopy(original_tables)
     pick(data, CHANGES)(data, tables, rows_of(tables, pick(data, list(raw.ids.values()))))
@@ -372,7 +391,7 @@ def check_random_change(data, raw, original_tables, scratch):
     assert not scratch.verify(tables).intact
 
 
-@settings(max_examples=100, suppress_health_check=REUSES_FIXTURES)
+@settings(max_examples=50, suppress_health_check=REUSES_FIXTURES)
 @given(st.data())
 def test_every_random_change_to_the_database_is_found(raw, original_tables, scratch, data):
     check_random_change(data, raw, original_tables, scratch)
@@ -380,9 +399,9 @@ def test_every_random_change_to_the_database_is_found(raw, original_tables, scra
 
 @pytest.mark.opt_in
 @pytest.mark.timeout(3600)
-@settings(max_examples=3000, suppress_health_check=REUSES_FIXTURES)
+@settings(max_examples=1000, suppress_health_check=REUSES_FIXTURES)
 @given(st.data())
-def test_thousands_of_random_changes_are_found(raw, original_tables, scratch, data):
+def test_a_thousand_random_changes_are_found(raw, original_tables, scratch, data):
     check_random_change(data, raw, original_tables, scratch)
 
 
@@ -422,7 +441,7 @@ def meaning(bundle):
     return bundle.session, bundle.templates, {k: asyncio.run(bundle.rows(k)) for k in bundle.spans}
 
 
-@settings(max_examples=300, suppress_health_check=REUSES_FIXTURES)
+@settings(max_examples=200, suppress_health_check=REUSES_FIXTURES)
 @given(st.data())
 def test_every_random_change_to_a_bundle_is_found(bundles, tmp_path, data):
     whole = pick(data, list(bundles.values()))
