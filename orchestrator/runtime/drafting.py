@@ -124,7 +124,8 @@ class Drafter:
         variables = model.special_tokens | model.template_kwargs if local else model.template_kwargs
         if asked := self.request.reasoning.effort:
             read = model.template.variables if model.template else None
-            return variables | effort.switches(asked, model.format and model.format.name, read)
+            name = model.format.name if model.format else None
+            return variables | effort.switches(asked, name, read)
         return variables
 
     async def _to_drop(self, draft: Draft, transcript: Transcript, dropped: int) -> int:

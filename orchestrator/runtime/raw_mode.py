@@ -140,23 +140,38 @@ class RawSteering:
 
     def _wanted_a_call(self, text: str) -> bool:
         """Some formats have other spellings of a call than the marker that is watched for."""
-        return bool(self._leads_to_call(text) or parse(text, self._format).calls)
+        if self._leads_to_call(text):
+            return True
+        head = self._opening(text)
+        tools = [{"name": tool.name} for tool in self._choice.allowed]
+        return not self._is_answer(head) and bool(
+            parse(head[:_PREAMBLE], self._format, tools).calls
+        )
 
     def _leads_to_call(self, text: str) -> bool | None:
-        """None while that cannot be told. Prose may come before a call, but JSON may not."""
-        format = self._format
-        text = text.lstrip().removeprefix(format.answer_start)
+        """None while that cannot be told. More text never changes a yes or a no."""
+        format, text = self._format, self._opening(text)
+        if self._is_answer(text):
+            return False
         if format.call_start and format.call_start in text[:_PREAMBLE]:
             return True
         if format.unmarked:
             spelling = format.spelling
             heads = [spelling.before_arguments(tool.name) for tool in self._choice.allowed]
-            starts = [*heads, *(spelling.batch_open + head for head in heads)]
-            if (verdict := _begins_with([*starts, *(f"[{h}" for h in heads)], text)) is not False:
-                return verdict
-        if format.call_start and format.call_start.startswith(text):
-            return None
-        return False if text.startswith(("{", "[", "```")) or len(text) > _PREAMBLE else None
+            leads = ("", "[", spelling.batch_open)
+            if text.startswith(tuple(lead + head for lead in leads for head in heads)):
+                return True
+        return False if len(text) > _PREAMBLE else None
+
+    def _opening(self, text: str) -> str:
+        return text.lstrip().removeprefix(self._format.answer_start)
+
+    def _is_answer(self, text: str) -> bool:
+        """Prose may come before a call, but JSON may not, unless a call can be bare JSON."""
+        start = self._format.call_start
+        if self._format.unmarked or (start and _begins_with([start], text) is not False):
+            return False
+        return text.startswith(("{", "[", "```"))
 
     async def _calls(self, *, guide: bool) -> None:
         """Make the model call a tool now."""

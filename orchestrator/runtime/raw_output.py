@@ -64,7 +64,7 @@ class RawOutput:
         self._drafter, self._recorder, self._first = drafter, recorder, first
         self._ends = (*drafter.model.end_tokens, *format.end_of_turn)
         tools = [{"name": t.name, "parameters": t.parameters} for t in drafter.toolbox.tools]
-        self._format, self._tools = format, tools
+        self._format, self._tools, self._thinking = format, tools, thinking
         self._stops = (*drafter.model.end_tokens, *first.sampling.stop)
         self.parser = Parser(format, tools, thinking, self._stops)
         self.ending: Ending | None = None
@@ -278,11 +278,15 @@ class RawOutput:
         if watch.until:
             text = watch.tail + "".join(chunks)
             if ends := [text.index(m) + len(m) for m in watch.until if m in text]:
-                chunks, watch.outcome = _first(chunks, min(ends) - len(watch.tail)), Outcome.MARKER
+                before = _first(chunks, min(ends) - len(watch.tail))
+                if self._inside_a_call(before):
+                    watch.until = ()  # text of ours would become part of an argument
+                else:
+                    chunks, watch.outcome = before, Outcome.MARKER
             elif end := self._end_token(chunks[-1] if chunks else ""):
                 # The parser must not see it, if we are to go on after it.
                 chunks, watch.held = _first(chunks, len(text) - len(watch.tail) - len(end)), [end]
-            watch.tail = text[-max(map(len, watch.until)) :]
+            watch.tail = text[-max(map(len, watch.until), default=0) :]
         while chunks and watch.budget is not None and watch.budget > -_MARKER_CHUNKS:
             if watch.budget <= 0 and self.parser.thinking:
                 watch.held, watch.outcome = [], Outcome.BUDGET
@@ -293,6 +297,13 @@ class RawOutput:
         if chunks:
             self._emit(chunks, logprobs)
         return watch.outcome is Outcome.MARKER
+
+    def _inside_a_call(self, chunks: list[str]) -> bool:
+        """Whether the marker that these chunks end with is data in a call, and closes nothing."""
+        text, start = "".join(self._written + chunks), self._format.call_start
+        if not start or start not in text:
+            return False
+        return bool(parse(text, self._format, self._tools, self._thinking).calls)
 
     def _reject(self) -> bool:
         """Pass the held text to the next watch or, if there is none, stop and discard it."""

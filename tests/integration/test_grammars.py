@@ -333,3 +333,29 @@ async def test_a_slow_check_of_held_output_leaves_the_event_loop(play, monkeypat
     reply = CALL if mode == "raw" else '{"n": 5}'
     await play([reply], "llamacpp", mode=mode, tools=[STRICT], text=JSON)
     assert threads[-1] is not threading.current_thread()
+
+
+@pytest.mark.parametrize("size", [1, 7, 10_000])
+@pytest.mark.parametrize("prose", ["[1] Paying. ", "Well. " * 340])
+async def test_the_choice_between_call_and_answer_is_the_same_however_text_is_cut(
+    play, prose, size
+):
+    text = prose + CALL
+    chunks = [text[at : at + size] for at in range(0, len(text), size)]
+    run = await play([chunks, '{"n": 5}'], tools=[PAY], text=JSON)
+    assert (run.text, run.calls, run.grammars) == ('{"n": 5}', [], [None, SCHEMA])
+
+
+async def test_a_bare_call_with_its_keys_in_another_order_is_not_taken_for_the_answer(play):
+    free = Reply(['{"parameters":', ' {"amount": 5}, "name": "pay"}'], delay=0.001)
+    usual = '<|python_tag|>{"name": "pay", "parameters": {"amount": 5}}'
+    run = await play([free, usual], format="llama", tools=[PAY], text=JSON)
+    assert run.calls == PAID and run.grammars[1]["type"] == "tags_with_separator"
+
+
+@pytest.mark.parametrize(("thinking", "start"), [("opens", "Hm."), ("may", "<think>Hm.")])
+async def test_the_marker_that_ends_thinking_is_data_inside_an_argument(play, thinking, start):
+    call = "<tool_call><function=echo><parameter=text>a</think>b</parameter></function></tool_call>"
+    tools = [ECHO | {"strict": True}]
+    run = await play([start + call], thinking=thinking, format="nemotron", tools=tools)
+    assert json.loads(run.calls[0][1]) == {"text": "a</think>b"}
