@@ -64,6 +64,7 @@ class _Delta(Struct, gc=False):
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[Call] | None = None
+    refusal: str | None = None  # hosted APIs send it in place of content
 
 
 class Choice(Struct, gc=False):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, cast
+from typing import Literal, NamedTuple, cast
 
 from orchestrator.core.items import Logprob
 from orchestrator.engine import CallFragment, Chunks, Ending, EngineError
@@ -29,7 +29,7 @@ def _raw(events: list[Event]) -> list[str | None]:
 
 def _text(events: list[Event]) -> list[str | None]:
     return [
-        delta.content or ""
+        delta.content or delta.refusal or ""
         if event.choices
         and (delta := (choice := event.choices[0]).delta)
         and not (event.error or event.usage or choice.finish_reason or delta.tool_calls)
@@ -41,7 +41,7 @@ def _text(events: list[Event]) -> list[str | None]:
 
 def _reasoning(events: list[Event]) -> list[str | None]:
     return [
-        delta.reasoning or delta.reasoning_content or ""
+        delta.reasoning or delta.reasoning_content or (None if delta.refusal else "")
         if event.choices
         and (delta := (choice := event.choices[0]).delta)
         and not (
@@ -55,6 +55,12 @@ def _reasoning(events: list[Event]) -> list[str | None]:
 _PLAIN = {"raw": _raw, "text": _text, "reasoning": _reasoning}
 
 
+class _Begun(NamedTuple):
+    number: int
+    id: str | None
+    name: str | None
+
+
 class Transcript:
     def __init__(
         self, raw: bool, top_logprobs: int | None = None, secrets: tuple[str, ...] = ()
@@ -64,7 +70,7 @@ class Transcript:
         self._channel: Channel = "raw" if raw else "text"
         self._top_logprobs, self._secrets = top_logprobs, secrets
         self._logprobs: list[Logprob] = []  # of tokens that have shown no text yet
-        self._calls: dict[int | None, tuple[int, str | None]] = {}  # by the engine's index
+        self._calls: dict[int | None, _Begun] = {}  # by the engine's index
         self._call_count = 0
         self._finish: Choice | None = None
         self._counts: Counts | None = None
@@ -126,7 +132,7 @@ class Transcript:
             self._say("raw", choice.text, output)
         elif delta := choice.delta:
             self._say("reasoning", delta.reasoning or delta.reasoning_content, output)
-            self._say("text", delta.content, output)
+            self._say("text", delta.content or delta.refusal, output)
             for call in delta.tool_calls or ():
                 output.append(self._fragment(call))
                 self._logprobs.clear()
@@ -151,7 +157,9 @@ class Transcript:
         name, arguments = (function.name, function.arguments) if function else (None, None)
         known = self._calls.get(call.index)
         # Some engines give every call the same index, or none. A new id with a name tells.
-        if known is None or (name and call.id and known[1] and call.id != known[1]):
-            known = self._calls[call.index] = (self._call_count, call.id)
+        if known is None or (name and call.id and known.id and call.id != known.id):
+            known = self._calls[call.index] = _Begun(self._call_count, call.id, name)
             self._call_count += 1
-        return CallFragment(known[0], name or "", arguments or "")
+        elif name and name == known.name:  # others repeat the name with every fragment
+            name = None
+        return CallFragment(known.number, name or "", arguments or "")

@@ -12,7 +12,7 @@ from orchestrator.core.events import Continuation
 from orchestrator.core.gate import NOT_JSON, decoded
 from orchestrator.core.toolbox import Toolbox
 from orchestrator.core.tools import Schema
-from orchestrator.engine import CallFragment, ChatRequest, Chunks, Ending, Grammar
+from orchestrator.engine import CallFragment, ChatRequest, Chunks, Ending, EngineError, Grammar
 from orchestrator.parsing import Prose
 from orchestrator.runtime.recorder import Read, Recorder, new_request_id
 from orchestrator.tools.schemas import violation, without_stalling
@@ -27,7 +27,15 @@ class ChatOutput:
         self.ending: Ending | None = None
 
     async def run(self, request: ChatRequest, schema: Schema | None) -> None:
-        self.ending = await self._run(request, schema)
+        ending = await self._run(request, schema)
+        lost = ending and ending.reported == "tool_calls" and not (ending.error or self._calls)
+        if ending and lost and request.tool_choice == "auto":
+            why = (
+                "The engine reported a tool call and sent none. Check its parser, or use raw mode."
+            )
+            error = EngineError(why, status=502, code="engine_error")
+            ending = replace(ending, finish="error", error=error)
+        self.ending = ending
 
     async def _run(self, request: ChatRequest, schema: Schema | None) -> Ending | None:
         recorder = self._recorder

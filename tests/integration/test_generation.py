@@ -244,3 +244,9 @@ async def test_a_very_long_history_is_written_off_the_event_loop(raw, engine, mo
     engine.says("Hello")
     assert (await Run(raw, "x" * 2_000_000)).text == "Hello"
     assert threads[0] is not threading.current_thread()
+
+
+async def test_a_call_that_the_engine_reports_and_never_sends_is_an_error(engine):
+    engine.says("Paying.", finish="tool_calls")
+    run = await run_on(engine, settings={"mode": "chat"}, tools=[function("pay")])
+    assert (run.text, run.finished.failure.code) == ("Paying.", "engine_error")

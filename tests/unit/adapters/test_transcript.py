@@ -114,3 +114,15 @@ def test_a_token_that_is_part_of_a_character_keeps_its_log_probability():
     ]
     (chunks,), _ = transcribe([*events, STOP], raw=True, top_logprobs=0)
     assert [(each.token, each.logprob) for each in chunks.logprobs] == [("x", -1), ("y", -9999)]
+
+
+def test_a_name_that_comes_again_with_each_fragment_is_one_name():
+    events = [calling(index=0, id="1", function={"name": "a", "arguments": c}) for c in "{}"]
+    assert calls_of(transcribe([*events, STOP], raw=False)[0]) == [("a", "{}")]
+
+
+@pytest.mark.parametrize("before", [{"role": "assistant"}, {"reasoning": "Hm."}])
+def test_a_refusal_is_text(before):
+    events = [event(delta=delta) for delta in (before, {"refusal": "I "}, {"refusal": "can't."})]
+    for pieces in ([*events, STOP], [b"".join(events) + STOP]):
+        assert said(transcribe(pieces, raw=False)[0], "text") == "I can't."
