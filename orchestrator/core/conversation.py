@@ -21,7 +21,7 @@ class Conversation:
         self.last_added: list[Item] = []
         self._added = 0
         self._entries: list[Item | str] = []  # an item, or the id of a response
-        self._removed: set[str] = set()
+        self._removed: dict[str | None, int] = {}  # an id is gone from this many first entries
         for event in events:
             if isinstance(event, ConversationOpened | ConversationEdited):
                 self._edit(event)
@@ -31,7 +31,7 @@ class Conversation:
         if edit.metadata is not None:
             self.metadata = edit.metadata
         if edit.removed:
-            self._removed.add(edit.removed)
+            self._removed[edit.removed] = len(self._entries)
         self.last_added = with_ids(edit.added, self.id, self._added)
         self._entries += self.last_added
         self._added += len(edit.added)
@@ -44,4 +44,5 @@ class Conversation:
 
     def items(self, of_response: Callable[[str], Sequence[Item]]) -> list[Item]:
         runs = (of_response(e) if isinstance(e, str) else [e] for e in self._entries)
-        return [item for run in runs for item in run if item.id not in self._removed]
+        removed = self._removed
+        return [item for n, run in enumerate(runs) for item in run if n >= removed.get(item.id, 0)]

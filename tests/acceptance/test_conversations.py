@@ -71,3 +71,14 @@ def test_deleting_a_conversation_erases_it_and_its_responses(server, client, eng
     ):
         with pytest.raises(openai.NotFoundError):
             use()
+
+
+def test_an_item_that_was_deleted_can_be_added_again(client, engine):
+    conversation = client.conversations.create(items=[said("first"), said("second")]).id
+    item = client.conversations.items.list(conversation, order="asc").data[0]
+    client.conversations.items.delete(item.id, conversation_id=conversation)
+    client.conversations.items.create(conversation, items=[item.to_dict()])
+    assert texts(client, conversation) == ["second", "first"]
+    engine.says("Hi.")
+    client.responses.create(input="third", conversation=conversation)
+    assert prompt(engine).count("first") == 1
