@@ -8,18 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from msgspec import Struct, json
+from msgspec import Struct
 
 from orchestrator.core import events as ev
 from orchestrator.core import gate, ids
+from orchestrator.core.compaction import tokens_since_summary
 from orchestrator.core.fold import NOT_SENT
-from orchestrator.core.items import Compaction, Item, ProtocolError
+from orchestrator.core.items import Item, ProtocolError
 from orchestrator.core.state import Call, Generation, State
 from orchestrator.core.toolbox import Choice, Toolbox
 from orchestrator.core.tools import McpTool
 
 OUTCOME_UNKNOWN = -32001
-_CHARACTERS_PER_TOKEN = 4
 _COMPACT_THRESHOLD = 24_000  # leaves room to answer in a context of 32K
 
 
@@ -75,15 +75,19 @@ def decide(state: State, past: Sequence[Item], now: int) -> Step:
             if call.approval_id:  # its claim, if there is one, is in another response's log
                 why += " If the approval was sent twice, the other response may have run it."
             return Record(not_run(call.slot, now, why))
+    unanswered = state.answered < len(state.requested.content.approvals)
     if halt:
-        return Record(halt)
+        # Unless it fails early, its input joins the session, and the next response would run an
+        # approval that has no result.
+        joins = halt.status == "cancelled" or state.requested.background or state.calls
+        return Record(_answer(state) if unanswered and joins else halt)
 
     if state.requested.purpose == "hold":
         return _end(now, "completed", "answer")
     servers = [tool.server_label for tool in state.request.tools if isinstance(tool, McpTool)]
     if unlisted := [server for server in servers if server not in state.listed]:
         return ListTools(unlisted)
-    if state.answered < len(state.requested.content.approvals):
+    if unanswered:
         return Record(_answer(state))
     if pending:
         return Dispatch(pending)
@@ -245,9 +249,4 @@ def _needs_summary(state: State, past: Sequence[Item]) -> bool:
     if last and last.started.summarising and last.finish == "stop":
         return False
     threshold = state.request.context_management[0].compact_threshold or _COMPACT_THRESHOLD
-    size = 0
-    for item in reversed([*past, *state.history()]):
-        if isinstance(item, Compaction):
-            break
-        size += len(json.encode(item))
-    return size / _CHARACTERS_PER_TOKEN > threshold
+    return tokens_since_summary([*past, *state.history()]) > threshold

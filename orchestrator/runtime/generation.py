@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import anyio
 from msgspec import to_builtins
+from msgspec.structs import replace
 
 from orchestrator import clock
 from orchestrator.core import events as ev
@@ -42,7 +43,8 @@ async def generate(model: Model, turn: Turn) -> None:
     template = None
     if draft.prompt and model.template:
         template = await turn.keep_template(model.template.source)
-    sampling = sampling_of(request)
+    # Stop sequences are meant for the answer, and would cut a summary short unnoticed.
+    sampling = sampling_of(replace(request, stop=[]) if step.summarising else request)
     schema = None if step.summarising else request.answer_schema
     recorder = Recorder(turn, replica.engine, _estimate(draft))
     format = model.format if draft.raw else None

@@ -20,8 +20,9 @@ from orchestrator.api.responses.view import (
     response_object,
     usage_object,
 )
+from orchestrator.core.compaction import compacted
 from orchestrator.core.ids import is_log_id
-from orchestrator.core.items import Compaction, Message
+from orchestrator.core.items import Compaction
 from orchestrator.core.problems import Problem, not_found
 from orchestrator.core.request import Request
 from orchestrator.core.state import with_ids
@@ -132,13 +133,13 @@ async def compact(exchange: Exchange) -> ASGIApp:
         )
         raise Problem(f"The history was not compacted. {why}", status=502, code="compaction_failed")
     history = await exchange.runtime.sessions.before(state.requested) + state.request.input
-    asked = [item for item in history if isinstance(item, Message) and item.role != "assistant"]
+    output = with_ids(compacted(history, summaries[-1]), state.id, len(history))
     return json_reply(
         {
             "id": state.id,
             "object": "response.compaction",
             "created_at": state.requested.at // 1000,
-            "output": [*map(with_status, with_ids(asked, state.id, len(history))), *summaries],
+            "output": list(map(with_status, output)),
             "usage": usage_object(state.usage),
         }
     )

@@ -1,0 +1,77 @@
+"""When a history is long enough to summarise, and what a summary cannot stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec import json
+
+from orchestrator.core import items as it
+
+_CHARACTERS_PER_TOKEN = 4
+_IMAGE_CHARACTERS = 4000  # an image costs about as much as this text, whatever its bytes
+_MARKUP_CHARACTERS = 32
+
+
+def tokens_since_summary(history: Sequence[it.Item]) -> float:
+    """An estimate of what a new summary would take out of the prompt."""
+    size = 0
+    for item in reversed(history):
+        if isinstance(item, it.Compaction):
+            break
+        size += _MARKUP_CHARACTERS + _characters(item)
+    return size / _CHARACTERS_PER_TOKEN
+
+
+def compacted(history: Sequence[it.Item], summary: it.Compaction) -> list[it.Item]:
+    """The items that a client sends from now on, in place of `history`."""
+    kept: list[it.Item] = []
+    waiting: dict[str | None, list[it.Item]] = {}  # the current exchange's calls with no result
+    for item in history:
+        match item:
+            case it.Message() if item.role != "assistant":
+                kept.append(item)
+                if item.role == "user":
+                    waiting.clear()
+            case it.AdditionalTools():
+                kept.append(item)
+            case it.FunctionCall() | it.CustomToolCall() | it.ToolSearchCall():
+                waiting[item.call_id] = [item]
+            case it.FunctionCallOutput() | it.CustomToolCallOutput():
+                waiting.pop(item.call_id, None)
+            case it.ToolSearchOutput():
+                waiting.pop(item.call_id, None)
+                if item.tools:
+                    kept.append(it.AdditionalTools(role="developer", tools=item.tools))
+            case it.McpApprovalRequest():
+                waiting[item.id] = [item]
+            case it.McpApprovalResponse(approve=True):
+                waiting.setdefault(item.approval_request_id, []).append(item)
+            case it.McpApprovalResponse() | it.McpCall() if item.approval_request_id:
+                waiting.pop(item.approval_request_id, None)
+    return [*kept, summary, *(item for items in waiting.values() for item in items)]
+
+
+def _characters(item: it.Item) -> int:
+    match item:
+        case it.Message():
+            return _in_parts(item.content)
+        case it.FunctionCallOutput() | it.CustomToolCallOutput():
+            return len(item.output) if isinstance(item.output, str) else _in_parts(item.output)
+        case it.Reasoning():
+            return len(item.text) or sum(len(part.text) for part in item.summary)
+        case it.McpCall():
+            images = len(item.images or ()) * _IMAGE_CHARACTERS
+            return len(item.arguments) + len(item.result_text or "") + images
+        case it.McpListTools() | it.AdditionalTools() | it.ToolSearchOutput():
+            return 0  # tools stay in the prompt
+    return len(json.encode(item))
+
+
+def _in_parts(parts: Sequence[it.Part]) -> int:
+    return sum(
+        _IMAGE_CHARACTERS
+        if isinstance(part, it.InputImage)
+        else len(part.refusal if isinstance(part, it.Refusal) else part.text)
+        for part in parts
+    )
