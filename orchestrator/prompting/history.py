@@ -11,6 +11,7 @@ from msgspec import DecodeError, json
 
 from orchestrator.core import ids
 from orchestrator.core import items as it
+from orchestrator.core.fold import NOT_SENT
 from orchestrator.core.request import Request
 from orchestrator.core.toolbox import Toolbox, flat_name
 from orchestrator.core.tools import NamespaceTool
@@ -74,6 +75,8 @@ class Transcript:
         self._images, self._summarising = images, summarising
         self._entries: list[_Entry] = []
         self._calls: dict[str | None, _Call] = {}  # by call id, or by approval request id
+        self._waiting: dict[str | None, tuple[it.Item, int]] = {}  # calls not run, and their turn
+        self._turns = 0
         self._turn: _AssistantTurn | None = None
         self._kept = 0  # the entries up to the last summary are never dropped
         self.has_images = False
@@ -201,13 +204,12 @@ class Transcript:
                     self._turn_of(item).reasoning.append(text)
             case it.FunctionCall():
                 name = flat_name(item.namespace, item.name)
-                self._calls[item.call_id] = self._add_call(item, name, _object(item.arguments))
+                self._await(item.call_id, item, name, _object(item.arguments))
             case it.CustomToolCall():
                 name, arguments = flat_name(item.namespace, item.name), {"input": item.input}
-                self._calls[item.call_id] = self._add_call(item, name, _dump(arguments))
+                self._await(item.call_id, item, name, _dump(arguments))
             case it.ToolSearchCall():
-                text = _object(_dump(item.arguments))
-                self._calls[item.call_id] = self._add_call(item, "tool_search", text)
+                self._await(item.call_id, item, "tool_search", _object(_dump(item.arguments)))
             case it.FunctionCallOutput() | it.CustomToolCallOutput():
                 parts = [it.InputText(item.output)] if isinstance(item.output, str) else item.output
                 images = [part.image_url for part in parts if isinstance(part, it.InputImage)]
@@ -218,9 +220,9 @@ class Transcript:
                 self._read_output(item.call_id, text, [])
             case it.McpApprovalRequest():
                 name = self._toolbox.name_of(item.server_label, item.name)
-                call = self._calls[item.id] = self._add_call(item, name, _object(item.arguments))
-                call.missing = _NOT_APPROVED
+                self._await(item.id, item, name, _object(item.arguments)).missing = _NOT_APPROVED
             case it.McpApprovalResponse():
+                self._repeat_call(item.approval_request_id, if_turns_followed=True)
                 if asked := self._calls.get(item.approval_request_id):
                     denial = f"Not run: the user refused this call. {item.reason or ''}".rstrip()
                     asked.missing = _NOT_RUN if item.approve else denial
@@ -228,9 +230,29 @@ class Transcript:
             case it.Compaction() if item is self._last_compaction:
                 self._compact(item.summary)
 
+    def _await(self, key: str | None, item: it.Item, name: str, arguments: str) -> _Call:
+        """Add a call whose result is another item. A client may send it again with that result."""
+        if item.id and (earlier := self._waiting.get(key)) and earlier[0].id == item.id:
+            call = self._calls.get(key)
+            if call and earlier[1] == self._turns:
+                return call
+        call = self._calls[key] = self._add_call(item, name, arguments)
+        self._waiting[key] = item, self._turns
+        return call
+
+    def _repeat_call(self, key: str | None, *, if_turns_followed: bool) -> None:
+        """Show a call again beside its answer, which the model would otherwise not see as news."""
+        if earlier := self._waiting.get(key):
+            item, turn = earlier
+            if key not in self._calls or (if_turns_followed and turn != self._turns):
+                self._read(item)
+
     def _read_server_call(self, item: it.McpCall) -> None:
         if item.status == "incomplete":
             return
+        unsent = isinstance(item.error, it.ProtocolError) and item.error.code == NOT_SENT
+        if item.approval_request_id and not unsent:
+            self._waiting.pop(item.approval_request_id, None)
         call = self._calls.get(item.approval_request_id) if item.approval_request_id else None
         if call is None:
             name = self._toolbox.name_of(item.server_label, item.name)
@@ -245,6 +267,8 @@ class Transcript:
 
     def _read_output(self, call_id: str | None, text: str, images: Sequence[str]) -> None:
         text, images = _shown(text, images, self._images is not False)
+        self._repeat_call(call_id, if_turns_followed=False)
+        self._waiting.pop(call_id, None)
         if call := self._calls.get(call_id):
             call.results.append(text)
             call.images += images
@@ -274,6 +298,7 @@ class Transcript:
                 return turn
         turn = self._turn = _AssistantTurn(item.id)
         self._entries.append(turn)
+        self._turns += 1
         return turn
 
     def _add_call(self, item: it.Item, name: str, arguments: str) -> _Call:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from msgspec import json
 
@@ -33,6 +34,7 @@ async def verified_approvals(
     answers = _open_answers(history, len(past))
     if not answers:
         return []
+    _check_agreement(request.input)
     copies = {item.id: item for item in history if isinstance(item, McpApprovalRequest)}
     labels = {tool.server_label for tool in request.tools if isinstance(tool, McpTool)}
     origins = {key: found for key in answers if (found := ids.origin(key))}
@@ -66,6 +68,18 @@ async def verified_approvals(
             Approval(key, answer.approve, asked.server_label, asked.name, asked.arguments)
         )
     return approvals
+
+
+def _check_agreement(items: Sequence[Item]) -> None:
+    """A user may change their mind in a later turn. Within one, we do not guess what they meant."""
+    for _, run in groupby(items, type):
+        given: dict[str, bool] = {}
+        for item in run:
+            if type(item) is McpApprovalResponse:
+                key = item.approval_request_id
+                if given.setdefault(key, item.approve) != item.approve:
+                    why = f"Request {key!r:.100} is both approved and denied. Send one answer."
+                    raise Problem(why, param="input")
 
 
 def _open_answers(history: Sequence[Item], new_from: int) -> dict[str, McpApprovalResponse]:

@@ -1,5 +1,6 @@
 """An approval runs the logged arguments, once, however it is sent."""
 
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -166,3 +167,77 @@ def test_the_operator_can_require_approval_whatever_the_request_says(serve, engi
     client = serve(mcp_servers={"shop": {"url": tools.url, "require_approval": True}}).client
     offered = [{"type": "mcp", "server_label": "shop", "require_approval": "never"}]
     assert (ask(client, engine, offered).ended_by, tools.calls) == ("approval", [])
+
+
+@pytest.mark.parametrize(("approve", "told"), [(True, "paid 2"), (False, "Over budget")])
+def test_an_answer_that_comes_after_the_model_has_spoken_is_the_last_thing_it_reads(
+    client, engine, tools, guarded, approve, told
+):
+    asked = ask(client, engine, guarded, call("pay", amount=1) + call("pay", amount=2))
+    engine.says("ONE IS LEFT")
+    first = answer(asked, approval_request_id=asked.output[-2].id)
+    half = client.responses.create(input=[first], previous_response_id=asked.id, tools=guarded)
+    engine.says("Done.")
+    second = answer(asked, approve, reason="Over budget")
+    client.responses.create(input=[second], previous_response_id=half.id, tools=guarded)
+    seen = prompt(engine)
+    assert seen.index("paid 1") < seen.index("ONE IS LEFT") < seen.index(told)
+    assert len(tools.calls) == 1 + approve
+
+
+def test_a_request_sent_back_beside_its_response_id_is_one_call(client, engine, tools, guarded):
+    asked = ask(client, engine, guarded)
+    engine.says("Paid.")
+    given = [asked.output[-1].to_dict(), answer(asked)]
+    client.responses.create(input=given, previous_response_id=asked.id, tools=guarded)
+    assert tools.calls == PAID and "Not run" not in prompt(engine)
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_an_approval_and_a_denial_of_one_call_in_one_input_are_refused(
+    client, engine, tools, guarded, first
+):
+    asked = ask(client, engine, guarded)
+    given = [answer(asked, first), answer(asked, not first)]
+    with pytest.raises(openai.BadRequestError, match="both approved and denied"):
+        client.responses.create(input=given, previous_response_id=asked.id, tools=guarded)
+    assert tools.calls == []
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "failed"])
+def test_the_approval_of_a_response_that_stopped_does_not_run_with_the_next_message(
+    client, engine, tools, guarded, ending
+):
+    conversation = client.conversations.create().id
+    asked = ask(client, engine, guarded, conversation=conversation)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/mcp"
+        offered = [*guarded, {"type": "mcp", "server_label": "slow", "server_url": url}]
+        stopped = client.responses.create(
+            input=[answer(asked)], conversation=conversation, tools=offered, background=True
+        )
+        if ending == "cancelled":
+            client.responses.cancel(stopped.id)
+    wait_until(lambda: client.responses.retrieve(stopped.id).status == ending)
+    engine.says("Fine.")
+    client.responses.create(input="Never mind", conversation=conversation, tools=guarded)
+    assert tools.calls == [] and "Not run" in prompt(engine)
+    engine.says("Paid.")
+    client.responses.create(input=[answer(asked)], conversation=conversation, tools=guarded)
+    assert tools.calls == PAID and prompt(engine).index("Fine.") < prompt(engine).index("paid 120")
+
+
+@pytest.mark.parametrize("store", [True, False])
+@pytest.mark.parametrize("answered_first", [True, False])
+def test_a_waiting_approval_outlives_compaction(
+    client, engine, tools, guarded, store, answered_first
+):
+    asked = ask(client, engine, guarded, store=store)
+    before, after = ([answer(asked)], []) if answered_first else ([], [answer(asked)])
+    engine.says("THE GIST")
+    compacted = client.responses.compact(model="scripted", input=[*replayed(asked), *before])
+    assert tools.calls == []
+    engine.says("Paid.")
+    kept = [item.to_dict(warnings=False) for item in compacted.output]
+    client.responses.create(input=[*kept, *after], tools=guarded, store=store)
+    assert tools.calls == PAID and prompt(engine).count("paid 120") == 1

@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from orchestrator.testing import CHATML, ScriptedEngine
-from tests.support.wire import WEATHER, check_stream, events_of, prompt
+from tests.support.wire import WEATHER, call, check_stream, events_of, prompt
 
 
 def turns(count):
@@ -93,3 +93,59 @@ def test_context_management_compacts_once_past_its_threshold(server, engine):
     )
     assert [item.type for item in second.output] == ["message"]
     assert "THE GIST" in prompt(engine) and "result 3." not in prompt(engine)
+
+
+def compacted_items(client, engine, **fields):
+    engine.says("THE GIST")
+    compacted = client.responses.compact(model="scripted", **fields)
+    return [item.to_dict(warnings=False) for item in compacted.output]
+
+
+@pytest.mark.parametrize("by_id", [True, False])
+def test_a_call_that_awaits_its_result_outlives_compaction(server, client, engine, by_id):
+    *history, _, _ = turns(2)
+    kept = compacted_items(client, engine, input=history)
+    assert [item.get("call_id") for item in kept[-2:]] == [None, "c1"]
+    result = {"type": "function_call_output", "call_id": "c1", "output": "SUNNY"}
+    engine.says("Ok.")
+    if by_id:
+        [newest] = server.http.get("/v1/responses?limit=1").json()["data"]
+        client.responses.create(input=[result], previous_response_id=newest["id"])
+    else:
+        client.responses.create(input=[*kept, result])
+    seen = prompt(engine)
+    assert seen.index("THE GIST") < seen.index("asked 1.") < seen.index("SUNNY")
+    assert "asked 0." not in seen
+
+
+def test_tools_that_the_history_brought_outlive_compaction(client, engine):
+    history = [
+        {"type": "additional_tools", "role": "developer", "tools": [WEATHER | {"name": "tides"}]},
+        {"role": "user", "content": "Find a tool"},
+        {"type": "tool_search_call", "call_id": "s", "arguments": {}},
+        {"type": "tool_search_output", "call_id": "s", "tools": [WEATHER]},
+    ]
+    kept = compacted_items(client, engine, input=compacted_items(client, engine, input=history))
+    engine.says(call("tides") + call("weather"))
+    response = client.responses.create(input=kept)
+    assert [(item.type, item.name) for item in response.output] == [
+        ("function_call", "tides"),
+        ("function_call", "weather"),
+    ]
+
+
+def test_the_answers_stop_sequences_do_not_cut_a_summary(client, engine):
+    engine.says("THE END OF THE GIST")
+    engine.says("Answer.")
+    managed = [{"type": "compaction", "compact_threshold": 500}]
+    client.responses.create(input=turns(20), context_management=managed, extra_body={"stop": "END"})
+    assert "THE END OF THE GIST" in prompt(engine)
+
+
+def test_an_images_bytes_do_not_count_as_tokens_towards_compaction(serve, engine):
+    image = {"type": "input_image", "image_url": "data:image/png;base64," + "A" * 200_000}
+    engine.says("A cat.")
+    response = serve(mode="chat", chat_template=None).client.responses.create(
+        input=[{"role": "user", "content": [image]}], context_management=[{"type": "compaction"}]
+    )
+    assert [item.type for item in response.output] == ["message"]
