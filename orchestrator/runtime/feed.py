@@ -16,7 +16,8 @@ from orchestrator.log.reader import Reader
 from orchestrator.log.rows import Row, unpack
 
 _POLL_SECONDS = 0.04
-_CHANGES_PER_READ = 256
+_BYTES_PER_READ = 256 * 1024
+_FRAME_BYTES = 200  # about what an event adds to its text
 
 
 class Feed(Protocol):
@@ -66,6 +67,21 @@ def _raise_early_failure(state: State) -> None:
         )
 
 
+def _next_portion(unread: list[Change]) -> list[Change]:
+    """Take a bounded part of a backlog: its frames wait in memory for a reader who is slow."""
+    count, size = len(unread), 0
+    if count > 1:
+        for taken, change in enumerate(unread, 1):
+            deltas = change.deltas if type(change) is TextGrew else [""]
+            size += sum(map(len, deltas)) + len(deltas) * _FRAME_BYTES
+            if size > _BYTES_PER_READ:
+                count = taken
+                break
+    portion = unread[:count]
+    del unread[:count]
+    return portion
+
+
 class LiveFeed:
     """Unread changes share their text with the state, so a slow reader adds little to hold."""
 
@@ -94,9 +110,7 @@ class LiveFeed:
             await self._waiter
         if not self._unread and self._problem:
             raise self._problem
-        changes = self._unread[:_CHANGES_PER_READ]
-        del self._unread[:_CHANGES_PER_READ]
-        return changes
+        return _next_portion(self._unread)
 
     def leave(self) -> None:
         if not self._finished:
@@ -198,9 +212,7 @@ class StoredFeed:
                 for event in unpack(row):
                     apply(self.state, event, self._unread)
                     self._seq += 1
-        changes = self._unread[:_CHANGES_PER_READ]
-        del self._unread[:_CHANGES_PER_READ]
-        return changes
+        return _next_portion(self._unread)
 
     def leave(self) -> None:
         pass

@@ -220,8 +220,8 @@ class ScriptedEngine:
                 await response.write(data)
             while reply.hold and not reply.hold.is_set():
                 await asyncio.sleep(_HOLD_POLL_SECONDS)
+            await response.write_eof(performance.ending())
         except (asyncio.CancelledError, ConnectionError):
             self.aborted += script == self._script
             raise asyncio.CancelledError from None  # which aiohttp does not log as a fault
-        await response.write_eof(performance.ending())
         return response

@@ -1,5 +1,6 @@
 """SIGTERM and --workers, with real processes."""
 
+import json
 import resource
 import signal
 import threading
@@ -155,4 +156,4 @@ def test_a_start_up_error_is_one_line_and_a_failing_exit(spawn, workers):
     assert server.process.wait(90) == 2
     *before, error = server.log.read_text().splitlines()
     assert error.startswith("Error: The database is not available: postgresql://me@127.0.0.1")
-    assert len(before) == 1 and "starting" in before[0]
+    assert {json.loads(line)["level"] for line in before} == {"info"}

@@ -12,7 +12,7 @@ from tests.support.processes import ServerProcess
 from tests.support.server import SECRET, wait_until
 from tests.support.wire import call
 
-DISPATCHED = 8  # how many events a response has once its first call is dispatched
+DISPATCHED = 8  # how many events a response has once a call in one chunk is dispatched
 
 
 def logged(server, response_id, kind):
@@ -87,7 +87,7 @@ def test_a_killed_process_is_recovered_by_another_that_shares_the_file(
 @pytest.mark.parametrize("repeatable", [["pay"], []])
 def test_only_a_repeatable_tool_is_sent_again(serve, engine, tools, repeatable):
     settings = {"mcp_servers": {"shop": {"url": tools.url, "repeatable": repeatable}}}
-    engine.calls("pay", amount=1)
+    engine.says([call("pay", amount=1)])
     engine.says("Done.")
     spec = {"type": "mcp", "server_label": "shop", "require_approval": "never"}
     engine.respond(lambda _: Reply("Done."))
@@ -99,7 +99,7 @@ def test_only_a_repeatable_tool_is_sent_again(serve, engine, tools, repeatable):
 
 
 def test_a_repeat_that_cannot_be_sent_is_not_said_to_have_never_run(serve, engine):
-    engine.calls("pay", amount=1)
+    engine.says([call("pay", amount=1)])
     engine.respond(lambda _: Reply("Done."))
     with ToolServer() as tools:
         settings = {"mcp_servers": {"shop": {"url": tools.url, "repeatable": ["pay"]}}}
