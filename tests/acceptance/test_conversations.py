@@ -82,3 +82,8 @@ def test_an_item_that_was_deleted_can_be_added_again(client, engine):
     engine.says("Hi.")
     client.responses.create(input="third", conversation=conversation)
     assert prompt(engine).count("first") == 1
+
+
+def test_paging_skips_nothing_between_two_items_with_one_id(client):
+    items = [said(str(n)) | {"id": key} for n, key in enumerate("abcbde")]
+    assert texts(client, client.conversations.create(items=items).id) == list("012345")

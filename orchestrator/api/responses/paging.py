@@ -41,11 +41,13 @@ def item_list(items: list[Item], *, has_more: bool = False) -> Json:
 
 
 def item_page(items: list[Item], paging: Paging) -> Json:
-    ordered, start = items if paging.order == "asc" else items[::-1], 0
-    if paging.after is not None:
-        # The last of any duplicates, so that a client that pages always gets further.
-        start = max((n for n, item in enumerate(ordered, 1) if item.id == paging.after), default=0)
-        if not start:
-            raise not_found("item", paging.after, "after")
+    """Clients may repeat an id. As a cursor it means its last item, so a page runs on to that."""
+    ordered = items if paging.order == "asc" else items[::-1]
+    after = {item.id: n for n, item in enumerate(ordered, 1)}
+    if paging.after is not None and paging.after not in after:
+        raise not_found("item", paging.after, "after")
+    start = 0 if paging.after is None else after[paging.after]
     end = start + paging.limit
+    while end < len(ordered) and after[ordered[end - 1].id] != end:
+        end += 1
     return item_list(ordered[start:end], has_more=end < len(ordered))
