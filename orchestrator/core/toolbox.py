@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Literal
 
 from msgspec import Struct
@@ -23,6 +24,7 @@ from orchestrator.core.tools import (
     ToolSpec,
 )
 
+_Selector = tuple[str, str | None, str | None]  # a type, a server or namespace, and a name
 NO_PARAMETERS: Schema = {"type": "object", "properties": {}}
 _FREE_TEXT: Schema = {
     "type": "object",
@@ -97,7 +99,8 @@ class Toolbox:
 
     def matching(self, choice: ToolChoice) -> tuple[Tool, ...]:
         entries = (choice.tools or []) if choice.type == "allowed_tools" else [choice]
-        return tuple(tool for tool in self.tools if any(_names(entry, tool) for entry in entries))
+        wanted = set(map(_selector, entries))
+        return tuple(tool for tool in self.tools if not wanted.isdisjoint(_selectors(tool)))
 
     def check_choice(self, request: Request) -> None:
         asked = request.tool_choice
@@ -127,16 +130,25 @@ def flat_name(namespace: str | None, name: str) -> str:
     return "".join(c if c.isalnum() or c in "_-" else "_" for c in namespace) + "__" + name
 
 
-def _names(entry: ToolChoice, tool: Tool) -> bool:
-    if entry.type == "mcp":
-        served = tool.kind == "server" and entry.server_label in (None, tool.server)
-        return served and entry.name in (None, tool.own_name)
+def _selector(entry: ToolChoice) -> _Selector:
+    if entry.type == "tool_search":
+        return entry.type, None, None
     if entry.type == "namespace":
-        return entry.name is not None and tool.namespace == entry.name
-    if entry.type != tool.kind:
-        return False
-    named = entry.name == tool.own_name and entry.namespace in (None, tool.namespace)
-    return named or tool.kind == "tool_search"
+        return entry.type, entry.name, None
+    return entry.type, entry.server_label if entry.type == "mcp" else entry.namespace, entry.name
+
+
+def _selectors(tool: Tool) -> Iterator[_Selector]:
+    """Every way in which a `tool_choice` can name this tool."""
+    if tool.kind == "server":
+        yield from product(["mcp"], (None, tool.server), (None, tool.own_name))
+    elif tool.kind == "tool_search":
+        yield tool.kind, None, None
+    else:
+        yield tool.kind, None, tool.own_name
+        if tool.namespace:
+            yield tool.kind, tool.namespace, tool.own_name
+            yield "namespace", tool.namespace, None
 
 
 def _client_tools(specs: Iterable[ToolSpec], *, defer: bool) -> Iterator[Tool]:
