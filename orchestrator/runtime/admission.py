@@ -23,6 +23,7 @@ from orchestrator.core.items import (
 )
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
+from orchestrator.core.toolbox import flat_name
 from orchestrator.core.tools import FunctionTool, McpTool, NamespaceTool, Schema, ToolSpec
 from orchestrator.log.keyring import Keyring
 from orchestrator.log.reader import Reader
@@ -147,17 +148,21 @@ def _check_options(order: Order) -> None:
         )
     has_history = request.previous_response_id or request.conversation
     if not (request.input or request.instructions or has_history or order.purpose == "hold"):
-        raise Problem("`input` is required.", code="missing_required_parameter", param="input")
+        why = "`input` is required." if order.api == "responses" else "`messages` has no content."
+        raise Problem(why, code="missing_required_parameter", param="input")
     if request.text.format.type == "json_schema" and request.text.format.schema is None:
         why = "A json_schema format needs a `schema`."
         raise Problem(why, code="missing_required_parameter", param="text.format.schema")
     names = set()
     for index, tool in enumerate(request.tools):
         name = tool.server_label if isinstance(tool, McpTool) else getattr(tool, "name", "")
-        key = (isinstance(tool, McpTool), isinstance(tool, NamespaceTool), name)
-        if key in names:
-            raise Problem(f"Two tools are named {name!r}.", param=f"tools[{index}]")
-        names.add(key)
+        keys = [(isinstance(tool, McpTool), isinstance(tool, NamespaceTool), name)]
+        if isinstance(tool, NamespaceTool):  # the model knows its tools by their flat names
+            keys += [(False, False, flat_name(name, member.name)) for member in tool.tools]
+        for key in keys:
+            if key in names:
+                raise Problem(f"Two tools are named {key[2]!r}.", param=f"tools[{index}]")
+            names.add(key)
 
 
 def _check_outputs(items: list[Item], past: list[Item]) -> None:

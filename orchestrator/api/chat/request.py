@@ -24,6 +24,7 @@ _UNSUPPORTED = ENGINE_FIELDS | {
     "function_call": "Send `tool_choice`.",
     "audio": "Only text is generated here.",
     "moderation": "No moderation runs here.",
+    "mcp_servers": "It belongs to /v1/messages.",
     "input": "It belongs to /v1/responses; send `messages`.",
     "previous_response_id": "It belongs to /v1/responses.",
 }

@@ -121,6 +121,9 @@ def _tools(body: wire.CountBody) -> list[ToolSpec]:
         at = f"tools[{index}]"
         if tool.type in _CLIENT_TYPES:
             tools.append(_function(tool, at))
+        elif tool.type in ("function", "mcp"):
+            why = "That is OpenAI's form. Send `name` and `input_schema`, or `mcp_servers`."
+            raise unsupported(f"{at}.type", why)
         elif tool.type == "mcp_toolset":
             name = tool.mcp_server_name
             if name is None or name not in names or name in toolsets:

@@ -9,12 +9,14 @@ from orchestrator.api.unsupported import ENGINE_FIELDS, refuse_fields
 from orchestrator.core.items import Item
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
+from orchestrator.core.tools import McpTool
 
 _UNSUPPORTED = ENGINE_FIELDS | {
     "prompt": "Stored prompts are not kept here; send `instructions`.",
     "moderation": "No moderation runs here.",
     "image": "Images are not generated here.",
     "messages": "It belongs to /v1/chat/completions; send `input`.",
+    "mcp_servers": "It belongs to /v1/messages; send `mcp` tools.",
     "max_tokens": "Send `max_output_tokens`.",
     "max_completion_tokens": "Send `max_output_tokens`.",
     "response_format": "Send `text.format`.",
@@ -35,6 +37,7 @@ HOSTED_TOOLS = (
     "programmatic_tool_calling",
 )
 _ITEM_TYPES = {kind.__struct_config__.tag for kind in get_args(Item)}
+_MCP_KEYS = {*McpTool.__struct_fields__, "type", "defer_loading", "allowed_callers"}
 _PART_TYPES = ("input_text", "output_text", "input_image", "refusal")
 
 
@@ -98,6 +101,13 @@ def _tidy_tools(tools: list[Any], at: str, ignored: list[str]) -> list[Any]:
             tool, path = without_nulls(tool), f"{at}[{index}]"
             for key in tool.keys() & {"connector_id", "tunnel_id"}:
                 raise unsupported(f"{path}.{key}", "Give `server_url`.")
+            # Either may be meant to hold a tool back, so it must not be ignored.
+            if tool.get("type") == "mcp":
+                for key in sorted(tool.keys() - _MCP_KEYS):
+                    raise unsupported(f"{path}.{key[:64]}", "An `mcp` tool has no such field.")
+            elif tool.get("require_approval", "never") != "never":
+                why = "Only `mcp` tools wait for approval; a client approves its own calls."
+                raise unsupported(f"{path}.require_approval", why)
             callers = tool.get("allowed_callers", ["direct"])
             if not isinstance(callers, list) or "direct" not in callers:
                 raise unsupported(f"{path}.allowed_callers", "Only the model calls tools here.")
