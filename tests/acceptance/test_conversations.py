@@ -3,6 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from openai.types.conversations import ConversationItem
+from pydantic import TypeAdapter
 
 from tests.support.server import wait_until
 from tests.support.wire import prompt
@@ -87,3 +89,14 @@ def test_an_item_that_was_deleted_can_be_added_again(client, engine):
 def test_paging_skips_nothing_between_two_items_with_one_id(client):
     items = [said(str(n)) | {"id": key} for n, key in enumerate("abcbde")]
     assert texts(client, client.conversations.create(items=items).id) == list("012345")
+
+
+def test_items_sent_with_few_fields_are_listed_with_all_that_the_sdk_requires(client):
+    items = [
+        {"type": "tool_search_call", "call_id": "s", "arguments": {}},
+        {"type": "tool_search_output", "call_id": "s", "tools": []},
+        {"type": "additional_tools", "tools": []},
+    ]
+    listed = client.conversations.items.list(client.conversations.create(items=items).id).data
+    read = [TypeAdapter(ConversationItem).validate_python(item.to_dict()) for item in listed]
+    assert [item.type for item in reversed(read)] == [item["type"] for item in items]

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp
 from orchestrator.api import shapes
 from orchestrator.api.body import Json, convert
 from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
-from orchestrator.api.responses.paging import Paging, item_list, item_page, with_status
+from orchestrator.api.responses.paging import Paging, as_listed, item_list, item_page
 from orchestrator.api.responses.request import read_items
 from orchestrator.core.conversation import Conversation
 from orchestrator.core.events import ConversationContent
@@ -98,7 +98,7 @@ async def list_items(exchange: Exchange) -> ASGIApp:
 
 async def retrieve_item(exchange: Exchange) -> ASGIApp:
     """Read one item of a conversation."""
-    return json_reply(with_status(await _named_item(exchange, await _named(exchange))))
+    return json_reply(as_listed(await _named_item(exchange, await _named(exchange))))
 
 
 async def delete_item(exchange: Exchange) -> ASGIApp:

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from orchestrator.api.body import Json
-from orchestrator.core.items import Item
+from orchestrator.core.items import AdditionalTools, Item, ToolSearchCall, ToolSearchOutput
 from orchestrator.core.problems import not_found
 
 
@@ -29,15 +29,17 @@ def list_object(data: list[Any], ids: list[str | None], *, has_more: bool = Fals
     }
 
 
-def with_status(item: Item) -> Item:
-    """Clients leave `status` out of what they send, and require it in what they read."""
+def as_listed(item: Item) -> Item:
+    """Clients leave these fields out of what they send, and require them in what they read."""
+    if isinstance(item, ToolSearchCall | ToolSearchOutput):
+        item = replace(item, execution=item.execution or "client")
+    elif isinstance(item, AdditionalTools):
+        item = replace(item, role=item.role or "developer")
     return replace(item, status="completed") if getattr(item, "status", "") is None else item
 
 
 def item_list(items: list[Item], *, has_more: bool = False) -> Json:
-    return list_object(
-        list(map(with_status, items)), [item.id for item in items], has_more=has_more
-    )
+    return list_object(list(map(as_listed, items)), [item.id for item in items], has_more=has_more)
 
 
 def item_page(items: list[Item], paging: Paging) -> Json:

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 from orchestrator.api import shapes
 from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
 from orchestrator.api.reply import Reply
-from orchestrator.api.responses.paging import Paging, item_page, list_object, with_status
+from orchestrator.api.responses.paging import Paging, as_listed, item_page, list_object
 from orchestrator.api.responses.request import read_request
 from orchestrator.api.responses.view import (
     ResponsesView,
@@ -139,7 +139,7 @@ async def compact(exchange: Exchange) -> ASGIApp:
             "id": state.id,
             "object": "response.compaction",
             "created_at": state.requested.at // 1000,
-            "output": list(map(with_status, output)),
+            "output": list(map(as_listed, output)),
             "usage": usage_object(state.usage),
         }
     )
