@@ -120,6 +120,10 @@ def test_values_are_counted_whatever_their_strings_hold(value):
     assert _count_values(json.dumps(value).encode(), 1000) == count(value)
 
 
+def frame_header(length):
+    return b"\x81\xff" + length.to_bytes(8) + bytes(4)
+
+
 def test_a_body_with_no_length_and_a_frame_are_cut_off(capped):
     endless = (b" " * MB for _ in range(4 * DEFAULT.max_body_bytes // MB))
     assert capped.http.post("/v1/responses", content=endless).status_code == 413
@@ -127,7 +131,7 @@ def test_a_body_with_no_length_and_a_frame_are_cut_off(capped):
         connect(capped.url.replace("http", "ws") + "/v1/responses", proxy=None) as connection,
         pytest.raises(ConnectionClosed, match="1009"),
     ):
-        connection.send(" " * 4 * DEFAULT.max_body_bytes)
+        connection.socket.sendall(frame_header(4 * DEFAULT.max_body_bytes))
         connection.recv(60)
 
 
@@ -242,7 +246,7 @@ def test_a_reply_counts_until_its_client_has_taken_it(serve):
 def test_a_frame_counts_while_it_arrives(serve):
     server = serve(max_held_bytes=MB)
     url = server.url.replace("http", "ws") + "/v1/responses"
-    unfinished = b"\x81\xff" + MB.to_bytes(8) + bytes(4) + b" " * 300_000
+    unfinished = frame_header(MB) + b" " * 300_000
     with connect(url, proxy=None) as first, connect(url, proxy=None) as second:
         first.socket.sendall(unfinished)
         wait_until(lambda: server.runtime.capacity.bytes.used >= len(unfinished))
