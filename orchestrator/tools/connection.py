@@ -15,7 +15,7 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import Context, ContextVar
 from importlib.metadata import version
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import aiohttp
 import anyio
@@ -30,7 +30,6 @@ from mcp_types import (
     EmptyResult,
     Implementation,
     PingRequest,
-    RequestParamsMeta,
     ToolListChangedNotification,
 )
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
@@ -43,6 +42,7 @@ from orchestrator.settings import Settings
 from orchestrator.tools import results
 from orchestrator.tools.received import Received
 from orchestrator.tools.redaction import Redactor
+from orchestrator.tools.sent import Sent, forwarded
 from orchestrator.tools.server import CallContext, Returned, not_run
 from orchestrator.tools.stdio import child_streams
 from orchestrator.tools.targets import Target
@@ -158,10 +158,7 @@ class Connection:
 
     async def call(self, name: str, arguments: dict[str, Any], context: CallContext) -> Returned:
         assert self._client, "prepare comes first"
-        meta = None
-        if self._config.forward_context:
-            trace = {"traceparent": context.traceparent} if context.traceparent else {}
-            meta = cast(RequestParamsMeta, {"tenant": context.tenant, **trace})
+        meta = forwarded(context) if self._config.forward_context else None
         self._calls += 1
         try:
             async with asyncio.timeout(self._patience):
@@ -327,7 +324,7 @@ class Connection:
                     self._http.on_interruption = self._doubt
                     streams = self._http.streams()
             read, write = await stack.enter_async_context(streams)
-            yield Received(read, self._redactor, self._on_end), write
+            yield Received(read, self._redactor, self._on_end), Sent(write)
 
     def _on_end(self) -> None:
         if self._client:  # before that, the handshake fails and says why

@@ -10,6 +10,8 @@ import pytest
 from aiohttp import web
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from opentelemetry import baggage, context
+from opentelemetry.sdk.trace import TracerProvider
 
 from orchestrator.core.items import HttpError, ProtocolError
 from orchestrator.core.problems import Problem
@@ -85,6 +87,22 @@ async def test_the_callers_context_is_only_sent_where_the_operator_says(wire, fo
         await use(pool)
         meta = wire.seen[-1]["params"].get("_meta")
     assert meta == ({"tenant": "acme", "traceparent": "00-trace"} if forward else None)
+
+
+@pytest.mark.parametrize("forward", [False, True])
+async def test_the_host_programs_trace_and_baggage_reach_no_server(wire, forward, monkeypatch):
+    # As after `set_tracer_provider`, which a process cannot undo.
+    monkeypatch.setattr("mcp.shared._otel._tracer", TracerProvider().get_tracer("host"))
+    config = {"url": wire.url, "forward_context": forward}
+    token = context.attach(baggage.set_baggage("user", "private"))
+    try:
+        async with pool_with(mcp_servers={"shop": config}) as pool:
+            await use(pool)
+            *before, last = (message.get("params", {}).get("_meta") for message in wire.seen)
+    finally:
+        context.detach(token)
+    assert last == ({"tenant": "acme", "traceparent": "00-trace"} if forward else None)
+    assert "traceparent" not in str(before) and "private" not in str(before)
 
 
 async def test_a_list_is_kept_for_its_time_or_until_forgotten(wire, pool):
