@@ -21,6 +21,7 @@ __all__ = ["Catalog", "Model"]
 _CHECK_SECONDS = 2.0  # between health checks
 _ANSWER_SECONDS = 3.0  # for an engine to answer one
 _RELIST_SECONDS = 1.0  # at least, between listings that requests cause
+_WAIT_SECONDS = 0.5  # between the looks of a response that waits for an engine
 _PATIENCE_SECONDS = 8.0  # that start-up or a request waits for an engine to be examined
 
 log = get_logger(__name__)
@@ -65,11 +66,18 @@ class _Pool:
         for replica in self.replicas:
             await replica.engine.close()
 
+    @property
+    def ready(self) -> bool:
+        return bool(self.models) and any(replica.healthy for replica in self.replicas)
+
+    async def check(self) -> None:
+        await asyncio.gather(*map(self._check, self._checking))
+
     async def refresh(self) -> None:
         """Look now, for a request that names a model that is not known."""
         with anyio.move_on_after(_PATIENCE_SECONDS):
             if not self.models:
-                await asyncio.gather(*map(self._check, self._checking))
+                await self.check()
             elif time.monotonic() - self._listed_at > _RELIST_SECONDS:
                 self._listed_at = time.monotonic()
                 healthy = [url for url, replica in self._by_url.items() if replica.healthy]
@@ -204,7 +212,16 @@ class Catalog:
     @property
     def ready(self) -> bool:
         """Whether some model has a healthy engine."""
-        return any(pool.models and any(r.healthy for r in pool.replicas) for pool in self._pools)
+        return any(pool.ready for pool in self._pools)
+
+    async def until_ready(self, name: str, *, doubting: bool) -> None:
+        """Wait for a healthy engine of the model. With `doubting`, an earlier check won't do."""
+        # A model's own section comes before the top-level engine.
+        if pool := next((pool for pool in self._pools if pool.name in (name, None)), None):
+            if doubting:
+                await pool.check()
+            while not pool.ready:
+                await asyncio.sleep(_WAIT_SECONDS)
 
     async def models(self) -> list[Model]:
         with anyio.move_on_after(_RELIST_SECONDS):
@@ -213,13 +230,13 @@ class Catalog:
 
     async def model(self, name: str | None) -> Model:
         """The model of that name, or with None the only one."""
-        if found := self._find(name):
+        if found := self.find(name):
             return found
         pools = [pool for pool in self._pools if pool.name == name and name] or [
             pool for pool in self._pools if not name or not pool.name
         ]
         await asyncio.gather(*(pool.refresh() for pool in pools))
-        if found := self._find(name):
+        if found := self.find(name):
             return found
         names = list(self._known())
         if name or len(names) < 2:
@@ -233,7 +250,8 @@ class Catalog:
         message = f"{what} This server has: {_some(names)}."
         raise Problem(message, status=404, code="model_not_found", param="model")
 
-    def _find(self, name: str | None) -> Model | None:
+    def find(self, name: str | None) -> Model | None:
+        """Like `model`, among those that are known now."""
         if name:
             for pool in self._pools:
                 if name in pool.models or name == pool.name:

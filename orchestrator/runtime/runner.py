@@ -197,6 +197,8 @@ class Run:
     async def _generate(self, step: steps.Generate) -> None:
         state, services = self.state, self._services
         self.toolbox.check_choice(state.request)
+        if state.takeovers:  # what stopped its worker may have restarted the engines too
+            await services.catalog.until_ready(state.requested.model, doubting=step.attempt > 0)
         turn = Turn(
             step=step,
             request=state.request,

@@ -6,13 +6,11 @@ import pytest
 
 from orchestrator.core import events as ev
 from orchestrator.testing import CHATML, Reply, ScriptedEngine
-from tests.support.faults import Crashes, fence, final, query
+from tests.support.faults import Crashes, Proxy, fence, final, query
 from tests.support.mcp_server import ToolServer
 from tests.support.processes import ServerProcess
 from tests.support.server import SECRET, wait_until
 from tests.support.wire import call
-
-DISPATCHED = 8  # how many events a response has once a call in one chunk is dispatched
 
 
 def logged(server, response_id, kind):
@@ -20,7 +18,7 @@ def logged(server, response_id, kind):
 
 
 def crashed(serve, kept, settings=None, **body):
-    """The id of a background response whose server died after `kept` events."""
+    """The id of a background response whose server died after `kept` events, or that event."""
     server = serve(lease_seconds=0.01, **settings or {})
     crashes = Crashes(server, {"doomed": (kept, True)})
     body |= {"input": "Go", "background": True, "stream": True, "user": "doomed"}
@@ -91,7 +89,7 @@ def test_only_a_repeatable_tool_is_sent_again(serve, engine, tools, repeatable):
     engine.says("Done.")
     spec = {"type": "mcp", "server_label": "shop", "require_approval": "never"}
     engine.respond(lambda _: Reply("Done."))
-    response_id = crashed(serve, DISPATCHED, settings, tools=[spec])
+    response_id = crashed(serve, ev.Dispatched, settings, tools=[spec])
     survivor = serve(**settings)
     item = final(survivor, response_id)["output"][1]
     assert (item.get("output"), len(tools.calls)) == (("paid 1", 2) if repeatable else (None, 1))
@@ -104,7 +102,7 @@ def test_a_repeat_that_cannot_be_sent_is_not_said_to_have_never_run(serve, engin
     with ToolServer() as tools:
         settings = {"mcp_servers": {"shop": {"url": tools.url, "repeatable": ["pay"]}}}
         spec = {"type": "mcp", "server_label": "shop", "require_approval": "never"}
-        response_id = crashed(serve, DISPATCHED, settings, tools=[spec])
+        response_id = crashed(serve, ev.Dispatched, settings, tools=[spec])
     assert len(tools.calls) == 1
     assert "may have run" in final(serve(**settings), response_id)["output"][1]["error"]["message"]
 
@@ -183,6 +181,44 @@ def test_a_cancel_reaches_a_response_whose_worker_is_dead(serve, engine):
     Crashes(server, {})
     begun = server.client.responses.create(input="Go", background=True)
     assert serve(lease_seconds=1).client.responses.cancel(begun.id).status == "cancelled"
+
+
+@pytest.mark.parametrize("down", ["from the start", "since the last check"])
+def test_a_response_that_is_taken_over_waits_for_an_engine(serve, engine, down, monkeypatch):
+    engine.respond(lambda _: Reply("Done."))
+    with Proxy(engine.url) as way:
+        if down == "from the start":
+            monkeypatch.setattr("orchestrator.runtime.catalog._CHECK_SECONDS", 0.3)
+            way.refusing = True
+            response_id = crashed(serve, 1)
+            survivor = serve(engine=way.url)
+        else:
+            engine.says("Cut short", hold=threading.Event())
+            first = serve()
+            response_id = first.client.responses.create(input="Go", background=True).id
+            wait_until(lambda: engine.requests)
+            survivor = serve(engine=way.url)
+            way.refusing = True
+            way.cut()
+            first.stop()
+        wait_until(lambda: logged(survivor, response_id, ev.TakenOver))
+        refused = way.refused
+        wait_until(lambda: way.refused > refused + 4)  # more than its retries
+        assert survivor.client.responses.retrieve(response_id).status == "in_progress"
+        way.refusing = False
+        assert final(survivor, response_id)["output"][-1]["content"][0]["text"] == "Done."
+
+
+def test_the_wait_for_an_engine_ends_at_max_run_seconds_or_with_a_cancel(serve, engine):
+    with Proxy(engine.url) as way:
+        way.refusing = True
+        cancelled = crashed(serve, 1)
+        survivor = serve(engine=way.url)
+        wait_until(lambda: logged(survivor, cancelled, ev.TakenOver))
+        assert survivor.client.responses.cancel(cancelled).status == "cancelled"
+        survivor.stop()
+        late = crashed(serve, 1)
+        assert final(serve(engine=way.url, max_run_seconds=2), late)["error"]["code"] == "timeout"
 
 
 def test_a_response_moves_to_the_other_engine_when_its_own_dies(serve, engine, tools):

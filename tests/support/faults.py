@@ -18,15 +18,17 @@ from tests.support.wire import check_stream, events_of
 
 
 class Proxy:
-    """Stands between a server and Postgres, on loopback. Connect to `url`."""
+    """Stands between a server and Postgres or an engine, on loopback. Connect to `url`."""
 
-    def __init__(self, database):
-        self._target = urlsplit(database)
+    def __init__(self, url):
+        self._target = urlsplit(url)
         self._listener = socket.create_server(("127.0.0.1", 0))
-        login = self._target.netloc.rpartition("@")[0]
-        address = f"{login}@127.0.0.1:{self._listener.getsockname()[1]}"
-        self.url = self._target._replace(netloc=address, query="sslmode=disable").geturl()
+        login, at, _ = self._target.netloc.rpartition("@")
+        address = f"{login}{at}127.0.0.1:{self._listener.getsockname()[1]}"
+        options = "" if self._target.scheme == "http" else "sslmode=disable"
+        self.url = self._target._replace(netloc=address, query=options).geturl()
         self.refusing = False
+        self.refused = 0
         self.hung = False  # bytes wait, and arrive once this is cleared
         self.lose_reply_to = None  # once: the request with these bytes arrives, its reply does not
         self.lost_replies = 0
@@ -79,6 +81,7 @@ class Proxy:
         pumps = []
         self._links.add(link)
         with closing(to_client), suppress(asyncio.CancelledError):
+            self.refused += self.refusing
             if not self.refusing:
                 target = self._target
                 from_server, to_server = await asyncio.open_connection(target.hostname, target.port)
@@ -113,7 +116,8 @@ class Crashes:
 
     `plan` maps a response's `user` to how many events are kept, and whether it dies `late`: on
     trying to commit the next event, having done all that comes before. Otherwise it dies on
-    committing the last kept one. A row that holds more is cut short.
+    committing the last kept one. A row that holds more is cut short. A type of event in place of
+    the number keeps all up to the first of that type: how many deltas precede it is up to timing.
     """
 
     def __init__(self, server, plan):
@@ -136,6 +140,10 @@ class Crashes:
             user, events = journal.state.request.user, unpack(entry.row)
             self.ids[user] = journal.state.id
             kept, late = self._plan.get(user, (math.inf, False))
+            if isinstance(kept, type):
+                places = (n for n, e in enumerate(events, journal.seq + 1) if type(e) is kept)
+                if (kept := next(places, math.inf)) < math.inf:
+                    self._plan[user] = kept, late
             if journal.seq + len(events) < kept + late:
                 continue
             del batch[journal]
