@@ -91,6 +91,8 @@ async def _mcp_server(label: str, settings: Settings) -> list[Finding]:
             finally:
                 server.release()
     except Problem as problem:
+        if problem.code == "unknown_approval_tool":
+            return [Finding("fault", subject, [problem.message])]
         if not config.command:
             fix = "Check that it runs, its path (often /mcp), its `transport` and its `headers`."
         elif "/" not in config.command and not shutil.which(config.command):
@@ -99,12 +101,9 @@ async def _mcp_server(label: str, settings: Settings) -> list[Finding]:
             fix = "--verbose shows what it prints. It gets only the variables in its `env`."
         return [Finding("fault", subject, [problem.message, fix])]
     listed = ", ".join(names[:_NAMES_SHOWN]) + (", …" if len(names) > _NAMES_SHOWN else "")
-    asking = config.require_approval if isinstance(config.require_approval, list) else []
-    # A misspelt name under require_approval would let the real tool run unasked.
     strays = [
-        f"{key} names {name!r}, which it does not have.{suggestion(name, names)}"
-        for key, given in (("require_approval", asking), ("repeatable", config.repeatable))
-        for name in given
+        f"repeatable names {name!r}, which it does not have.{suggestion(name, names)}"
+        for name in config.repeatable
         if name not in names
     ]
     level: Literal["ok", "warning", "fault"] = "fault" if strays else "ok" if names else "warning"

@@ -37,8 +37,12 @@ class MCPServer:
         needs_approval: bool | Iterable[str] = False,
     ) -> None:
         self.label = label
-        self._allowed = None if allowed_tools is None else _names(allowed_tools)
-        self._asks = needs_approval if isinstance(needs_approval, bool) else _names(needs_approval)
+        self._allowed = None if allowed_tools is None else _names(allowed_tools, "allowed_tools")
+        self._asks: bool | list[str] = (
+            needs_approval
+            if isinstance(needs_approval, bool)
+            else _names(needs_approval, "needs_approval")
+        )
         self._config: McpServerSettings | None = None
         self._name = label or ""
         values: dict[str, Any] = {
@@ -93,8 +97,9 @@ def with_servers(
             hint = suggestion(label, settings.mcp_servers)
             raise Problem(f"The config has no MCP server {label!r}.{hint}")
         # A request's filter cannot say "only these ask", so it joins the server's own rule.
-        rules = (config.require_approval, server._asks)
-        named = [name for rule in rules if isinstance(rule, list) for name in rule]
+        # The operator's rule for the label holds too, whoever says where the server is.
+        rules = (config.require_approval, configs.get(label, config).require_approval, server._asks)
+        named = sorted({name for rule in rules if isinstance(rule, list) for name in rule})
         configs[label] = config.model_copy(update={"require_approval": True in rules or named})
         specs[label] = McpTool(
             server_label=label, allowed_tools=server._allowed, require_approval="never"
@@ -102,8 +107,11 @@ def with_servers(
     return settings.model_copy(update={"mcp_servers": configs}), list(specs.values())
 
 
-def _names(given: Iterable[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
+def _names(given: Iterable[str], argument: str) -> list[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if wrong := [name for name in names if not isinstance(name, str)]:
+        raise Problem(f"{_argument(argument)} takes the names of tools, not {wrong[0]!r}.")
+    return names
 
 
 def _argument(key: str) -> str:

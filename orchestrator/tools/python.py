@@ -66,6 +66,11 @@ class Tool:
                 f"{self.name!r} cannot name a tool. Pass Tool(function, name=...), "
                 "with up to 64 letters, digits, _ and -."
             )
+        if not isinstance(needs_approval, bool):
+            raise Problem(
+                f"needs_approval of the tool {self.name!r} must be True or False. "
+                "To decide call by call, pass True, and a callback as the agent's approve=."
+            )
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise Problem(f"The tool {self.name!r} is a generator. Return its whole result.")
         docstring = docstring_parser.parse(inspect.getdoc(inner) or "")

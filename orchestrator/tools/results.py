@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 
 import msgspec
 from mcp import Client
@@ -17,6 +18,7 @@ from mcp_types import (
     Tool,
 )
 
+from orchestrator.config import suggestion
 from orchestrator.core.events import Result
 from orchestrator.core.items import ExecutionError
 from orchestrator.core.problems import Problem
@@ -33,7 +35,7 @@ _IMAGE_TYPE = re.compile(r"image/[\w.+-]{1,64}", re.ASCII)
 async def all_tools(
     client: Client, settings: Settings, config: McpServerSettings, redactor: Redactor
 ) -> list[ListedTool]:
-    """Every page of the list. Raises a Problem, with the bare reason, if it passes a limit."""
+    """Every page of the list. Raises a Problem, with the bare reason, if it cannot be used."""
     tools: dict[str, ListedTool] = {}
     cursor, size = None, 0
     for _ in range(settings.max_tools + 1):
@@ -54,8 +56,19 @@ async def all_tools(
             if size > MAX_LIST_BYTES:
                 raise _over(f"its list is larger than {MAX_LIST_BYTES} bytes")
         if not (cursor := page.next_cursor):
+            _check_approval_names(config, tools)
             return list(tools.values())
     raise _over(f"its list has more pages than max_tools ({settings.max_tools})")
+
+
+def _check_approval_names(config: McpServerSettings, names: Collection[str]) -> None:
+    """A misspelt or renamed tool would otherwise run unasked."""
+    for name in () if isinstance(config.require_approval, bool) else config.require_approval:
+        if name not in names:
+            reason = f"it has no tool {name!r}, which is set to need approval."
+            reason += suggestion(name, names)
+            reason += " Correct the name in require_approval, or in the SDK's needs_approval"
+            raise Problem(reason, status=424, code="unknown_approval_tool")
 
 
 def _over(reason: str) -> Problem:
