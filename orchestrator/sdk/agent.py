@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from contextlib import aclosing
 from typing import Any, Generic, Self, Unpack, cast
 
 from msgspec.structs import replace
@@ -54,6 +54,8 @@ class Agent(Generic[Output]):
         **options: Any,
     ) -> None:
         tools = list(tools)
+        if approve is not None and not callable(approve):
+            raise Problem("approve= takes a function, which is given each call that needs it.")
         self._given: dict[str, Any] = options | {
             "engine": engine,
             "model": model,
@@ -129,8 +131,11 @@ class Agent(Generic[Output]):
 
     async def cancel(self, id: str) -> Result[Output]:
         """Stop a response, in whichever process it runs, and wait for its end."""
-        async with self._course(self._request) as course:
+        course = await self._open_course(self._request)
+        try:
             return Result([await course.runtime.cancel(id, Caller())], self._parse)
+        finally:
+            await self._close_course(course)
 
     def as_tool(self, name: str, description: str, *, needs_approval: bool = False) -> Tool:
         """This agent as another's tool. Each call is a session that the log links to the call."""
@@ -171,16 +176,23 @@ class Agent(Generic[Output]):
         self.close()
 
     async def _run(self, begin: Begin, options: Options) -> Result[Output]:
-        async with self._course(with_options(self._request, options)) as course:
+        course = await self._open_course(with_options(self._request, options))
+        try:
             async for _ in begin(course):
                 pass
+        finally:
+            await self._close_course(course)
         return Result(course.states, self._parse)
 
     async def _stream(self, begin: Begin, options: Options) -> AsyncGenerator[Event[Output], None]:
         request = replace(with_options(self._request, options), stream=True)
-        async with self._course(request) as course, aclosing(begin(course)) as events:
-            async for event in events:
-                yield event
+        course = await self._open_course(request)
+        try:
+            async with aclosing(begin(course)) as events:
+                async for event in events:
+                    yield event
+        finally:
+            await self._close_course(course)
         yield Finished(Result(course.states, self._parse))
 
     def _wait_for(self, work: Callable[[], Coroutine[Any, Any, Result[Output]]]) -> Result[Output]:
@@ -206,16 +218,15 @@ class Agent(Generic[Output]):
         if not self._kept:
             self._kept += await self._hold()
 
-    @asynccontextmanager
-    async def _course(self, request: Request) -> AsyncIterator[Course]:
+    async def _open_course(self, request: Request) -> Course:
+        """No context manager of the generator kind: an ending loop would close it from outside."""
         hosts = await self._hold()
         course = Course(hosts[0].runtime, request, {PYTHON: self._functions}, self._approve)
         self._courses[course] = (asyncio.current_task(), hosts)
-        try:
-            yield course
-        finally:
-            del self._courses[course]
-            await _release(hosts)
+        return course
+
+    async def _close_course(self, course: Course) -> None:
+        await _release(self._courses.pop(course)[1])
 
 
 class _AgentTool(Tool):

@@ -84,6 +84,13 @@ class Host:
             async with service.open_runtime(self.settings) as runtime:
                 self._opened.set_result(runtime)
                 await self._released.wait()
+        except asyncio.CancelledError:
+            if self._opened.done():  # so the loop is ending, and has cancelled the writer too
+                from orchestrator.runtime.abandoned import cancel_abandoned
+
+                self._withdraw()
+                await asyncio.create_task(cancel_abandoned(self.runtime))
+            raise
         except Exception as error:
             if self._opened.done():
                 raise

@@ -157,6 +157,24 @@ def test_breaking_out_of_a_stream_as_the_program_ends_cancels_it_too(make, engin
     assert asyncio.run(Log(log_url).load(response_id)).status == "cancelled"
 
 
+@pytest.mark.parametrize("kept", [False, True])
+def test_a_stream_that_nobody_closes_is_cancelled_quietly_as_the_loop_ends(
+    make, engine, log_url, kept
+):
+    streams, complaints = [], []
+
+    async def main():
+        asyncio.get_running_loop().set_exception_handler(lambda _, why: complaints.append(why))
+        events = make().stream("A story")
+        streams.extend([events] * kept)
+        async for event in events:
+            return event.id
+
+    engine.says("Once upon a time", hold=threading.Event())
+    response_id = asyncio.run(main())
+    assert (asyncio.run(Log(log_url).load(response_id)).status, complaints) == ("cancelled", [])
+
+
 async def test_cancel_interrupts_a_call(make, engine):
     async def forever():
         began.set()
@@ -279,6 +297,26 @@ async def test_a_paused_run_is_approved_once_however_often_it_is_resumed(make, e
         await agent().resume(paused.id, approve=False)
 
 
+@pytest.mark.parametrize("where", ["program", "config"])
+async def test_a_misspelt_name_that_is_to_need_approval_fails_the_run(make, engine, tools, where):
+    engine.calls("pay", amount=7)
+    if where == "program":
+        agent = make(tools=[MCPServer(tools.url, needs_approval=["ping", "pai"])])
+    else:
+        configured = {"shop": {"url": tools.url, "require_approval": ["pai"]}}
+        agent = make(tools=[MCPServer(label="shop")], mcp_servers=configured)
+    result = await agent.run("Pay")
+    assert (result.status, tools.calls, engine.requests) == ("failed", [], [])
+    assert "no tool 'pai'" in result.error and "Did you mean pay?" in result.error
+
+
+async def test_a_programs_server_keeps_the_configs_approval_rule_for_its_label(make, engine, tools):
+    engine.calls("pay", amount=7)
+    configured = {"shop": {"url": tools.url, "require_approval": ["pay"]}}
+    agent = make(tools=[MCPServer(tools.url, label="shop")], mcp_servers=configured)
+    assert ((await agent.run("Pay")).ended_by, tools.calls) == ("approval", [])
+
+
 async def test_resuming_goes_on_from_the_newest_attempt(make, engine, pay, paid):
     for amount in (1, 2):
         engine.calls("pay", amount=amount)
@@ -372,6 +410,10 @@ async def test_the_operators_config_gives_the_engine_and_the_servers(engine, too
         (lambda: {"tools": [MCPServer("x", label="python")]}, "is taken"),
         (lambda: {"tools": [MCPServer("localhost:9000/mcp")]}, "lacks http://"),
         (lambda: {"tools": [MCPServer("python 'a")]}, "No closing quotation"),
+        (lambda: {"tools": [MCPServer("x", needs_approval=[until])]}, "takes the names of tools"),
+        (lambda: {"tools": [MCPServer("x", needs_approval=None)]}, "takes the names of tools"),
+        (lambda: {"tools": [Tool(until, needs_approval="always")]}, "must be True or False"),
+        (lambda: {"approve": True}, "approve= takes a function"),
         (lambda: {"output_type": threading.Event}, "output_type gives no JSON schema"),
     ],
 )
