@@ -55,7 +55,12 @@ class RecordedServer:
         self._calls = sorted(calls, key=lambda call: (call.index or 0) < first_item)
 
     async def list_tools(self) -> list[ListedTool]:
-        return self._state.listed.get(self._label, [])
+        recorded = self._state.listed.get(self._label, [])
+        if not self._live:
+            return recorded
+        # The operator may have come to require approval since.
+        asking = {tool.name for tool in await self._live.list_tools() if tool.needs_approval}
+        return [replace(t, needs_approval=True) if t.name in asking else t for t in recorded]
 
     async def call(self, name: str, arguments: dict[str, Any], context: CallContext) -> Returned:
         same = [

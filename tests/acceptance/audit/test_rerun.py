@@ -2,8 +2,9 @@ import json
 
 import pytest
 
+from orchestrator import Agent, MCPServer
 from orchestrator.testing import CHATML
-from tests.support.auditing import command, load, verified
+from tests.support.auditing import SECRET, command, load, verified
 from tests.support.wire import call
 
 
@@ -71,3 +72,19 @@ def test_a_real_tool_is_called_only_if_asked_and_not_on_record(rerun, engine, to
     result = rerun("loop", *["--live-tools"] * live)
     assert tools.calls == [("pay", {"amount": 3})] * live
     assert any("the record has no result" in line for line in result["after"]) != live
+
+
+def test_a_live_tool_needs_the_approval_that_is_required_today(
+    engine, tools, sqlite_database, tmp_path
+):
+    config = tmp_path / "orchestrator.toml"
+    shop = f'engine = "{engine.url}"\nmode = "chat"\n[mcp_servers.shop]\nurl = "{tools.url}"\n'
+    config.write_text(shop)
+    engine.says("No.")
+    given = {"config": config, "database": sqlite_database, "secret": SECRET}
+    with Agent(tools=[MCPServer(label="shop")], **given) as agent:
+        original = agent.run_sync("Pay").id
+    config.write_text(shop + 'require_approval = ["pay"]')
+    engine.calls("pay", amount=3)
+    ran = command("rerun", original, "--live-tools", "--config", config, database=sqlite_database)
+    assert tools.calls == [] and "+asks approval: pay" in ran.text
