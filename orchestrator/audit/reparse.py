@@ -62,8 +62,7 @@ def _parse(
             chunks += event.content.raw
         elif isinstance(event, ev.GenerationContinued) and event.content.inserted:
             chunks.append(event.content.inserted)
-    end_token = started.content.options.get("variables", {}).get("eos_token")
-    ends = [*filter(None, [end_token]), *started.content.sampling.get("stop", ())]
+    ends = [*started.content.end_tokens, *started.content.sampling.get("stop", ())]
     tools = [{"name": tool.name, "parameters": tool.parameters} for tool in toolbox.tools]
     return parse(chunks, format, tools, started.thinking, finish, ends)
 

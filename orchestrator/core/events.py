@@ -158,6 +158,7 @@ class Prompting(_Record, frozen=True):
     prompt_hash: str = ""
     sampling: dict[str, Any] = {}
     options: dict[str, Any] = {}  # the template's variables and the model's prompting settings
+    end_tokens: tuple[str, ...] = ()  # where the parser ended the text, besides its format's own
 
 
 class GenerationStarted(_Event, tag="generation_started", frozen=True, kw_only=True):

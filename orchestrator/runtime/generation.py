@@ -50,7 +50,8 @@ async def generate(model: Model, turn: Turn) -> None:
     format = model.format if draft.raw else None
 
     def start(limit: int | None, thinking: bool = False) -> None:
-        content = ev.Prompting(draft.hash, to_builtins(sampling), to_builtins(draft.options))
+        ends = model.end_tokens if format else ()
+        content = ev.Prompting(draft.hash, to_builtins(sampling), to_builtins(draft.options), ends)
         turn.append(
             ev.GenerationStarted(
                 at=drafter.at,

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from orchestrator import Agent
 from orchestrator.testing import CHATML
 from tests.support.auditing import HOSTILE, command, load
 from tests.support.wire import events_of
@@ -167,6 +168,16 @@ def test_todays_parser_agrees_with_what_was_stored(raw):
     for name in raw.streams.keys() - {"orphan"}:
         ran = command("reparse", raw[name], "--json", database=raw.database)
         assert ran.code == 0 and json.loads(ran.out)["compared"], name
+
+
+def test_reparsing_ends_the_text_at_the_models_own_end_token(engine, sqlite_database):
+    engine.says(["Hello.", "<|the_end|>"])
+    model = {"chat_template": CHATML, "template_kwargs": {"eos_token": "<|the_end|>"}}
+    with Agent(engine.url, database=sqlite_database, mode="raw", **model) as agent:
+        result = agent.run_sync("Hi")
+    ran = command("reparse", result.id, "--json", database=sqlite_database)
+    found = json.loads(ran.out)
+    assert (result.text, found["compared"], found["differences"]) == ("Hello.", [1], [])
 
 
 def test_reparsing_lists_what_another_parser_would_change(raw):
