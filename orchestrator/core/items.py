@@ -161,6 +161,11 @@ class McpListTools(_Item, tag="mcp_list_tools", frozen=True, kw_only=True):
 class ExecutionError(_Tagged, tag="mcp_tool_execution_error", frozen=True):
     content: Any
 
+    @property
+    def text(self) -> str:
+        blocks = self.content if isinstance(self.content, list) else [self.content]
+        return "\n".join(str(b.get("text", b) if isinstance(b, dict) else b) for b in blocks)
+
 
 class ProtocolError(_Tagged, tag="mcp_protocol_error", frozen=True):
     code: int
@@ -195,9 +200,7 @@ class McpCall(_Item, tag="mcp_call", frozen=True, kw_only=True, omit_defaults=Fa
     def result_text(self) -> str | None:
         """What the model is told, or None if there is no result."""
         if isinstance(self.error, ExecutionError):
-            content = self.error.content
-            blocks = content if isinstance(content, list) else [content]
-            return "\n".join(str(b.get("text", b) if isinstance(b, dict) else b) for b in blocks)
+            return self.error.text
         if isinstance(self.error, ProtocolError | HttpError):
             return self.error.message
         return self.error or self.output

@@ -154,13 +154,10 @@ class Drafter:
 
     @property
     def tokenizes(self) -> bool:
-        return self.engine.capabilities.tokenizes or self.model.tokenizer is not None
+        return self.model.tokenizes(self.engine)
 
     async def tokenize(self, segments: list[str]) -> list[int]:
-        if tokenizer := self.model.tokenizer:
-            return await to_thread.run_sync(tokenizer.encode, segments)
-        name = self.model.engine_model
-        return [t for text in segments if text for t in await self.engine.tokenize(name, text)]
+        return await self.model.tokenize(self.engine, segments)
 
     async def _rendered(self, draft: Draft) -> str | list[int]:
         return await self.engine.render(

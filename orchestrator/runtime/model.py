@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, Literal
 
+from anyio import to_thread
+
 from orchestrator.engine import Engine
 from orchestrator.parsing import Format
 from orchestrator.prompting.control import ControlTokens
@@ -44,6 +46,15 @@ class Model:
     takes_tools: bool = True
     thinks: bool = False  # it may open reasoning by itself
     after_thinking: str = ""  # the whitespace that follows reasoning
+
+    def tokenizes(self, engine: Engine) -> bool:
+        return engine.capabilities.tokenizes or self.tokenizer is not None
+
+    async def tokenize(self, engine: Engine, segments: list[str]) -> list[int]:
+        if self.tokenizer:
+            return await to_thread.run_sync(self.tokenizer.encode, segments)
+        name = self.engine_model
+        return [t for text in segments if text for t in await engine.tokenize(name, text)]
 
     def replica_for(self, session: str) -> Replica:
         """The same healthy engine for a session on every worker, so that its prefix cache is warm.

@@ -32,6 +32,7 @@ from orchestrator.runtime.catalog import Catalog
 from orchestrator.runtime.feed import Follower
 from orchestrator.runtime.generation import generate
 from orchestrator.runtime.pacer import Pacer
+from orchestrator.runtime.room import Room
 from orchestrator.runtime.turn import Turn
 from orchestrator.tools.schemas import violation, without_stalling
 from orchestrator.tools.server import CallContext, ToolServer
@@ -253,7 +254,11 @@ class Run:
                     steps.not_run(call.slot, clock.now(), "The response was stopped first.")
                 )
             return
-        work = [*map(self._send, sending), *(self._copy_outcome(*repeat) for repeat in repeats)]
+        model, room = self._services.catalog.find(self.state.requested.model), None
+        if model and model.context_length:
+            room = Room(model, self.state, self.past, len(sending))
+        work = [self._send(call, room) for call in sending]
+        work += [self._copy_outcome(*repeat) for repeat in repeats]
         self._calling = True
         try:
             with anyio.CancelScope() as self._scope:
@@ -261,11 +266,13 @@ class Run:
         finally:
             self._scope, self._calling = None, False
 
-    async def _send(self, call: Call) -> None:
+    async def _send(self, call: Call, room: Room | None) -> None:
         item_id = ids.item_id(McpCall.prefix, self.state.id, call.slot)
         context = CallContext(item_id, self.caller.tenant, self.caller.traceparent)
         server = self._servers[call.ruling.server]
         returned = await server.call(call.text.name, json.decode(call.text.arguments), context)
+        if room:
+            returned = await room.fit(returned)
         self._close(
             ev.CallReturned(
                 at=clock.now(),

@@ -57,6 +57,57 @@ def test_truncation_gives_up_when_the_last_turn_alone_is_too_long(small):
         )
 
 
+@pytest.mark.parametrize("calls", [1, 4])
+def test_results_over_the_context_are_cut_to_what_the_model_can_read(small, tools, calls):
+    engine, client = small
+    engine.says(call("big", size=2_000_000) * calls)
+    engine.says([call("big", size=50_000)])
+    engine.says("Read.")
+    spec = tools.spec | {"allowed_tools": ["big"]}
+    response = client.responses.create(input="Go", tools=[spec])
+    assert (response.status, response.output_text) == ("completed", "Read.")
+    *first, last = (item.output for item in response.output if item.type == "mcp_call")
+    assert len(first) == calls and "[Cut: the result has 50000 bytes" in last
+    for output in first:
+        assert output.startswith("x" * 512) and "[Cut: the result has 2000000 bytes" in output
+        assert output in engine.prompts[-1]
+    assert client.responses.retrieve(response.id).output == response.output
+
+
+@pytest.mark.parametrize(
+    ("kind", "context", "whole"),
+    [
+        ("vllm", 260_000, True),
+        ("vllm", 250_000, False),
+        ("dynamo", 350_000, True),  # it cannot count tokens
+        ("dynamo", 250_000, False),
+    ],
+)
+def test_a_megabyte_passes_whole_where_there_is_room(serve, tools, kind, context, whole):
+    with ScriptedEngine(kind, context_length=context) as engine:
+        engine.says(call("big", size=1_000_000))
+        engine.says("Read.")
+        response = serve(engine=engine.url).client.responses.create(input="Go", tools=[tools.spec])
+        output = response.output[1].output
+        assert response.output_text == "Read." and output in engine.prompts[-1]
+    assert output == "x" * 1_000_000 if whole else 300_000 < len(output) < 500_000
+
+
+def test_an_approved_calls_result_is_cut_to_the_context_too(small, tools):
+    engine, client = small
+    spec = tools.spec | {"allowed_tools": ["big"], "require_approval": "always"}
+    engine.says(call("big", size=50_000))
+    asked = client.responses.create(input="Go", tools=[spec])
+    engine.says("Read.")
+    answer = {"approval_request_id": asked.output[-1].id, "approve": True}
+    response = client.responses.create(
+        input=[{"type": "mcp_approval_response", **answer}],
+        previous_response_id=asked.id,
+        tools=[spec],
+    )
+    assert response.output_text == "Read." and "[Cut:" in prompt(engine)
+
+
 def test_compact_returns_items_that_stand_for_the_history(client, engine):
     engine.says("<think>Hm.</think>THE GIST")
     compacted = client.responses.compact(model="scripted", input=turns(2))
