@@ -1,4 +1,4 @@
-"""HTTP to one engine: its address, credentials, connections and timeouts."""
+"""HTTP to one engine: its address, credentials and errors."""
 
 from __future__ import annotations
 
@@ -6,31 +6,27 @@ import asyncio
 import base64
 from typing import Any, TypeVar
 
-import aiohttp
 import msgspec
 from yarl import URL
 
 from orchestrator.engine import EngineError
 from orchestrator_adapters import failures
+from orchestrator_adapters.connection import Connection, Pool, Silence
 from orchestrator_adapters.sse import UNREADABLE
 
 T = TypeVar("T")
 
-_CONNECT_SECONDS = 5
 _LOOKUP_SECONDS = 10  # for a GET, which never waits for the model
-_IDLE_SECONDS = 4  # uvicorn and llama.cpp close an idle connection after 5
-_READ_BUFFER = 1 << 20
 _LARGEST_REPLY = 64 << 20
 _LARGEST_ERROR = 64 << 10
-
-BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
 class Client:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         address = _address(url)
         self.timeout = timeout
-        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        headers = {"Host": address.host_port_subcomponent, "User-Agent": "responses-orchestrator"}
+        headers |= {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         login = ""
         if address.user or address.password:
             pair = f"{address.user or ''}:{address.password or ''}"
@@ -45,36 +41,29 @@ class Client:
         self._query = address.query
         root = address.raw_path.rstrip("/").removesuffix("/v1")
         self.url = f"{address.origin()}{root}"
-        self._routes: dict[str, URL] = {}
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
-            headers=headers,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            # aiohttp's read timeout sets a timer for every packet. Streams watch for silence.
-            timeout=aiohttp.ClientTimeout(connect=_CONNECT_SECONDS),
-            read_bufsize=_READ_BUFFER,
-        )
+        self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
+        self._heads: dict[str, bytes] = {}
+        self._pool = Pool(address.raw_host or "", address.port or 0, tls=address.scheme == "https")
 
-    async def open(self, path: str, body: object = None) -> aiohttp.ClientResponse:
+    async def open(self, path: str, body: object = None) -> Connection:
         """POST `body`, or GET without one. Returns once the head of a 200 is here."""
-        seconds = self._patience(body)
+        seconds, head = self._patience(body), self._heads.get(path) or self._head(path)
+        if body is None:
+            head, data = b"GET %b\r\n" % head, b""
+        else:
+            data = msgspec.json.encode(body)
+            head = b"POST %bContent-Length: %d\r\n\r\n" % (head, len(data))
         try:
-            async with asyncio.timeout(seconds) as deadline:
-                response = await self._send(path, body)
-                if response.status == 200:
-                    return response
-                raise self._refusal(response, await _read(response, _LARGEST_ERROR))
-        except BROKEN as error:
-            raise failures.silent(seconds) if deadline.expired() else self._lost(error) from None
+            connection = await self._pool.send(head, data, seconds)
+        except OSError as error:
+            raise self._lost(error, seconds) from None
+        if connection.status == 200:
+            return connection
+        status, wait = connection.status, connection.retry_after
+        raise self._refusal(status, wait, await self._read(connection, _LARGEST_ERROR, seconds))
 
     async def fetch(self, path: str, shape: type[T], body: object = None) -> T:
-        response = await self.open(path, body)
-        seconds = self._patience(body)
-        try:
-            async with asyncio.timeout(seconds) as deadline:
-                data = await _read(response, _LARGEST_REPLY)
-        except BROKEN as error:
-            raise failures.silent(seconds) if deadline.expired() else self._lost(error) from None
+        data = await self._read(await self.open(path, body), _LARGEST_REPLY, self._patience(body))
         try:
             return msgspec.json.decode(data, type=shape)
         except UNREADABLE as error:
@@ -86,45 +75,49 @@ class Client:
         """Whether a route gives a 200, and soon."""
         try:
             async with asyncio.timeout(_LOOKUP_SECONDS):
-                await _read(await self.open(path, body), _LARGEST_REPLY)
-        except (EngineError, *BROKEN):
+                await self._read(await self.open(path, body), _LARGEST_REPLY, _LOOKUP_SECONDS)
+        except (EngineError, TimeoutError):
             return False
         return True
 
     async def close(self) -> None:
-        await self._session.close()
+        self._pool.close()
+        await asyncio.sleep(0)  # transports close their sockets in the loop's next turn
 
     def _patience(self, body: object) -> float:
         return min(self.timeout, _LOOKUP_SECONDS) if body is None else self.timeout
 
-    async def _send(self, path: str, body: object) -> aiohttp.ClientResponse:
-        url = self._routes.get(path)
-        if url is None:
-            url = self._routes[path] = URL(self.url + path, encoded=True).with_query(self._query)
-        if body is None:
-            return await self._session.get(url, allow_redirects=False)
-        data = msgspec.json.encode(body)
-        try:
-            return await self._session.post(url, data=data, allow_redirects=False)
-        except aiohttp.ClientConnectorError:
-            raise
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError):
-            # The engine closed a pooled connection as we wrote to it. aiohttp resends only a GET.
-            return await self._session.post(url, data=data, allow_redirects=False)
+    def _head(self, path: str) -> bytes:
+        target = URL(self.url + path, encoded=True).with_query(self._query).raw_path_qs
+        self._heads[path] = b"%b HTTP/1.1\r\n%b" % (target.encode(), self._headers)
+        return self._heads[path]
 
-    def _refusal(self, response: aiohttp.ClientResponse, data: bytes) -> EngineError:
+    async def _read(self, connection: Connection, limit: int, seconds: float) -> bytes:
+        """The body, cut short after `limit` bytes."""
+        data = bytearray()
+        try:
+            async with asyncio.timeout(seconds):
+                while len(data) < limit and (part := await connection.read()):
+                    data += part
+        except OSError as error:
+            raise self._lost(Silence() if type(error) is TimeoutError else error, seconds) from None
+        finally:
+            connection.release()
+        return bytes(data)
+
+    def _refusal(self, status: int, wait: str, data: bytes) -> EngineError:
         body: Any
         try:
             body = msgspec.json.decode(data)
         except UNREADABLE:
             body = data.decode(errors="replace").strip()
-        wait = response.headers.get("Retry-After", "")
         retry_after = float(wait) if wait.isdecimal() and len(wait) < 6 else None
-        return failures.refusal(response.status, body, self.secrets, retry_after)
+        return failures.refusal(status, body, self.secrets, retry_after)
 
-    def _lost(self, error: Exception) -> EngineError:
-        # Not str(error): aiohttp's messages quote the URL with its query.
-        reason = getattr(error, "strerror", None) or type(error).__name__
+    def _lost(self, error: OSError, seconds: float) -> EngineError:
+        if isinstance(error, Silence):
+            return failures.silent(seconds)
+        reason = error.strerror or type(error).__name__
         return failures.unavailable(
             f"Cannot reach the engine at {self.url} ({reason}). Check that it is running."
         )
@@ -139,14 +132,3 @@ def _address(url: str) -> URL:
         pass
     # The URL is not quoted: it may hold a password.
     raise EngineError("The engine must be an http(s) URL such as http://localhost:8000, or local.")
-
-
-async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes:
-    """The body, cut short after `limit` bytes."""
-    data = bytearray()
-    try:
-        while len(data) < limit and (part := await response.content.readany()):
-            data += part
-    finally:
-        response.close()  # a connection that was read to its end is back in the pool by now
-    return bytes(data)

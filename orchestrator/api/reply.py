@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from typing import Any, Protocol
 
-import anyio
 from starlette.types import Receive, Scope, Send
 
 from orchestrator.api.endpoint import encode, send_last
@@ -13,6 +12,7 @@ from orchestrator.core.changes import Change, Finished
 from orchestrator.core.problems import Problem
 from orchestrator.runtime.feed import Feed, opening, outcome
 
+_UNWATCHED_SECONDS = 0.02  # a reply that is quicker needs no task to see whether its caller left
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -34,6 +34,8 @@ class View(Protocol):
 class Reply:
     """An ASGI app. `eager` opens the stream at once, for a response that already exists."""
 
+    _watch: asyncio.TimerHandle | asyncio.Task[None]
+
     def __init__(self, feed: Feed, view: View, *, stream: bool, eager: bool = False) -> None:
         self._feed = feed
         self._view = view
@@ -42,16 +44,23 @@ class Reply:
         self.headers = [(b"x-request-id", feed.state.id.encode())]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with anyio.CancelScope() as present:
-            watch = asyncio.create_task(_until_disconnect(receive, present))
-            try:
+        present, loop = asyncio.timeout(None), asyncio.get_running_loop()
+        self._watch = loop.call_later(_UNWATCHED_SECONDS, self._begin_watching, receive, present)
+        try:
+            async with present:
                 await (self._send_stream(send) if self._stream else self._send_whole(send))
-            except Problem as problem:
-                problem.response_id = self._feed.state.id
+        except TimeoutError:
+            if not present.expired():
                 raise
-            finally:
-                watch.cancel()
-                self._feed.leave()
+        except Problem as problem:
+            problem.response_id = self._feed.state.id
+            raise
+        finally:
+            self._watch.cancel()
+            self._feed.leave()
+
+    def _begin_watching(self, receive: Receive, present: asyncio.Timeout) -> None:
+        self._watch = asyncio.create_task(_until_disconnect(receive, present))
 
     async def _send_whole(self, send: Send) -> None:
         await outcome(self._feed)
@@ -80,7 +89,7 @@ class Reply:
         await send_last(send, body)
 
 
-async def _until_disconnect(receive: Receive, present: anyio.CancelScope) -> None:
+async def _until_disconnect(receive: Receive, present: asyncio.Timeout) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    present.cancel()
+    present.reschedule(0)

@@ -19,6 +19,7 @@ logger = get_logger(__name__)
 
 # Events that nobody waits for yet linger this long, so a short response is one row and one commit.
 _LINGER_SECONDS = 0.05
+_GATHER_SECONDS = 0.001
 _RETRY_SECONDS = 0.2
 _MAX_COMMIT_BYTES = 16 * 1024 * 1024
 _HASH_AT = select(log_rows.c.hash).where(
@@ -43,6 +44,7 @@ class Writer:
         self._timer: asyncio.TimerHandle | None = None
         self._wake: asyncio.Future[None] | None = None
         self._began: float | None = None
+        self._ended = 0.0
         self._task = asyncio.create_task(self._run(), name="log-writer")
 
     @property
@@ -78,6 +80,7 @@ class Writer:
             if not self._now:
                 self._wake = asyncio.get_running_loop().create_future()
                 await self._wake
+            await self._gather()
             if batch := self._take():
                 self._began = time.monotonic()
                 try:
@@ -87,7 +90,16 @@ class Writer:
                     for journal in batch:
                         journal.lose(JournalLost("The response could not be logged."))
                 self.on_commit(self.stalled_for)
-                self._began = None
+                self._began, self._ended = None, time.monotonic()
+
+    async def _gather(self) -> None:
+        """On a busy server, give the other responses a moment to join this commit."""
+        if (
+            self._soon.keys() <= self._now.keys()
+            or time.monotonic() - self._ended > _GATHER_SECONDS
+        ):
+            return
+        await asyncio.sleep(_GATHER_SECONDS)
 
     def _take(self) -> dict[Journal, Entry]:
         batch: dict[Journal, Entry] = {}

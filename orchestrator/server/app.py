@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Match
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from orchestrator.api import openapi, status
 from orchestrator.api.chat import routes as chat
@@ -39,6 +40,18 @@ ENDPOINTS = [
 ENDPOINTS.append(openapi.endpoint(ENDPOINTS))
 
 
+class _App(Starlette):
+    def build_middleware_stack(self) -> ASGIApp:
+        """Endpoints answer their own errors, so Starlette's two layers for that would only cost."""
+        return self._route
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self.router(scope, receive, send)
+        except HTTPException as error:
+            await _no_route(Request(scope), error)(scope, receive, send)
+
+
 def create_app(settings: Settings) -> Starlette:
     """The app opens its runtime in its lifespan, and keeps it in `app.state.runtime`."""
 
@@ -49,10 +62,9 @@ def create_app(settings: Settings) -> Starlette:
             async with _tracing(app.state.runtime):
                 yield
 
-    app = Starlette(
+    app = _App(
         routes=[*(endpoint.route() for endpoint in ENDPOINTS), websocket.ROUTE],
         lifespan=lifespan,
-        exception_handlers={HTTPException: _no_route},
     )
     return app
 
@@ -70,8 +82,7 @@ def _tracing(runtime: Runtime) -> AbstractAsyncContextManager[None]:
     return traced(runtime)
 
 
-async def _no_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
+def _no_route(request: Request, error: HTTPException) -> Response:
     why = f"{error.detail}: {request.method} {request.url.path}. The API is under /v1."
     reply = error_reply(Problem(why, status=error.status_code, code="unknown_url"))
     if error.status_code == 405:  # Starlette would name only the methods of the path's first route

@@ -47,10 +47,9 @@ class _Budget:
 
     def step(self) -> None:
         self._steps -= 1
-        now = time.thread_time()
-        if self._steps < 0 or now > self._deadline:
+        if self._steps < 0 or time.thread_time() > self._deadline:
             raise _Uncheckable(_TOO_COSTLY)
-        if self._leave_loop_at and now > self._leave_loop_at:
+        if self._leave_loop_at and time.monotonic() > self._leave_loop_at:
             raise _TooSlowForTheLoop
 
 
@@ -60,7 +59,7 @@ _leave_loop_at: ContextVar[float | None] = ContextVar("leave_loop_at", default=N
 
 async def without_stalling(checks: Callable[[], T]) -> T:
     """Run pure work that checks schemas: here if it is quick, or else again in a thread."""
-    token = _leave_loop_at.set(time.thread_time() + _LOOP_SECONDS)
+    token = _leave_loop_at.set(time.monotonic() + _LOOP_SECONDS)
     try:
         return checks()
     except _TooSlowForTheLoop:

@@ -97,7 +97,7 @@ def test_nul_and_key_order_survive_storage(database, serve, engine, tools):
         ({"input": "Hi", "max_tool_calls": 0}, 400, "invalid_value", "max_tool_calls"),
         ({"input": [{"role": "user"}]}, 400, "missing_required_parameter", "input[0].content"),
         ({"input": [{"type": "shell_call"}]}, 400, "unsupported_parameter", "input[0].type"),
-        ({"input": "Hi", "moderation": {}}, 400, "unsupported_parameter", "moderation"),
+        ({"input": "Hi", "moderation": {"model": "m"}}, 400, "unsupported_parameter", "moderation"),
         ({"input": "Hi", "tool_choice": "required"}, 400, "invalid_value", "tool_choice"),
         ({"input": "Hi", "tools": [WEATHER, WEATHER]}, 400, "invalid_value", "tools[1]"),
         (

@@ -1,0 +1,198 @@
+"""Kept-alive HTTP/1.1 connections to one engine, on httptools' parser.
+
+An engine sends each token as an HTTP chunk of its own. A general client runs Python for every
+chunk, which would be a third of all that a token costs us. Here the parser appends them to a list.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import ssl
+from typing import cast
+
+import httptools
+
+_CONNECT_SECONDS = 5
+_IDLE_SECONDS = 4  # uvicorn and llama.cpp close an idle connection after 5
+_LINGER_SECONDS = 1  # the end of a body may follow its last event: waiting saves the connection
+_UNREAD_BYTES = 1 << 20
+
+
+class Silence(TimeoutError):
+    """The engine said nothing for as long as we wait."""
+
+
+class Connection(asyncio.Protocol):
+    """One exchange at a time: `send`, `read` until it gives b"", then `release`."""
+
+    def __init__(self, idle: dict[Connection, None], alive: set[Connection]) -> None:
+        self.status = 0
+        self.retry_after = ""
+        self.heard = False  # has any byte of this reply come?
+        self._idle, self._alive = idle, alive
+        self._loop = asyncio.get_running_loop()
+        self._body: list[bytes] = []
+        self.on_body = self._body.append
+        self._parser = httptools.HttpResponseParser(self)
+        self._unread = 0
+        self._complete = self._reusable = self._released = False
+        self._fault: OSError | None = None
+        self._patience = 0.0
+        self._waiter: asyncio.Future[None] | None = None
+        # One timer serves every wait, and is moved only when a deadline comes before it.
+        self._deadline: float | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = 0.0
+
+    async def send(self, head: bytes, body: bytes, patience: float) -> None:
+        """Return once the reply's head is here. Every wait ends after `patience` seconds."""
+        self.status, self.retry_after, self._patience = 0, "", patience
+        self.heard = self._complete = self._released = False
+        self._transport.writelines((head, body))
+        while not self.status:
+            await self._wait()
+
+    async def read(self) -> bytes:
+        """All of the body that has arrived. Raises OSError if the connection fails first."""
+        while not self._body and not self._complete:
+            await self._wait()
+        data = b"".join(self._body)
+        self._body.clear()
+        if self._unread > _UNREAD_BYTES:
+            self.resume()
+        self._unread = 0
+        return data
+
+    def pause(self) -> None:
+        if not self._complete and not self._fault:
+            self._transport.pause_reading()
+
+    def resume(self) -> None:
+        if not self._fault:
+            self._transport.resume_reading()
+
+    def release(self, *, linger: bool = False) -> None:
+        """Closing a connection whose reply is unfinished is what aborts a generation."""
+        self._released = True
+        self._body.clear()
+        if self._fault or not self._reusable or not (self._complete or linger):
+            return self.close()
+        self.resume()
+        self._unread = 0
+        if self._complete:
+            self._idle[self] = None
+        self._expect_within(_IDLE_SECONDS if self._complete else _LINGER_SECONDS)
+
+    def close(self, fault: OSError | None = None) -> None:
+        self._fault = self._fault or fault or ConnectionAbortedError()
+        self._idle.pop(self, None)
+        self._alive.discard(self)
+        if self._timer:
+            self._timer.cancel()
+        self._transport.abort()
+        self._wake()
+
+    async def _wait(self) -> None:
+        if self._fault:
+            raise self._fault
+        self._expect_within(self._patience)
+        self._waiter = self._loop.create_future()
+        try:
+            await self._waiter
+        finally:
+            self._deadline = None
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None and not waiter.done():
+            waiter.set_result(None)
+
+    def _expect_within(self, seconds: float) -> None:
+        self._deadline = deadline = self._loop.time() + seconds
+        if self._timer is None or deadline < self._timer_at:
+            if self._timer:
+                self._timer.cancel()
+            self._timer, self._timer_at = self._loop.call_at(deadline, self._check), deadline
+
+    def _check(self) -> None:
+        self._timer = None
+        if self._deadline is None:
+            return
+        if self._deadline > self._timer_at:
+            self._expect_within(self._deadline - self._loop.time())
+        else:
+            self.close(Silence())
+
+    # Called by the transport and the parser.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._alive.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        if self._complete:  # nothing was asked
+            return self.close()
+        self.heard = True
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            return self.close(OSError(0, "the reply is not HTTP"))
+        if self._released:
+            self._body.clear()
+            if self._complete:
+                self.release()
+            return
+        self._unread += len(data)
+        if self._unread > _UNREAD_BYTES and self._body:
+            self.pause()
+        self._wake()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        # A reply that declares no length ends with its connection.
+        self._complete |= bool(self.status) and not self._reusable and error is None
+        self.close(error if isinstance(error, OSError) else OSError(0, "it closed the connection"))
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(name) == 11 and name.lower() == b"retry-after":
+            self.retry_after = value.decode("latin-1")
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:
+            self.status, self._reusable = status, self._parser.should_keep_alive()
+
+    def on_message_complete(self) -> None:
+        self._complete = bool(self.status)
+
+
+class Pool:
+    def __init__(self, host: str, port: int, *, tls: bool) -> None:
+        self._host, self._port = host, port
+        self._tls = ssl.create_default_context() if tls else None
+        self._idle: dict[Connection, None] = {}
+        self._alive: set[Connection] = set()
+
+    async def send(self, head: bytes, body: bytes, patience: float) -> Connection:
+        """Raises OSError. The caller must release the connection."""
+        reused = bool(self._idle)
+        while True:
+            connection = self._idle.popitem()[0] if reused else await self._connect()
+            try:
+                await connection.send(head, body, patience)
+                return connection
+            except BaseException as error:
+                connection.close()
+                dropped = isinstance(error, OSError) and not isinstance(error, Silence)
+                if not (reused and dropped and not connection.heard):
+                    raise
+            reused = False  # the engine closed it as we wrote, so once more on a new one
+
+    def close(self) -> None:
+        for connection in list(self._alive):
+            connection.close()
+
+    async def _connect(self) -> Connection:
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            _, connection = await asyncio.get_running_loop().create_connection(
+                lambda: Connection(self._idle, self._alive), self._host, self._port, ssl=self._tls
+            )
+        return connection
