@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from orchestrator import clock
 from orchestrator.core import events as ev
+from orchestrator.core.conversation import Conversation
 from orchestrator.core.problems import Problem, not_found
 from orchestrator.core.state import State
 from orchestrator.core.toolbox import Toolbox
@@ -210,11 +211,19 @@ class Runtime:
     async def delete_conversation(self, conversation_id: str, caller: Caller) -> None:
         """Its responses hold most of its content, so they go too."""
         conversation = await self.conversations.get(conversation_id, caller)
-        members = await self.reader.load_many(conversation.responses)
-        for key, stored in members.items():
+        members = conversation.responses
+        await self._end_all(members, caller)
+        await self._erase([*members, conversation_id], caller)
+        # Others may have joined meanwhile. From now on none can.
+        erased = Conversation(await self.reader.events(conversation_id))
+        if late := erased.responses[len(members) :]:
+            await self._end_all(late, caller)
+            await self._erase(late, caller)
+
+    async def _end_all(self, response_ids: list[str], caller: Caller) -> None:
+        for key, stored in (await self.reader.load_many(response_ids)).items():
             if not stored.state.ended:
                 await self.cancel(key, caller)
-        await self._erase([*members, conversation_id], caller)
 
     async def count_tokens(self, order: Order) -> int:
         model = await self.catalog.model(order.request.model)
@@ -321,6 +330,11 @@ class Runtime:
             await journal.committed()
             joined = ev.ConversationEdited(at=requested.at, joined=requested.id)
             if await self.store.append(view.id, joined) is None:
+                # It was deleted just now. Left open, the response would be taken over and run.
+                journal.append(ev.StopRequested(at=clock.now(), cause="cancel"))
+                journal.append(ev.Ended(at=clock.now(), status="cancelled", ended_by="cancel"))
+                await journal.committed()
+                await self._erase([requested.id], order.caller)
                 raise not_found("conversation", view.id, "conversation")
         return None
 

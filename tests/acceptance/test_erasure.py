@@ -1,5 +1,6 @@
 """What is kept, and that what is erased is gone: from rows, files and every replica's memory."""
 
+import asyncio
 import gc
 import json
 import threading
@@ -18,6 +19,7 @@ from orchestrator.log import retention
 from orchestrator.log.retention import Pruned, Retention
 from orchestrator.testing import Reply
 from orchestrator.tools import schemas
+from tests.support.faults import query
 from tests.support.server import SECRET, wait_until
 from tests.support.tenants import everything_stored
 from tests.support.wire import call
@@ -42,6 +44,37 @@ def ask(server, text, **options):
 
 def converse(server, text):
     return server.client.conversations.create(items=[{"role": "user", "content": text}]).id
+
+
+def just_before(server, method, action):
+    """Have `action` happen once, when the store is next about to run that method."""
+    store = server.runtime.store
+    original = getattr(store, method)
+
+    async def later(*args, **options):
+        delattr(store, method)
+        await asyncio.to_thread(action)
+        return await original(*args, **options)
+
+    setattr(store, method, later)
+
+
+def test_a_response_that_joins_a_conversation_during_its_deletion_is_erased(serve):
+    server = serve()
+    conversation = converse(server, "Hi")
+    just_before(server, "erase_all", lambda: ask(server, "latecomer", conversation=conversation))
+    server.client.conversations.delete(conversation)
+    assert server.http.get("/v1/responses").json()["data"] == []
+
+
+def test_a_response_that_finds_its_conversation_deleted_is_erased_and_never_runs(serve, engine):
+    server = serve()
+    conversation = converse(server, "Hi")
+    just_before(server, "append", lambda: server.client.conversations.delete(conversation))
+    body = {"input": "latecomer", "conversation": conversation, "background": True}
+    assert server.http.post("/v1/responses", json=body).status_code == 404
+    assert server.http.get("/v1/responses").json()["data"] == []
+    assert query(server, "SELECT status, worker FROM responses") == [("cancelled", None)]
 
 
 def kept(server, *words):
