@@ -35,6 +35,8 @@ spec:
             - secretRef: { name: orchestrator }
           env:
             - { name: ORCHESTRATOR_ENGINE, value: "http://engine:8000" }
+            # A twelfth of the memory limit, less the process's own: see docs/security.md.
+            - { name: ORCHESTRATOR_MAX_HELD_BYTES, value: "160000000" }
           ports:
             - { name: http, containerPort: 8080 }
           # A restart cures no outage of the database or the engine, so only readiness asks them.
