@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from urllib.parse import urlsplit
+from urllib.parse import urlsplit, urlunsplit
 
 from msgspec import Struct, json
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from orchestrator.core.request import Request
 from orchestrator.core.tools import McpTool
 from orchestrator.log.keyring import Keyring
 from orchestrator.runtime.caller import Caller
+from orchestrator.tools.redaction import is_token
 
 REDACTED = "<redacted>"
 
@@ -39,7 +40,8 @@ def _redact(tool: McpTool) -> McpTool:
     if url:
         parts = urlsplit(url)
         host = parts.netloc.rpartition("@")[2]
-        url = parts._replace(netloc=host, query=parts.query and REDACTED, fragment="").geturl()
+        path = "/".join(REDACTED if is_token(part) else part for part in parts.path.split("/"))
+        url = urlunsplit((parts.scheme, host, path, parts.query and REDACTED, ""))
     return replace(
         tool,
         server_url=url,

@@ -18,6 +18,12 @@ _PLAIN_NAME = re.compile(
 _SEPARATORS = re.compile(r"[\s;,=\"]+")
 _URL_PASSWORD = re.compile(r"://[^/:@]*:([^/@]+)@")
 _WORDS_OR_PATH = re.compile(r"[a-z_,. ]+|/[\w./-]*")
+_LONG_RUN = re.compile(r"[A-Za-z0-9]{12,}")  # a UUID ends with one
+
+
+def is_token(segment: str) -> bool:
+    """Hosted servers often take their key as a segment of the URL's path."""
+    return any(not run.isalpha() for run in _LONG_RUN.findall(segment))
 
 
 class Redactor:

@@ -14,6 +14,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.tools import McpTool
 from orchestrator.settings import McpServerSettings, Settings
 from orchestrator.tools.network import Reach, is_address
+from orchestrator.tools.redaction import is_token
 
 MAX_URL_LENGTH = 8192
 MAX_HEADERS = 64
@@ -63,6 +64,7 @@ class Target(Struct, frozen=True):
         if self.url:
             yield "user", self.url.user or ""
             yield "password", self.url.password or ""
+            yield from (("key", part) for part in self.url.parts if is_token(part))
             yield from self.url.query.items()
             for pair in self.url.raw_query_string.split("&"):  # as it is spelt on the wire
                 name, _, value = pair.partition("=")

@@ -245,3 +245,14 @@ def test_the_files_are_private_to_the_user(serve, tmp_path):
     modes = {path.name: path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())}
     files = ("log.db", "log.db-wal", "log.db-shm", "log.db.secret")
     assert modes == {"new": 0o700, **dict.fromkeys(files, 0o600)}
+
+
+@pytest.mark.parametrize("key", ["0b7f6c1e-93aa-4d52-8c10-5e2f7a9d4b36", "ZjQ3YTk1ZDAtc2VjcmV0=="])
+def test_a_key_in_a_server_urls_path_is_in_no_row_or_reply(serve, engine, tools, key):
+    server = serve()
+    url = tools.url.replace("/mcp", f"/team-tools-v2/{key}/mcp")
+    body = {"input": "Hi", "tools": [tools.spec | {"server_url": url}], "background": True}
+    begun = server.http.post("/v1/responses", json=body).json()
+    assert begun["tools"][0]["server_url"] == url.replace(key, "<redacted>")
+    assert key not in server.http.get(f"/v1/responses/{begun['id']}?stream=true").text
+    assert key not in repr(server.events(begun["id"]))

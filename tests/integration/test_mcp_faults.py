@@ -105,6 +105,12 @@ async def test_the_host_programs_trace_and_baggage_reach_no_server(wire, forward
     assert "traceparent" not in str(before) and "private" not in str(before)
 
 
+async def test_a_key_in_the_urls_path_is_masked_in_a_result(wire, pool):
+    wire.on["tools/call"] = lambda message: text_reply(message, wire.request.path)
+    returned = await use(pool, f"{wire.url}/c2VjcmV0LWtleTQy/orchestration")
+    assert returned.result.output == "/mcp/[redacted]/orchestration"
+
+
 async def test_a_list_is_kept_for_its_time_or_until_forgotten(wire, pool):
     server = hold(pool, wire.url)
     await server.list_tools()
