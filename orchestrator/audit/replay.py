@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import groupby
 from operator import attrgetter
 
-from msgspec import json
+from msgspec import Struct, ValidationError, json
 from msgspec.structs import replace
 
 from orchestrator.api.responses.view import ResponsesView
@@ -22,7 +22,22 @@ from orchestrator.log.rows import Row, unpack
 
 # What decoding and folding raise on bytes or events that no writer of ours produced.
 DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
-_decode_deltas = json.Decoder(list[tuple[Deltas | None]]).decode
+
+
+# With `gc=False`, since collecting a page of these would cost more than decoding it.
+class _Unchanged(Struct, forbid_unknown_fields=True, gc=False):
+    """`Deltas` that the parser passed as they were, with no log probabilities."""
+
+    raw: tuple[str, ...]
+
+
+class _OnlyUnchanged(Struct, array_like=True, forbid_unknown_fields=True, gc=False):
+    """A row's content."""
+
+    deltas: _Unchanged
+
+
+_decode_unchanged = json.Decoder(list[_OnlyUnchanged]).decode
 
 
 @contextmanager
@@ -96,15 +111,21 @@ def _merged(rows: Sequence[Row]) -> Iterator[Event]:
         first, *rest = group
         events = _with_content(first)
         yield from events
-        if rest and len(events) == 1 and type(event := events[0]) is DeltasReceived:
-            contents = b"[%b]" % b",".join([row.content or b"[null]" for row in rest])
-            parts = [part for (part,) in _decode_deltas(contents)]
-            if all(part and part.pieces is None and not part.logprobs for part in parts):
-                raw = [text for part in parts if part for text in part.raw]
-                yield replace(event, content=Deltas(raw))
-                continue
+        event, *others = events
+        if rest and not others and type(event) is DeltasReceived and (raw := _unchanged(rest)):
+            yield replace(event, content=Deltas(raw))
+            continue
         for row in rest:
             yield from _with_content(row)
+
+
+def _unchanged(rows: Sequence[Row]) -> list[str] | None:
+    """The chunks of these rows, if they hold nothing else."""
+    try:
+        contents = _decode_unchanged(b"[%b]" % b",".join([row.content or b"[]" for row in rows]))
+    except ValidationError:
+        return None
+    return [text for content in contents for text in content.deltas.raw]
 
 
 def _with_content(row: Row) -> list[Event]:

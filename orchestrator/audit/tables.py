@@ -24,12 +24,12 @@ from orchestrator.audit.verify import BATCH, SPENT_TWICE
 from orchestrator.audit.walk import Walked
 from orchestrator.log.database import Database
 from orchestrator.log.lookup import Summary
-from orchestrator.log.rows import Row
+from orchestrator.log.rows import Row, rows_of
 from orchestrator.log.schema import claims, leases, log_rows, responses, tags, templates
 from orchestrator.log.store import template_hash
 from orchestrator.runtime.approvals import claim_key
 
-_PAGE_ROWS = 512
+_PAGE_ROWS = 1024
 _ID, _SEQ = log_rows.c.log_id, log_rows.c.seq
 # These follow from the log alone. The others are a running response's, or depend on clocks.
 DERIVED = Summary._fields[: Summary._fields.index("erased_at")]
@@ -84,7 +84,7 @@ class Tables:
             left = left[left.index(last) + 1 :]
 
     async def _page(self, query: Executable, **values: object) -> list[Row]:
-        return list(map(Row._make, await self.database.run(query, values | {"rows": _PAGE_ROWS})))
+        return rows_of(await self.database.run(query, values | {"rows": _PAGE_ROWS}))
 
     async def hashes(self, places: Sequence[tuple[str, int]]) -> dict[tuple[str, int], bytes]:
         """The hash of the row at each place that has one."""

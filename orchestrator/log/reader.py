@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from msgspec import json
-from sqlalchemy import bindparam, func, literal, select, text
+from sqlalchemy import bindparam, exists, func, literal, select, text
 
 from orchestrator import clock
 from orchestrator.core.events import Ended, Event, Requested
@@ -17,11 +17,11 @@ from orchestrator.core.ids import is_log_id
 from orchestrator.core.problems import Problem
 from orchestrator.core.state import State
 from orchestrator.log.database import Database
-from orchestrator.log.rows import Row, unpack
+from orchestrator.log.rows import Row, rows_of, unpack
 from orchestrator.log.schema import log_rows, responses, templates
 
 MAX_NAMED_BYTES = 128 * 1024 * 1024
-_PAGE_ROWS = 512
+_PAGE_ROWS = 1024  # a query costs as much as some hundreds of rows
 _IDS_PER_QUERY = 200
 _PAGE = (
     select(log_rows)
@@ -36,10 +36,8 @@ _LOGS = (
 )
 _NEWS = """SELECT r.* FROM {each}(:wanted) w CROSS JOIN log_rows r
 WHERE r.log_id = w.key AND r.seq >= CAST(w.value AS integer) ORDER BY r.log_id, r.seq"""
-_ERASED_IN = (
-    select(responses.c.id)
-    .where(responses.c.root == bindparam("root"), responses.c.erased_at.is_not(None))
-    .limit(1)
+_ERASED_IN = select(
+    exists().where(responses.c.root == bindparam("root"), responses.c.erased_at.is_not(None))
 )
 _ERASURES = select(func.max(responses.c.erased_at)).where(responses.c.erased_at.is_not(None))
 
@@ -104,9 +102,9 @@ class Reader(Logs):
 
     async def pages(self, log_id: str, start: int = 0) -> AsyncIterator[list[Row]]:
         while is_log_id(log_id):
-            found = await self.database.run(_PAGE, {"log_id": log_id, "start": start})
+            found = rows_of(await self.database.run(_PAGE, {"log_id": log_id, "start": start}))
             if found:
-                yield [Row(*row) for row in found]
+                yield found
             if len(found) < _PAGE_ROWS:
                 return
             start = found[-1].seq + 1
@@ -191,7 +189,7 @@ class Reader(Logs):
         return [row.id for row in found]
 
     async def has_erasure(self, root: str) -> bool:
-        return bool(await self.database.run(_ERASED_IN, {"root": root}))
+        return await self.database.holds(_ERASED_IN, root=root)
 
     async def last_erasure(self) -> int | None:
         latest: int | None = (await self.database.run(_ERASURES))[0][0]

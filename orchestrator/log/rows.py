@@ -10,7 +10,8 @@ and leaves nothing to guess from.
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from hashlib import sha256
 from typing import Any, NamedTuple, get_args
 
@@ -41,6 +42,14 @@ class Row(NamedTuple):
     digest: bytes
     hash: bytes
     seal: bytes | None
+
+
+_new_row = partial(tuple.__new__, Row)
+
+
+def rows_of(records: Iterable[Iterable[Any]]) -> list[Row]:
+    """From a database's own rows. `Row(*record)` takes twice as long, and a log has many."""
+    return list(map(_new_row, records))
 
 
 def content_digest(salt: bytes, content: bytes) -> bytes:
