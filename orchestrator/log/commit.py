@@ -7,10 +7,8 @@ straight to the driver: they run for every token, and SQLAlchemy would double th
 
 from __future__ import annotations
 
-import asyncio
 import sqlite3
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -18,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 from orchestrator.log.database import TIMEOUT_SECONDS, Database, prepare_sqlite
 from orchestrator.log.lookup import Summary
 from orchestrator.log.rows import Row
+from orchestrator.log.thread import OwnThread
 
 
 class Entry(NamedTuple):
@@ -135,12 +134,11 @@ class _Sqlite:
     def __init__(self, file: Path) -> None:
         self._connection = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
         prepare_sqlite(self._connection)
-        self._thread = ThreadPoolExecutor(1, "log-writer")
+        self._thread = OwnThread("log-writer")
 
     async def commit(self, worker: str, entries: Sequence[Entry]) -> set[str]:
-        loop = asyncio.get_running_loop()
         try:
-            return await loop.run_in_executor(self._thread, self._commit, worker, entries)
+            return await self._thread.run(lambda: self._commit(worker, entries))
         except (sqlite3.DataError, sqlite3.IntegrityError, OverflowError) as error:
             raise Unwritable(type(error).__name__) from None
 
@@ -164,5 +162,4 @@ class _Sqlite:
         return written
 
     async def close(self) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._thread, self._connection.close)
-        self._thread.shutdown()
+        await self._thread.end_with(self._connection.close)

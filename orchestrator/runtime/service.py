@@ -131,7 +131,7 @@ class Runtime:
             lease_seconds=settings.lease_seconds,
             serves=serves,
         )
-        self._chores: list[asyncio.Task[None]] = []
+        self.chores: list[asyncio.Task[None]] = []
         self.run_in_background(self.worker.keep_time())
         self.run_in_background(self._recovery.keep_lease())
         self.run_in_background(self._recovery.watch())
@@ -139,7 +139,7 @@ class Runtime:
 
     def run_in_background(self, chore: Coroutine[Any, Any, None]) -> None:
         """Until the runtime closes."""
-        self._chores.append(asyncio.create_task(chore))
+        self.chores.append(asyncio.create_task(chore))
 
     @property
     def unready(self) -> str | None:
@@ -247,9 +247,9 @@ class Runtime:
 
     async def close(self) -> None:
         await self.worker.drain(0)
-        for chore in self._chores:
+        for chore in self.chores:
             chore.cancel()
-        await asyncio.wait(self._chores)
+        await asyncio.wait(self.chores)
         await self.follower.close()
         await self.writer.close()
         with suppress(DatabaseUnavailable):  # then it expires instead

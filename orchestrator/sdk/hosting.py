@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures.thread
+import atexit
+import concurrent.futures
 import os
 import threading
 from collections.abc import Coroutine
@@ -83,7 +84,12 @@ class Host:
             service = await asyncio.to_thread(import_module, "orchestrator.runtime.service")
             async with service.open_runtime(self.settings) as runtime:
                 self._opened.set_result(runtime)
-                await self._released.wait()
+                try:
+                    await self._released.wait()
+                except asyncio.CancelledError:
+                    # They are cancelled too. Closing would do it again, and strand a connection.
+                    await asyncio.wait(runtime.chores, timeout=1)
+                    raise
         except asyncio.CancelledError:
             if self._opened.done():  # so the loop is ending, and has cancelled the writer too
                 from orchestrator.runtime.abandoned import cancel_abandoned
@@ -119,8 +125,7 @@ def in_background(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
             _background = asyncio.new_event_loop()
             _thread = threading.Thread(target=_background.run_forever, name="agents", daemon=True)
             _thread.start()
-            # `atexit` runs once thread pools have shut down, and SQLite's last commit needs one.
-            threading._register_atexit(_close_all)  # type: ignore[attr-defined]
+            atexit.register(_close_all)
         return asyncio.run_coroutine_threadsafe(work, _background)
 
 

@@ -67,25 +67,28 @@ class Log:
 
     async def events(self, id: str) -> AsyncGenerator[ev.Event, None]:
         """One response's events as they are stored, with the model's raw text and the verdicts."""
-        found = False
+        # Here and in `replay`, no connection stays open across a yield: the caller may not return.
         async with self.reader() as reader:
-            async for page in reader.pages(id):
-                with undamaged(id):
-                    found, events = True, [event for row in page for event in unpack(row)]
-                for event in events:
-                    yield event
-        if not found:
+            rows = await reader.rows(id)
+        if not rows:
             raise not_found("response", id)
+        for row in rows:
+            with undamaged(id):
+                events = unpack(row)
+            for event in events:
+                yield event
 
     async def replay(self, id: str) -> AsyncGenerator[Event[str], None]:
         """What `Agent.stream` yielded, or would have, for the run that ended with this response."""
         states: dict[str, State] = {}
+        events: builtins.list[Event[str]] = []
         async with self.reader() as reader:
             for member in await run_states(reader, id):
                 async for state, changes in replay(reader, member.id):
                     states[state.id] = state
-                    for event in progress(state.id, changes):
-                        yield event
+                    events += progress(state.id, changes)
+        for event in events:
+            yield event
         yield Finished(Result([*states.values()], str))
 
     async def __aenter__(self) -> Self:

@@ -1,5 +1,6 @@
 import asyncio
 import contextvars
+import gc
 import json
 import signal
 import sys
@@ -29,6 +30,7 @@ from orchestrator import (
 from orchestrator.core.events import Requested
 from orchestrator.testing import Diverged, Reply, rehearse, tool_call
 from tests.support import mcp_server
+from tests.support.programs import Programs
 from tests.support.server import wait_until
 
 
@@ -163,16 +165,20 @@ def test_a_stream_that_nobody_closes_is_cancelled_quietly_as_the_loop_ends(
 ):
     streams, complaints = [], []
 
-    async def main():
+    async def first_id(read):
         asyncio.get_running_loop().set_exception_handler(lambda _, why: complaints.append(why))
-        events = make().stream("A story")
-        streams.extend([events] * kept)
+        streams.append(events := read())
+        if not kept:
+            streams.clear()
         async for event in events:
             return event.id
 
     engine.says("Once upon a time", hold=threading.Event())
-    response_id = asyncio.run(main())
-    assert (asyncio.run(Log(log_url).load(response_id)).status, complaints) == ("cancelled", [])
+    log, key = Log(log_url), asyncio.run(first_id(lambda: make().stream("A story")))
+    assert asyncio.run(first_id(lambda: log.replay(key))) == key
+    assert asyncio.run(first_id(lambda: log.events(key))) == key
+    gc.collect()  # a task that was left pending complains only now
+    assert (asyncio.run(log.load(key)).status, complaints) == ("cancelled", [])
 
 
 async def test_cancel_interrupts_a_call(make, engine):
@@ -450,3 +456,21 @@ async def test_a_rehearsal_runs_todays_tools_against_a_recorded_session(
     assert (await Log(log_url).list(limit=1))[0].id == last.id
     with pytest.raises(Diverged, match="needs_approval"):
         await rehearse(agent.replace(tools=[pay]), last.id)
+
+
+def test_a_program_that_exits_with_a_run_going_logs_its_end_quietly(engine, tmp_path):
+    engine.respond(lambda _: Reply("Once upon a time", hold=threading.Event()))
+    program = """if True:
+        import asyncio, threading
+        from orchestrator import Agent, Log
+        agent = Agent()
+        threading.Thread(target=agent.run_sync, args=["A story"], daemon=True).start()
+        async def begun():
+            async with Log() as log:
+                while not await log.list():
+                    await asyncio.sleep(0.02)
+        asyncio.run(begun())
+    """
+    programs = Programs(engine, tmp_path)
+    assert programs.run("-c", program).stderr == ""
+    assert [each.status for each in asyncio.run(Log(programs.database).list())] == ["failed"]

@@ -126,7 +126,7 @@ class Crashes:
         self._commit, self._writer._commit = self._writer._commit, self._commit_or_die
 
         async def stop_chores():
-            for chore in server.runtime._chores:
+            for chore in server.runtime.chores:
                 chore.cancel()
 
         async def never_release(_):
