@@ -66,7 +66,7 @@ class Toolbox:
         searchable = any(isinstance(spec, ToolSearchTool) for spec in request.tools)
         tools = {t.name: t for t in _client_tools(request.tools, defer=searchable)}
         for item in history:
-            if isinstance(item, AdditionalTools | ToolSearchOutput):
+            if type(item) is AdditionalTools or type(item) is ToolSearchOutput:
                 tools |= {t.name: t for t in _client_tools(item.tools, defer=False)}
         uses = Counter(tool.name for listing in listed.values() for tool in listing)
         for server, listing in listed.items():

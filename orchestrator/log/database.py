@@ -33,6 +33,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 from orchestrator.core.problems import Problem
 
 TIMEOUT_SECONDS = 10
+_DIRECT_SECONDS = 1
 _POSTGRES_NOW = "CAST(extract(epoch FROM clock_timestamp()) * 1000 AS bigint)"
 _POSTGRES_START = "CAST(extract(epoch FROM pg_postmaster_start_time()) * 1000 AS bigint)"
 _SQLITE_NOW = "CAST((julianday('now') - 2440587.5) * 86400000 AS integer)"
@@ -86,6 +87,9 @@ class Database:
         self.now = literal_column(_SQLITE_NOW if self.file else _POSTGRES_NOW, BigInteger)
         self.up_since = literal_column("0" if self.file else _POSTGRES_START, BigInteger)
         self._connections: WeakSet[Any] = WeakSet()
+        self._direct: Any = None  # a connection outside the pool, for `holds`
+        self._direct_busy = False
+        self._compiled: dict[Executable, tuple[str, Sequence[str]]] = {}
         self.faults: tuple[type[BaseException], ...] = (OSError, SQLAlchemyError, sqlite3.Error)
         options: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "hide_parameters": True}
         if self.file:
@@ -157,6 +161,31 @@ class Database:
                 return await self._run(statement, parameters, seconds)  # it was a stale connection
         except self.faults as error:
             raise DatabaseUnavailable(error) from error
+
+    async def holds(self, condition: Executable, **values: str) -> bool:
+        """`run` for a `SELECT EXISTS` on a request's path, past SQLAlchemy's costly pool."""
+        if not self.file and not self._direct_busy:
+            self._direct_busy = True
+            try:
+                self._direct = self._direct or await self.connect_postgres()
+                sql, names = self._compile(condition)
+                arguments = [values[name] for name in names]
+                return bool(await self._direct.fetchval(sql, *arguments, timeout=_DIRECT_SECONDS))
+            except BaseException as error:
+                direct, self._direct = self._direct, None
+                if direct:
+                    direct.terminate()
+                if not isinstance(error, self.faults):
+                    raise
+            finally:
+                self._direct_busy = False
+        return bool((await self.run(condition, values))[0][0])
+
+    def _compile(self, statement: Any) -> tuple[str, Sequence[str]]:
+        if statement not in self._compiled:
+            compiled = statement.compile(dialect=self.engine.dialect)
+            self._compiled[statement] = str(compiled), compiled.positiontup
+        return self._compiled[statement]
 
     async def _run(
         self, statement: Executable, parameters: Mapping[str, Any] | None, seconds: float | None

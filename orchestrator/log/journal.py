@@ -82,6 +82,12 @@ class Journal:
     def hurry(self) -> None:
         self._writer.commit_now(self)
 
+    def hurry_after(self, seconds: float) -> None:
+        """Commit what is appended so far by then, unless another commit takes it along first."""
+        wanted = self.seq + len(self._events)
+        loop = asyncio.get_running_loop()
+        loop.call_later(seconds, lambda: self.hurry() if self.seq < wanted else None)
+
     async def committed(self) -> None:
         """Wait until everything appended so far is committed."""
         if self.lost:

@@ -39,6 +39,8 @@ from orchestrator.tools.server import CallContext, ToolServer
 
 logger = get_logger(__name__)
 T = TypeVar("T")
+# A result cannot be had again, so it waits only this long to share a commit with others.
+_RESULT_SECONDS = 0.003
 _OUTAGE_PAUSE_SECONDS = 0.5
 
 
@@ -288,8 +290,9 @@ class Run:
         if returned.outcome == "not_run" and returned.call in self._resent:
             why = "The call was interrupted, and could not be sent again."
             returned = steps.outcome_unknown(returned.call, returned.at, why)
-        self.append(returned)
-        self.journal.hurry()  # a result cannot be had again
+        self.journal.append(returned)
+        self.journal.hurry_after(_RESULT_SECONDS)
+        self.shown_at = clock.now()
 
     async def _copy_outcome(self, call: Call, holder: str) -> None:
         """Another response has run this approval, or is running it."""

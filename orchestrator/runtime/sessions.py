@@ -8,11 +8,12 @@ from collections.abc import Collection
 from msgspec import Struct
 
 from orchestrator.core.conversation import Conversation
-from orchestrator.core.events import ConversationView, Requested
+from orchestrator.core.events import ConversationView, Event, Requested
 from orchestrator.core.items import Item
 from orchestrator.core.problems import Problem, not_found
 from orchestrator.core.state import State, with_ids
 from orchestrator.log.reader import Logs
+from orchestrator.log.rows import unpack
 
 _CACHE_BYTES = 16 * 1024 * 1024
 _ENTRY_BYTES = 4096  # what a cached session costs besides its text
@@ -30,6 +31,15 @@ class Session(Struct, frozen=True):
     size: int
 
 
+class _Known(Struct):
+    """What has been read of a conversation. Its log only grows, and an ended response is final."""
+
+    id: str
+    events: list[Event] = []
+    members: dict[str, State] = {}
+    size: int = 0
+
+
 def extend(past: list[Item], past_size: int, state: State, head: bytes, size: int) -> Session:
     first = state.requested
     items = past + state.history()
@@ -44,10 +54,11 @@ def _unusable(message: str, code: str = "previous_response_not_found") -> Proble
 class Sessions:
     def __init__(self, reader: Logs) -> None:
         self._reader = reader
-        self._tips: OrderedDict[str, Session] = OrderedDict()
+        self._tips: OrderedDict[str, Session | _Known] = OrderedDict()
         self._bytes = 0
+        self._forgotten = 0  # what was read before this grew may have been erased since
 
-    def remember(self, session: Session, parent: str | None = None) -> None:
+    def remember(self, session: Session | _Known, parent: str | None = None) -> None:
         """Only a session's newest response is cached; going back to an older one reads the log."""
         for stale in (parent, session.id):
             if stale and stale in self._tips:
@@ -58,6 +69,7 @@ class Sessions:
             self._bytes -= self._tips.popitem(last=False)[1].size + _ENTRY_BYTES
 
     def forget(self) -> None:
+        self._forgotten += 1
         self._tips.clear()
         self._bytes = 0
 
@@ -66,7 +78,7 @@ class Sessions:
         session = self._tips.get(response_id)
         # Another replica may have erased part of it a moment ago.
         if (
-            session
+            isinstance(session, Session)
             and session.tenant == tenant
             and not await self._reader.has_erasure(session.root)
         ):
@@ -82,17 +94,36 @@ class Sessions:
         return await self._read_by(requested.conversation)
 
     async def conversation(self, conversation_id: str, tenant: str) -> Conversation:
-        named = conversation_id.startswith("conv_")
-        events = await self._reader.events(conversation_id) if named else []
+        known, forgotten = self._known(conversation_id), self._forgotten
+        events, size = known.events.copy(), known.size
+        if conversation_id.startswith("conv_"):
+            async for page in self._reader.pages(conversation_id, len(events)):
+                events += [event for row in page for event in unpack(row)]
+                size += sum(len(row.content or b"") for row in page)
         found = Conversation(events) if events else None
         if found is None or found.tenant != tenant or found.erased:
             raise not_found("conversation", conversation_id, "conversation")
+        if forgotten == self._forgotten:
+            self.remember(_Known(found.id, events, known.members, size))
         return found
 
     async def members(self, conversation: Conversation) -> dict[str, State]:
         """A conversation's responses that have ended."""
-        loaded = await self._reader.load_many(conversation.responses)
-        return {key: stored.state for key, stored in loaded.items() if stored.state.ended}
+        known, forgotten = self._known(conversation.id), self._forgotten
+        members, size = known.members.copy(), known.size
+        if members and await self._reader.has_erasure(conversation.id):
+            members, size = {}, 0
+        loaded = await self._reader.load_many(k for k in conversation.responses if k not in members)
+        for key, stored in loaded.items():
+            if stored.state.ended:
+                members[key], size = stored.state, size + stored.size + _ENTRY_BYTES
+        if forgotten == self._forgotten:
+            self.remember(_Known(conversation.id, known.events, members, size))
+        return members
+
+    def _known(self, conversation_id: str) -> _Known:
+        known = self._tips.get(conversation_id)
+        return known if isinstance(known, _Known) else _Known(conversation_id)
 
     async def view(self, conversation: Conversation) -> tuple[ConversationView, list[Item]]:
         """What a new response reads, and the reference by which it can be read again."""

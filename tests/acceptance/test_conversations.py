@@ -100,3 +100,17 @@ def test_items_sent_with_few_fields_are_listed_with_all_that_the_sdk_requires(cl
     listed = client.conversations.items.list(client.conversations.create(items=items).id).data
     read = [TypeAdapter(ConversationItem).validate_python(item.to_dict()) for item in listed]
     assert [item.type for item in reversed(read)] == [item["type"] for item in items]
+
+
+def test_a_response_erased_on_one_replica_leaves_the_conversation_on_another(
+    database, serve, engine
+):
+    one, other = (serve(database=database).client for _ in range(2))
+    conversation = one.conversations.create().id
+    for _ in range(3):
+        engine.says("Noted.")
+    first = one.responses.create(input="private", conversation=conversation)
+    one.responses.create(input="kept", conversation=conversation)
+    other.responses.delete(first.id)
+    one.responses.create(input="next", conversation=conversation)
+    assert "kept" in prompt(engine) and "private" not in prompt(engine)
