@@ -21,7 +21,7 @@ from orchestrator.sdk import hosting
 from orchestrator.sdk.course import Approvals, Approver, Course
 from orchestrator.sdk.events import Event, Finished, Progress
 from orchestrator.sdk.hosting import Host
-from orchestrator.sdk.options import OPTIONS, Input, Options, items_of, with_options
+from orchestrator.sdk.options import OPTIONS, Input, Options, checked_id, items_of, with_options
 from orchestrator.sdk.result import Output, Result
 from orchestrator.sdk.servers import MCPServer, with_servers
 from orchestrator.settings import Settings
@@ -53,7 +53,12 @@ class Agent(Generic[Output]):
         config: str | os.PathLike[str] | Settings | None = None,
         **options: Any,
     ) -> None:
+        if not isinstance(tools, Iterable):
+            raise Problem("tools takes a list, also of one tool: tools=[...].")
         tools = list(tools)
+        for name, given in (("model", model), ("instructions", instructions)):
+            if not isinstance(given, str | None):  # it would be logged, and then be unreadable
+                raise Problem(f"{name} must be text, not {type(given).__name__}.")
         if approve is not None and not callable(approve):
             raise Problem("approve= takes a function, which is given each call that needs it.")
         self._given: dict[str, Any] = options | {
@@ -133,7 +138,7 @@ class Agent(Generic[Output]):
         """Stop a response, in whichever process it runs, and wait for its end."""
         course = await self._open_course(self._request)
         try:
-            return Result([await course.runtime.cancel(id, Caller())], self._parse)
+            return Result([await course.runtime.cancel(checked_id(id), Caller())], self._parse)
         finally:
             await self._close_course(course)
 

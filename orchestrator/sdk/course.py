@@ -15,6 +15,7 @@ from orchestrator.core.request import Request
 from orchestrator.core.state import State
 from orchestrator.runtime.caller import Caller
 from orchestrator.sdk.events import Progress, progress
+from orchestrator.sdk.options import checked_id
 from orchestrator.sdk.result import Call, Result
 from orchestrator.tools.python import current_call
 from orchestrator.tools.server import ToolServer
@@ -44,11 +45,12 @@ class Course:
         self._feed: Feed | None = None
 
     def begin(self, items: list[Item], session: str | None) -> AsyncGenerator[Progress, None]:
-        request = replace(self._request, input=items, previous_response_id=session)
+        parent = None if session is None else checked_id(session)
+        request = replace(self._request, input=items, previous_response_id=parent)
         return self._read(self._begin(request))
 
     def resume(self, id: str, decisions: Approvals) -> AsyncGenerator[Progress, None]:
-        return self._read(self._resume(id, decisions))
+        return self._read(self._resume(checked_id(id), decisions))
 
     def leave(self) -> None:
         if self._feed:

@@ -21,6 +21,7 @@ from orchestrator.log.rows import unpack
 from orchestrator.log.store import open_reader
 from orchestrator.sdk.course import carries_on
 from orchestrator.sdk.events import Event, Finished, progress
+from orchestrator.sdk.options import checked_id
 from orchestrator.sdk.result import Result
 
 
@@ -69,7 +70,7 @@ class Log:
         """One response's events as they are stored, with the model's raw text and the verdicts."""
         # Here and in `replay`, no connection stays open across a yield: the caller may not return.
         async with self.reader() as reader:
-            rows = await reader.rows(id)
+            rows = await reader.rows(checked_id(id))
         if not rows:
             raise not_found("response", id)
         for row in rows:
@@ -111,7 +112,7 @@ class Log:
 
 async def run_states(logs: Logs, response_id: str) -> list[State]:
     """A response, after the ancestors that it carries on."""
-    states = [await replay_state(logs, response_id)]
+    states = [await replay_state(logs, checked_id(response_id))]
     while carries_on(states[-1]) and (parent := states[-1].requested.parent):
         states.append(await replay_state(logs, parent))
     return states[::-1]

@@ -57,6 +57,12 @@ def with_options(request: Request, options: Mapping[str, Any]) -> Request:
     return msgspec.structs.replace(request, **{name: getattr(checked, name) for name in values})
 
 
+def checked_id(given: object) -> str:
+    if not isinstance(given, str):
+        raise Problem(f"Pass a response's id, such as result.id, not {type(given).__name__}.")
+    return given
+
+
 def items_of(given: Input) -> list[Item]:
     try:
         msgspec.json.encode(given)

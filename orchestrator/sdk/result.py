@@ -78,6 +78,8 @@ class Result(Generic[Output]):
         self.error = _why_unanswered(last)
         self._asked = [item for item in last.output if isinstance(item, McpApprovalRequest)]
         self._text = "".join(last.generations[-1].answer) if last.generations else ""
+        if not self.error and not self._text.strip():
+            self.error = "The model ended its turn without saying anything."
         if not self.error:
             try:
                 self._output = parse(self._text)

@@ -66,6 +66,8 @@ class Tool:
                 f"{self.name!r} cannot name a tool. Pass Tool(function, name=...), "
                 "with up to 64 letters, digits, _ and -."
             )
+        if not isinstance(description, str | None):
+            raise Problem(f"The description of the tool {self.name!r} must be text.")
         if not isinstance(needs_approval, bool):
             raise Problem(
                 f"needs_approval of the tool {self.name!r} must be True or False. "

@@ -107,6 +107,25 @@ async def test_a_run_without_an_answer_raises_on_reading_and_keeps_its_work(
     assert why in repr(result)
 
 
+@pytest.mark.parametrize("said", ["", " \n", "<think>Hm.</think>", "<think>Hm"])
+async def test_a_turn_without_text_is_no_answer(make, engine, said):
+    engine.says(said)
+    result = await make().run("Why?")
+    with pytest.raises(NoAnswer, match="without saying anything"):
+        _ = result.text
+
+
+async def test_a_result_in_place_of_its_id_is_named(make, engine, log_url):
+    engine.says("Hello.")
+    async with make() as agent:
+        result = await agent.run("Hi")
+        for use in (agent.resume, agent.cancel, Log(log_url).load):
+            with pytest.raises(Problem, match=r"result\.id, not Result"):
+                await use(result)
+        with pytest.raises(Problem, match=r"result\.id, not Result"):
+            await agent.run("More", session=result)
+
+
 async def test_an_engine_error_is_a_failed_result_and_a_missing_engine_is_raised(make, engine):
     engine.fails(400, "No good.")
     result = await make().run("Hi")
@@ -419,6 +438,9 @@ async def test_the_operators_config_gives_the_engine_and_the_servers(engine, too
         (lambda: {"tools": [MCPServer("x", needs_approval=[until])]}, "takes the names of tools"),
         (lambda: {"tools": [MCPServer("x", needs_approval=None)]}, "takes the names of tools"),
         (lambda: {"tools": [Tool(until, needs_approval="always")]}, "must be True or False"),
+        (lambda: {"tools": until}, "tools takes a list"),
+        (lambda: {"tools": [Tool(until, description=("a",))]}, "must be text"),
+        (lambda: {"instructions": ["Be brief."]}, "instructions must be text, not list"),
         (lambda: {"approve": True}, "approve= takes a function"),
         (lambda: {"output_type": threading.Event}, "output_type gives no JSON schema"),
     ],
