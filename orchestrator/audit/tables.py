@@ -39,6 +39,7 @@ _TAG_NAMES = text("""WITH RECURSIVE names(tag) AS (
     UNION ALL SELECT (SELECT min(tag) FROM tags WHERE tag > names.tag) FROM names
     WHERE names.tag IS NOT NULL
 ) SELECT tag FROM names WHERE tag IS NOT NULL""")
+_BYTES_FOR_IDS = text(f"SELECT DISTINCT log_id FROM log_rows WHERE log_id >= x'' LIMIT {BATCH}")
 
 
 def _as_bytes(column: Column[Any]) -> ColumnElement[Any]:
@@ -69,7 +70,7 @@ class Tables:
         first = select(_ID, func.max(_SEQ)).group_by(_ID).order_by(_ID).limit(BATCH)
         query = first
         while found := await self.database.run(query, seconds=None):
-            yield {row[0]: row[1] for row in found}
+            yield {key: seq for key, seq in found if isinstance(key, str)}  # others are strays
             query = first.where(log_rows.c.log_id > found[-1][0])
 
     async def scan(self, log_ids: Sequence[str]) -> AsyncIterator[list[Row]]:
@@ -136,6 +137,9 @@ class Tables:
             query = select(column).distinct().where(~exists().where(column == _ID)).limit(BATCH)
             for (key,) in await self.database.run(query, seconds=None):
                 yield Finding(key, None, f"Its log is gone, and `{column.table.name}` names it.")
+        if self.database.file:  # SQLite lets an edit leave bytes for an id, and sorts them last
+            for (key,) in await self.database.run(_BYTES_FOR_IDS):
+                yield Finding(repr(key), None, "Rows were added or changed: their id is not text.")
         for (digest,) in await self.database.run(select(templates.c.hash)):
             if template_hash(await self.template_source(digest) or b"") != digest:
                 yield Finding(f"template {digest}", None, "It does not match its hash.")

@@ -462,3 +462,15 @@ def test_every_random_change_to_a_bundle_is_found(bundles, tmp_path, data):
     bundle = Bundle(tmp_path / "changed")
     if asyncio.run(verify_bundle(bundle, KEYS)).intact:
         assert meaning(bundle) == meaning(Bundle(tmp_path / "whole"))
+
+
+def test_rows_whose_id_is_not_text_are_a_finding(raw, tables, sqlite_database):
+    load(sqlite_database, tables)
+    with closing(sqlite3.connect(sqlite_database.removeprefix("sqlite:///"))) as file, file:
+        file.execute(
+            "INSERT INTO log_rows SELECT CAST(log_id AS blob), seq, facts, content, salt, digest,"
+            " hash, seal FROM log_rows WHERE log_id = ?",
+            [raw["loop"]],
+        )
+    (finding,) = verified(sqlite_database).findings
+    assert raw["loop"] in finding.place and "not text" in finding.problem
