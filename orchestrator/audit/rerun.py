@@ -19,7 +19,7 @@ from orchestrator.core.gate import calls_left
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Positive, Request, ToolChoice
 from orchestrator.core.state import State
-from orchestrator.core.tools import ListedTool, McpTool
+from orchestrator.core.tools import PYTHON, ListedTool, McpTool
 from orchestrator.log.reader import Logs
 from orchestrator.runtime.admission import Order
 from orchestrator.runtime.caller import Caller
@@ -113,7 +113,11 @@ async def rerun(runtime: Runtime, response_id: str, fork: Fork, caller: Caller) 
     return Rerun(response_id, forked.id, fork.generation, before, after, list(diff))
 
 
-def _live_server(runtime: Runtime, spec: McpTool, caller: Caller) -> ToolServer:
+def _live_server(runtime: Runtime, spec: McpTool, caller: Caller) -> ToolServer | None:
+    if spec.server_label == PYTHON and not (
+        spec.server_url or PYTHON in runtime.settings.mcp_servers
+    ):
+        return None  # functions of the program that made the record
     if spec.headers or spec.authorization or REDACTED in (spec.server_url or ""):
         why = f"The MCP server {spec.server_label!r} had credentials, which the log does not keep."
         raise Problem(f"{why} Re-run without live tools.", param="live_tools")

@@ -77,12 +77,15 @@ def test_a_real_tool_is_called_only_if_asked_and_not_on_record(rerun, engine, to
 def test_a_live_tool_needs_the_approval_that_is_required_today(
     engine, tools, sqlite_database, tmp_path
 ):
+    def today() -> str:
+        return "Monday"
+
     config = tmp_path / "orchestrator.toml"
     shop = f'engine = "{engine.url}"\nmode = "chat"\n[mcp_servers.shop]\nurl = "{tools.url}"\n'
     config.write_text(shop)
     engine.says("No.")
     given = {"config": config, "database": sqlite_database, "secret": SECRET}
-    with Agent(tools=[MCPServer(label="shop")], **given) as agent:
+    with Agent(tools=[today, MCPServer(label="shop")], **given) as agent:
         original = agent.run_sync("Pay").id
     config.write_text(shop + 'require_approval = ["pay"]')
     engine.calls("pay", amount=3)
