@@ -2,6 +2,7 @@
 
 import pytest
 
+from orchestrator.testing import Reply
 from tests.support.wire import WEATHER, call
 
 SHOP = {"type": "mcp", "server_label": "shop"}
@@ -48,7 +49,7 @@ def test_an_entry_of_allowed_tools_lets_only_its_own_tools_through(
     client, engine, tools, entry, passed
 ):
     names = ("weather", "sky__weather", "tool_search", "ping", "last")
-    engine.says("".join(map(call, names)) + call("echo", text="hi"))
+    engine.respond(lambda body: Reply("".join(map(call, names)) + call("echo", text="hi")))
     search, last = {"type": "tool_search", "execution": "client"}, WEATHER | {"name": "last"}
     allowed = [entry, {"type": "function", "name": "last"}]
     response = client.responses.create(
