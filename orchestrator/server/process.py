@@ -57,10 +57,24 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        self._listeners = sockets or []
         self._on_serving()
 
     async def on_tick(self, counter: int) -> bool:
+        await self._accept_backlog()
         return await super().on_tick(counter) or (counter % 5 == 0 and workers.orphaned())
+
+    async def _accept_backlog(self) -> None:
+        """uvloop accepts one connection a turn, so on a busy loop a queue waits for seconds."""
+        waiting = []
+        for listener in self._listeners:
+            with suppress(OSError):  # none is left, or no descriptor is
+                for _ in range(self.config.backlog):
+                    waiting.append(listener.accept()[0])
+        if waiting:
+            protocol = partial(BoundedHttp, self.config, self.server_state, self.lifespan.state)
+            adopt = partial(asyncio.get_running_loop().connect_accepted_socket, protocol)
+            await asyncio.gather(*map(adopt, waiting), return_exceptions=True)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn, do not raise the signal again at the end: a drain is a clean exit."""

@@ -1,9 +1,12 @@
 """Each default limit, just under and far over, on a server process whose memory is capped."""
 
+import asyncio
 import json
 import resource
 import socket
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx2
@@ -289,3 +292,25 @@ def test_a_result_at_the_limit_is_whole_and_one_far_over_it_is_cut(capped, tools
     limit = DEFAULT.max_result_bytes
     assert result_of(limit) == "x" * limit
     assert limit // 2 < len(result_of(30 * limit)) < limit + 200
+
+
+def test_connections_that_queue_behind_a_busy_loop_are_accepted_together(serve):
+    server, turns = serve(), []
+
+    async def keep_busy():
+        while not turns or turns[-1]:
+            time.sleep(0.02)
+            turns.append(not done.is_set())
+            await asyncio.sleep(0)
+
+    done, address = threading.Event(), ("127.0.0.1", int(server.url.rpartition(":")[2]))
+    with ThreadPoolExecutor() as thread, ExitStack() as stack:
+        stack.callback(done.set)
+        thread.submit(server.call, keep_busy())
+        wait_until(lambda: turns)
+        callers = [stack.enter_context(socket.create_connection(address)) for _ in range(100)]
+        for caller in callers:
+            caller.sendall(b"GET /health/live HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        queued = len(turns)
+        assert all(caller.recv(100).startswith(b"HTTP/1.1 200") for caller in callers)
+        assert len(turns) - queued < 50
