@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f docker/Dockerfile -t responses-orchestrator:0.1.0 .
 
-FROM python:3.12-slim AS build
+FROM python:3.13-slim AS build
 RUN pip install --no-cache-dir uv==0.14.0
 ENV UV_PROJECT_ENVIRONMENT=/opt/orchestrator UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 UV_PYTHON_DOWNLOADS=never
 WORKDIR /src
@@ -9,7 +9,7 @@ RUN uv sync --frozen --no-dev --extra otel --no-install-project
 COPY . .
 RUN uv sync --frozen --no-dev --extra otel --no-editable
 
-FROM python:3.12-slim
+FROM python:3.13-slim
 RUN useradd --uid 10001 --user-group --create-home --home-dir /data orchestrator
 COPY --from=build /opt/orchestrator /opt/orchestrator
 # It listens beyond loopback, so it needs a key: set ORCHESTRATOR_API_KEY.

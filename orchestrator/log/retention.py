@@ -58,7 +58,7 @@ class Retention:
             counted |= {root for root in roots if dry_run and root.startswith("conv_")}
             async for logs in self._with_content(roots):
                 if not dry_run:
-                    await self._store.erase_all(logs, "retention")
+                    await self._store.erase(logs, "retention")
                 conversations = sum(log_id.startswith("conv_") for log_id in logs)
                 pruned.conversations += conversations
                 pruned.responses += len(logs) - conversations

@@ -107,16 +107,6 @@ class Store:
 
     async def erase(
         self,
-        log_id: str,
-        cause: Literal["request", "retention"],
-        actor: str | None = None,
-        *,
-        keep_content: bool = False,
-    ) -> None:
-        await self.erase_all([log_id], cause, actor, keep_content=keep_content)
-
-    async def erase_all(
-        self,
         log_ids: Sequence[str],
         cause: Literal["request", "retention"],
         actor: str | None = None,

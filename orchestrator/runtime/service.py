@@ -11,7 +11,6 @@ from typing import Any
 
 from cryptography.exceptions import InvalidTag
 from msgspec import json
-from msgspec.structs import replace
 
 from orchestrator import clock
 from orchestrator.core import events as ev
@@ -35,6 +34,8 @@ from orchestrator.runtime.capacity import Capacity, Share
 from orchestrator.runtime.catalog import Catalog
 from orchestrator.runtime.conversations import Conversations
 from orchestrator.runtime.credentials import Credentials
+from orchestrator.runtime.entrance import Entrance
+from orchestrator.runtime.erasure import Eraser
 from orchestrator.runtime.feed import Feed, Follower, StoredFeed
 from orchestrator.runtime.generation import count_tokens
 from orchestrator.runtime.inputs import Inputs
@@ -42,7 +43,7 @@ from orchestrator.runtime.pacer import Pacer
 from orchestrator.runtime.recovery import Recovery
 from orchestrator.runtime.runner import Run, Services
 from orchestrator.runtime.sessions import Session, Sessions, extend
-from orchestrator.runtime.worker import OUTAGE_SECONDS, Worker
+from orchestrator.runtime.worker import Worker
 from orchestrator.settings import Settings
 from orchestrator.tools.mcp import McpPool
 from orchestrator.tools.schemas import forget_schemas
@@ -50,7 +51,6 @@ from orchestrator.tools.server import ToolServer
 
 logger = get_logger(__name__)
 
-_ERASURE_POLL_SECONDS = 1
 _REFUSE_AFTER_SECONDS = 3  # of a stalled commit: new work would only queue behind it
 
 
@@ -111,7 +111,9 @@ class Runtime:
         self.sessions = Sessions(reader)
         self.worker = Worker(settings, writer, leases)
         self.follower = Follower(reader, settings.lease_seconds)
-        self.erasures = 0  # grows when anything is erased: who holds content should let go of it
+        caches = (self.sessions.forget, pool.forget_tools, forget_schemas)
+        self.eraser = Eraser(store, reader, caches, only_hide=settings.keep_unstored)
+        self._entrance = Entrance(store, reader, writer, self.worker, self.follower, self.eraser)
         inputs = Inputs(reader, store.keyring, settings.max_body_bytes)
         self.conversations = Conversations(store, reader, self.sessions, inputs)
         self._leases = leases
@@ -135,7 +137,7 @@ class Runtime:
         self.run_in_background(self.worker.keep_time())
         self.run_in_background(self._recovery.keep_lease())
         self.run_in_background(self._recovery.watch())
-        self.run_in_background(self._watch_erasures())
+        self.run_in_background(self.eraser.watch())
 
     def run_in_background(self, chore: Coroutine[Any, Any, None]) -> None:
         """Until the runtime closes."""
@@ -162,7 +164,7 @@ class Runtime:
             admitted = await self._admission.admit(order, model.name)
             if size := _size_beyond_body(order, admitted):
                 share.grow(size)
-            journal, repeated = await self._begin(order, admitted.requested)
+            journal, repeated = await self._entrance.begin(order, admitted.requested)
             if self.worker.draining and not journal.seq:
                 raise _shutting_down()
         except BaseException:
@@ -206,19 +208,19 @@ class Runtime:
 
     async def delete(self, response_id: str, caller: Caller) -> None:
         await self.cancel(response_id, caller)
-        await self._erase([response_id], caller)
+        await self.eraser.erase([response_id], caller)
 
     async def delete_conversation(self, conversation_id: str, caller: Caller) -> None:
         """Its responses hold most of its content, so they go too."""
         conversation = await self.conversations.get(conversation_id, caller)
         members = conversation.responses
         await self._end_all(members, caller)
-        await self._erase([*members, conversation_id], caller)
+        await self.eraser.erase([*members, conversation_id], caller)
         # Others may have joined meanwhile. From now on none can.
         erased = Conversation(await self.reader.events(conversation_id))
         if late := erased.responses[len(members) :]:
             await self._end_all(late, caller)
-            await self._erase(late, caller)
+            await self.eraser.erase(late, caller)
 
     async def _end_all(self, response_ids: list[str], caller: Caller) -> None:
         for key, stored in (await self.reader.load_many(response_ids)).items():
@@ -288,56 +290,6 @@ class Runtime:
             if isinstance(tool, McpTool)
         }
 
-    async def _begin(self, order: Order, requested: ev.Requested) -> tuple[Journal, Feed | None]:
-        """Open the journal. If the request is a repeat, also return the feed of the first."""
-        keyring = self.store.keyring
-        if order.idempotency_key:
-            requested = replace(
-                requested,
-                idempotency_key=keyring.digest(_key_of(order)),
-                body_digest=keyring.digest(_body_of(order)),
-            )
-        journal = Journal.begin(self.writer, requested)
-        if requested.background:
-            servers = [tool for tool in order.request.tools if isinstance(tool, McpTool)]
-            journal.credentials = Credentials(order.caller, servers).encrypt(keyring, requested.id)
-        if not requested.idempotency_key and not requested.conversation:
-            return journal, None
-        self.worker.entering.add(requested.id)
-        try:
-            async with asyncio.timeout(OUTAGE_SECONDS):
-                return journal, await self._enter(journal, order)
-        except (TimeoutError, DatabaseUnavailable):
-            problem = DatabaseUnavailable("commits are failing")
-            if requested.background and not requested.idempotency_key:
-                problem.should_retry = False  # it may be on disk, and is then run
-            raise problem from None
-        finally:
-            self.worker.entering.discard(requested.id)
-
-    async def _enter(self, journal: Journal, order: Order) -> Feed | None:
-        """Claim the idempotency key and join the conversation, before anything runs."""
-        requested, keyring = journal.state.requested, self.store.keyring
-        keys = keyring.digests(_key_of(order)) if order.idempotency_key else []
-        for key in reversed(keys):  # one from before a rotation still stands for its response
-            find = journal.claim if key == keys[0] else self.store.holder
-            while holder := await find(key):
-                first = await self.follower.follow(holder)
-                if not first.state.failed_early:
-                    return _repeat(first, keyring.digests(_body_of(order)), order.caller)
-                await self.store.release_claim(key, holder)  # nothing happened: it may run again
-        if view := requested.conversation:
-            await journal.committed()
-            joined = ev.ConversationEdited(at=requested.at, joined=requested.id)
-            if await self.store.append(view.id, joined) is None:
-                # It was deleted just now. Left open, the response would be taken over and run.
-                journal.append(ev.StopRequested(at=clock.now(), cause="cancel"))
-                journal.append(ev.Ended(at=clock.now(), status="cancelled", ended_by="cancel"))
-                await journal.committed()
-                await self._erase([requested.id], order.caller)
-                raise not_found("conversation", view.id, "conversation")
-        return None
-
     def _launch(
         self,
         run: Run,
@@ -345,13 +297,13 @@ class Runtime:
         share: Share,
         on_end: Callable[[Session], None] | None = None,
     ) -> Feed:
-        state, journal, erasures = run.state, run.journal, self.erasures
+        state, journal, erasures = run.state, run.journal, self.eraser.erasures
 
         def ended() -> None:
             if state.requested.visible or on_end:
                 session = extend(run.past, admitted.past_size, state, journal.head, journal.size)
                 # Not if some of its history may have been erased while it ran.
-                if session.visible and not state.takeovers and erasures == self.erasures:
+                if session.visible and not state.takeovers and erasures == self.eraser.erasures:
                     self.sessions.remember(session, state.requested.parent)
                 if on_end:
                     on_end(session)
@@ -371,6 +323,7 @@ class Runtime:
         caller, past, servers = Caller(requested.tenant, requested.actor), [], {}
         obstacle: Problem | None = None
         try:
+            await self._entrance.rejoin(requested)
             if requested.background and not cancel:
                 credentials = Credentials.decrypt(self.store.keyring, state.id, sealed or b"")
                 caller = credentials.caller
@@ -396,28 +349,6 @@ class Runtime:
         if requested.background:
             feed.leave()
 
-    async def _erase(self, log_ids: Iterable[str], caller: Caller) -> None:
-        keep = self.settings.keep_unstored
-        await self.store.erase_all(list(log_ids), "request", caller.key_id, keep_content=keep)
-        self._forget_content()
-        await self.store.scrub()
-
-    def _forget_content(self) -> None:
-        self.erasures += 1
-        self.sessions.forget()
-        self.pool.forget_tools()
-        forget_schemas()
-
-    async def _watch_erasures(self) -> None:
-        """Other processes erase too, and what they erase must leave our caches."""
-        seen = None
-        while True:
-            with suppress(DatabaseUnavailable):
-                if (latest := await self.reader.last_erasure()) != seen:
-                    seen = latest
-                    self._forget_content()
-            await asyncio.sleep(_ERASURE_POLL_SECONDS)
-
 
 def _size_beyond_body(order: Order, admitted: Admitted) -> int:
     """What a response holds that its caller's connection does not account for."""
@@ -430,21 +361,3 @@ def _size_beyond_body(order: Order, admitted: Admitted) -> int:
 def _shutting_down() -> Problem:
     why = "This server is shutting down. Try another."
     return Problem(why, status=503, code="shutting_down", retry_after=1)
-
-
-def _key_of(order: Order) -> bytes:
-    return json.encode([order.caller.tenant, order.idempotency_key])
-
-
-def _body_of(order: Order) -> bytes:
-    return json.encode([order.api, order.purpose, order.request])
-
-
-def _repeat(first: Feed, body_digests: list[str], caller: Caller) -> Feed:
-    if first.state.requested.body_digest not in body_digests:
-        why = "This Idempotency-Key was used with another request."
-    elif not caller.sees(first.state):
-        why = f"This request already ran as {first.state.id}, whose content is not kept."
-    else:
-        return first
-    raise Problem(why, status=409, code="idempotency_conflict", should_retry=False)

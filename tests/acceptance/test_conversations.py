@@ -50,6 +50,10 @@ def test_two_responses_at_once_on_two_replicas_lose_nothing(database, serve, eng
     assert (sorted(items[::2]), items[1::2]) == (list("012345"), ["answer"] * 6)
 
 
+def test_a_conversation_can_be_made_with_no_body(server):
+    assert server.http.post("/v1/conversations").json()["metadata"] == {}
+
+
 def test_a_request_that_was_an_error_adds_nothing(client, engine):
     conversation = client.conversations.create().id
     engine.fails(400)

@@ -62,7 +62,7 @@ def just_before(server, method, action):
 def test_a_response_that_joins_a_conversation_during_its_deletion_is_erased(serve):
     server = serve()
     conversation = converse(server, "Hi")
-    just_before(server, "erase_all", lambda: ask(server, "latecomer", conversation=conversation))
+    just_before(server, "erase", lambda: ask(server, "latecomer", conversation=conversation))
     server.client.conversations.delete(conversation)
     assert server.http.get("/v1/responses").json()["data"] == []
 

@@ -27,6 +27,20 @@ def crashed(serve, kept, settings=None, **body):
     return crashes.ids["doomed"]
 
 
+def test_a_response_whose_worker_died_before_it_joined_its_conversation_joins_it(serve, engine):
+    server = serve(lease_seconds=0.01)
+    conversation = server.client.conversations.create().id
+    crashes = Crashes(server, {"doomed": (1, False)})
+    body = {"input": "Go", "background": True, "conversation": conversation, "user": "doomed"}
+    assert server.http.post("/v1/responses", json=body).status_code == 503
+    server.stop()
+    engine.says("Gone.")
+    successor = serve()
+    assert final(successor, crashes.ids["doomed"])["status"] == "completed"
+    items = successor.client.conversations.items.list(conversation, order="asc")
+    assert [item.content[0].text for item in items] == ["Go", "Gone."]
+
+
 def test_a_fenced_worker_dispatches_nothing_and_serves_on(serve, database, engine, tools):
     server, hold = serve(database=database, lease_seconds=600), threading.Event()
     engine.says(["Paying.", call("pay", amount=1)], hold=hold)

@@ -56,7 +56,9 @@ async def _named_item(exchange: Exchange, conversation: Conversation) -> Item:
 
 async def create_conversation(exchange: Exchange) -> ASGIApp:
     """Create a conversation."""
-    body = convert(await exchange.body(), NewConversation)
+    headers = exchange.http.headers
+    bare = headers.get("content-length", "0") == "0" and "transfer-encoding" not in headers
+    body = convert({} if bare else await exchange.body(), NewConversation)
     items, metadata = read_items(body.items or [], "items"), body.metadata or {}
     created = await exchange.runtime.conversations.create(exchange.caller, items, metadata)
     return json_reply(_object(created))

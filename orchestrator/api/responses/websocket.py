@@ -71,7 +71,7 @@ class _Memory:
 
     async def find(self, response_id: str | None) -> _Held | None:
         held = next((h for h in self._lanes.values() if h.session.id == response_id), None)
-        if held and held.erasures != (erasures := self._runtime.erasures):
+        if held and held.erasures != (erasures := self._runtime.eraser.erasures):
             # It may have begun as a stored session, of which a part is now erased.
             if await self._runtime.reader.has_erasure(held.session.root):
                 self.forget(response_id)
@@ -192,7 +192,7 @@ class _Connection:
         request, ignored = read_request(waiting.body | {"stream": True})
         if request.background:
             raise unsupported("background", "Create a background response over HTTP.")
-        erasures = runtime.erasures
+        erasures = runtime.eraser.erasures
         parent = await self._memory.find(request.previous_response_id)
         order = Order(
             request,
