@@ -9,7 +9,7 @@ import pytest
 from orchestrator.core import events as ev
 from orchestrator.log import commit
 from orchestrator.log.database import Database
-from orchestrator.runtime import service, worker
+from orchestrator.runtime import entrance, worker
 from orchestrator.testing import Reply
 from tests.support.faults import Proxy, final, query
 from tests.support.postgres import Cluster, NoPostgres, sql
@@ -29,7 +29,7 @@ def impatient(monkeypatch):
 
     def shorten():
         monkeypatch.setattr(worker, "OUTAGE_SECONDS", 0.5)
-        monkeypatch.setattr(service, "OUTAGE_SECONDS", 0.5)
+        monkeypatch.setattr(entrance, "OUTAGE_SECONDS", 0.5)
         monkeypatch.setattr(commit, "TIMEOUT_SECONDS", 0.5)
         monkeypatch.setitem(Database.run.__kwdefaults__, "seconds", 0.5)
         return monkeypatch.undo
