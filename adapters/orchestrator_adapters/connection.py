@@ -48,7 +48,7 @@ class Connection(asyncio.Protocol):
         """Return once the reply's head is here. Every wait ends after `patience` seconds."""
         self.status, self.retry_after, self._patience = 0, "", patience
         self.heard = self._complete = self._released = False
-        self._transport.writelines((head, body))
+        self._transport.write(head + body)  # not writelines: asyncio may never drain an empty part
         while not self.status:
             await self._wait()
 

@@ -125,7 +125,7 @@ def test_bad_frames_get_errors_and_the_connection_goes_on(server, engine):
         for frame, code in [
             ("{", "invalid_json"),
             (b"\xff", "invalid_json"),
-            ("[" * 5000, "limit_exceeded"),
+            ("[" * 5000 + "]" * 5000, "limit_exceeded"),
             ("{}", "missing_required_parameter"),
             ('{"type": "response.cancel"}', "unsupported_parameter"),
             (

@@ -117,7 +117,7 @@ def test_a_check_that_would_stall_fails_closed(schema, value):
 
 def test_nesting_past_the_stack_is_a_reason():
     deep = {}
-    for _ in range(5000):
+    for _ in range(200_000):
         deep = {"not": deep}
     assert "nested" in schema_fault(deep)
     assert "nested" in violation(deep, 1)
