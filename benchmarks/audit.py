@@ -20,10 +20,10 @@ sys.path.insert(0, str(Path(__file__).parent.parent))  # for the Postgres that t
 from sqlalchemy import text
 
 from orchestrator import clock
-from orchestrator.audit.proof import verify_log
-from orchestrator.audit.replay import replay_stream
-from orchestrator.audit.seals import TrustedKeys
-from orchestrator.audit.search import Filters, search
+from orchestrator.api.responses.replay import replay_stream
+from orchestrator.audit.inspect.search import Filters, search
+from orchestrator.audit.verify.proof import verify_log
+from orchestrator.audit.verify.seals import TrustedKeys
 from orchestrator.core import events as ev
 from orchestrator.core.fold import fold
 from orchestrator.core.items import user_message

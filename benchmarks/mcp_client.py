@@ -12,10 +12,10 @@ import time
 import uvloop
 from mcp import Client
 
+from orchestrator.calls.mcp.pool import McpPool
+from orchestrator.calls.provider import CallContext
 from orchestrator.core.tools import McpTool
 from orchestrator.settings import Settings
-from orchestrator.tools.mcp import McpPool
-from orchestrator.tools.server import CallContext
 
 RUNS, CALLS, ROUNDS = 100, 5, 5
 

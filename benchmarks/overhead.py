@@ -8,18 +8,20 @@ import json
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 
 from starlette.requests import HTTPConnection
 
 from orchestrator.api.access import authenticate
 from orchestrator.api.body import parse_json
 from orchestrator.api.responses.request import read_request
+from orchestrator.core.access import Caller
 from orchestrator.core.events import DeltasReceived
 from orchestrator.core.problems import Problem
-from orchestrator.runtime.admission import Order
-from orchestrator.runtime.capacity import Share
+from orchestrator.intake.capacity import Share
+from orchestrator.intake.order import Order
 from orchestrator.runtime.feed import outcome
-from orchestrator.runtime.service import open_runtime
+from orchestrator.runtime.wiring import open_services
 from orchestrator.server.metrics import Metrics
 from orchestrator.settings import Settings
 from orchestrator.testing import CHATML, ScriptedEngine
@@ -45,15 +47,16 @@ def filled(value, count=None):
     return b'{"input": [%b]}' % b",".join([value] * (count or FULL // (len(value) + 1)))
 
 
-async def measure(runtime):
-    Metrics(runtime)
-    observe = runtime.worker.observers[-1]
+async def measure(services):
+    runtime = services.runtime
+    metrics = Metrics(services.settings)
+    observe = partial(metrics.observe, _caller=Caller())
     state = await outcome(await runtime.start(Order(read_request({"input": "Hi"})[0])))
-    events = await runtime.reader.events(state.id)
+    events = await services.reader.events(state.id)
     delta = [next(event for event in events if isinstance(event, DeltasReceived))]
     headers = [(b"x-header-%d" % n, b"value") for n in range(12)]
     headers.append((b"authorization", f"Bearer {KEY}".encode()))
-    connection, capacity = HTTPConnection({"type": "http", "headers": headers}), runtime.capacity
+    connection, capacity = HTTPConnection({"type": "http", "headers": headers}), services.capacity
 
     def count():
         runtime.check_room("acme")
@@ -64,13 +67,13 @@ async def measure(runtime):
     def read(body):
         share = Share(capacity.bytes, "acme")
         with suppress(Problem):
-            read_request(parse_json(body, runtime.settings, share))
+            read_request(parse_json(body, services.settings, share))
         share.resize(0)
 
-    await report("checking a key", lambda: authenticate(connection, runtime, "tenant"))
+    await report("checking a key", lambda: authenticate(connection, services.keys, "tenant"))
     await report("counting a request and its bytes", count)
     await report("metrics, a response", lambda: observe(state, events))
-    await report("metrics, a commit", lambda: runtime.writer.on_commit(0.002))
+    await report("metrics, a commit", lambda: metrics.time_commit(0.002))
     await report("metrics, a delta", lambda: observe(state, delta))
     for name, body in {
         "32 MiB of text": json.dumps({"input": "x" * FULL}).encode(),
@@ -92,8 +95,8 @@ async def main():
         engine.says(["Hello."])
         database = f"sqlite:///{folder}/log.db"
         settings = Settings(engine=engine.url, chat_template=CHATML, database=database, api_key=KEY)
-        async with open_runtime(settings, serves=True) as runtime:
-            await measure(runtime)
+        async with open_services(settings, serves=True) as services:
+            await measure(services)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from orchestrator.core.request import Request
 from orchestrator.core.toolbox import Toolbox
 from orchestrator.prompting.control import ControlTokens, tokens_in_template
 from orchestrator.prompting.history import Transcript
-from orchestrator.prompting.prompt import Options, arrange, render
+from orchestrator.prompting.prompt import PromptOptions, arrange, render
 from orchestrator.prompting.template import Template
 
 TEXT = "The ferry leaves at 06:40, the café opens an hour later, and 数据 means data.\n" * 13
@@ -31,7 +31,7 @@ def history_of(turns: int) -> list[Item]:
 
 
 def microseconds(template: Template, turns: int) -> float:
-    request, history, options = Request(), history_of(turns), Options()
+    request, history, options = Request(), history_of(turns), PromptOptions()
     toolbox = Toolbox(request, history, {})
     control = ControlTokens(tokens_in_template(template.source))
 

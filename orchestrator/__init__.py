@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from orchestrator.calls.python import Tool
     from orchestrator.core.problems import Problem
     from orchestrator.sdk.agent import Agent
     from orchestrator.sdk.app import App
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from orchestrator.sdk.log import Log
     from orchestrator.sdk.result import Call, NoAnswer, Result
     from orchestrator.sdk.servers import MCPServer
-    from orchestrator.tools.python import Tool
 else:  # hidden from type checkers, which would otherwise accept any misspelt name
 
     def __getattr__(name):
@@ -59,5 +59,5 @@ _HOMES = {
     "NoAnswer": "sdk.result",
     "Problem": "core.problems",
     "Result": "sdk.result",
-    "Tool": "tools.python",
+    "Tool": "calls.python",
 }

@@ -118,13 +118,17 @@ class Ending(Struct, frozen=True):
 class EngineError(Problem):
     """The engine could not be reached, or refused."""
 
-    transient = False
+    @property
+    def transient(self) -> bool:
+        return False
 
 
 class EngineUnavailable(EngineError):
     """Down, loading, overloaded or timed out: worth another try, perhaps on another engine."""
 
-    transient = True
+    @property
+    def transient(self) -> bool:
+        return True
 
 
 class Stream(Protocol):

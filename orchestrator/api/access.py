@@ -10,10 +10,9 @@ from typing import Literal
 from starlette.requests import HTTPConnection
 from starlette.types import Scope
 
+from orchestrator.core.access import Caller
 from orchestrator.core.problems import Problem
-from orchestrator.log.api_keys import PREFIX
-from orchestrator.runtime.caller import Caller
-from orchestrator.runtime.service import Runtime
+from orchestrator.log.api_keys import PREFIX, KnownKeys
 
 Access = Literal["tenant", "audit", "public"]
 
@@ -23,9 +22,9 @@ _AUTHORITY = re.compile(rb"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]+)?")
 _TRACEPARENT = re.compile(rb"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
 
-async def authenticate(connection: HTTPConnection, runtime: Runtime, access: Access) -> Caller:
+async def authenticate(connection: HTTPConnection, keys: KnownKeys, access: Access) -> Caller:
     headers: dict[bytes, bytes] = dict(connection.scope["headers"])
-    keys, offered = runtime.keys, _offered(headers) if access != "public" else []
+    offered = _offered(headers) if access != "public" else []
     key = next(filter(None, map(keys.find, offered)), None)
     # It may be new. The very first key counts too, or its work would go to the default tenant.
     if key is None and any(keys.required or each.startswith(_OURS) for each in offered):

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
 import re
 from typing import Any, TypeVar
 
+import anyio
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 
 from orchestrator.core.problems import Problem
-from orchestrator.runtime.capacity import Share
+from orchestrator.intake.capacity import Share
 from orchestrator.settings import Settings
 
 Json = dict[str, Any]
@@ -29,7 +29,7 @@ async def read_json(request: Request, settings: Settings, share: Share) -> Json:
         share.expect(size)  # only what arrives is counted, so a claim alone keeps nobody out
         size = 0
         try:
-            async with asyncio.timeout(settings.max_upload_seconds):
+            with anyio.fail_after(settings.max_upload_seconds):
                 async for part in request.stream():
                     if (size := size + len(part)) > limit:
                         break

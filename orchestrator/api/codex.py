@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from orchestrator.api.body import Json
-from orchestrator.runtime.catalog import Model
+from orchestrator.models.catalog import Model
 
 # Codex takes a listed model's system prompt from the catalog, and has none of its own for it.
 _INSTRUCTIONS = (

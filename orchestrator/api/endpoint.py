@@ -15,11 +15,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from orchestrator.api.access import Access, authenticate
 from orchestrator.api.body import Json, convert, read_json
-from orchestrator.core.problems import Problem
-from orchestrator.logs import get_logger
-from orchestrator.runtime.caller import Caller
-from orchestrator.runtime.capacity import Share
-from orchestrator.runtime.service import Runtime
+from orchestrator.core.access import Caller
+from orchestrator.core.problems import Problem, server_fault
+from orchestrator.diagnostics import get_logger
+from orchestrator.intake.capacity import Share
+from orchestrator.runtime.facade import Runtime
+from orchestrator.runtime.wiring import Services
 
 logger = get_logger(__name__)
 T = TypeVar("T")
@@ -32,14 +33,18 @@ _LARGE_BYTES = 64 * 1024
 class Exchange:
     """One HTTP request, once its caller is known."""
 
-    runtime: Runtime
+    services: Services
     caller: Caller
     http: Request
     share: Share
 
+    @property
+    def runtime(self) -> Runtime:
+        return self.services.runtime
+
     async def body(self) -> Json:
         self.runtime.check_room(self.caller.tenant)  # under overload, no body is read
-        return await read_json(self.http, self.runtime.settings, self.share)
+        return await read_json(self.http, self.services.settings, self.share)
 
     def query(self, kind: type[T]) -> T:
         return convert(dict(self.http.query_params), kind, strict=False)
@@ -96,33 +101,33 @@ class Endpoint:
         return Route(self.path, self, methods=[self.method], name=self.handler.__name__)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        runtime: Runtime = scope["app"].state.runtime
+        state = scope["app"].state
+        services: Services = state.services
         http = Request(scope, receive)
         tenant = None
         try:
-            caller = await authenticate(http, runtime, self.access)
+            caller = await authenticate(http, services.keys, self.access)
             if self.access == "public":  # probes must get through, however busy we are
-                share = Share(runtime.capacity.bytes, caller.tenant)
-                return await self._answer(Exchange(runtime, caller, http, share), send)
+                share = Share(services.capacity.bytes, caller.tenant)
+                return await self._answer(Exchange(services, caller, http, share), send)
             tenant = caller.tenant
-            share = runtime.capacity.enter(tenant)
+            share = services.capacity.enter(tenant)
             try:
-                return await self._answer(Exchange(runtime, caller, http, share), send)
+                return await self._answer(Exchange(services, caller, http, share), send)
             finally:
-                runtime.capacity.leave(tenant, share)
+                services.capacity.leave(tenant, share)
         except Problem as problem:
             reply = error_reply(problem, self.errors)
         except Exception:
             logger.exception("request failed", path=self.path)
-            why = "The server failed; its log says where."
-            failure = Problem(why, status=500, code="server_error", should_retry=False)
-            reply = error_reply(failure, self.errors)
-        runtime.on_error_reply(tenant, reply.status_code)
+            reply = error_reply(server_fault(), self.errors)
+        state.metrics.count_error(tenant, reply.status_code)
         await reply(scope, receive, send)
 
     async def _answer(self, exchange: Exchange, send: Send) -> None:
         """It raises only before the reply has begun."""
-        reply, http = await self.handler(exchange), exchange.http
+        reply = await self.handler(exchange)
+        http = exchange.http
         stored = self.method == "GET" and self.access != "public"
         if stored and type(reply) is Response and len(reply.body) > _LARGE_BYTES:
             exchange.share.grow(len(reply.body))

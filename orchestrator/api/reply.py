@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
+from functools import partial
 from typing import Any, Protocol
 
+import anyio
 from starlette.types import Receive, Scope, Send
 
 from orchestrator.api.endpoint import encode, send_last
-from orchestrator.core.changes import Change, Finished
+from orchestrator.concurrency.waiting import until_first_ends
+from orchestrator.core.changes import Change, Concluded
 from orchestrator.core.problems import Problem
 from orchestrator.runtime.feed import Feed, opening, outcome
 
@@ -34,8 +36,6 @@ class View(Protocol):
 class Reply:
     """An ASGI app. `eager` opens the stream at once, for a response that already exists."""
 
-    _watch: asyncio.TimerHandle | asyncio.Task[None]
-
     def __init__(self, feed: Feed, view: View, *, stream: bool, eager: bool = False) -> None:
         self._feed = feed
         self._view = view
@@ -44,23 +44,22 @@ class Reply:
         self.headers = [(b"x-request-id", feed.state.id.encode())]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        present, loop = asyncio.timeout(None), asyncio.get_running_loop()
-        self._watch = loop.call_later(_UNWATCHED_SECONDS, self._begin_watching, receive, present)
         try:
-            async with present:
-                await (self._send_stream(send) if self._stream else self._send_whole(send))
-        except TimeoutError:
-            if not present.expired():
-                raise
+            if not self._stream and await self._ends_soon():
+                await self._send_whole(send)
+            else:
+                sending = partial(self._send_stream if self._stream else self._send_whole, send)
+                await until_first_ends(sending, partial(_disconnect, receive))
         except Problem as problem:
             problem.response_id = self._feed.state.id
             raise
         finally:
-            self._watch.cancel()
             self._feed.leave()
 
-    def _begin_watching(self, receive: Receive, present: asyncio.Timeout) -> None:
-        self._watch = asyncio.create_task(_until_disconnect(receive, present))
+    async def _ends_soon(self) -> bool:
+        with anyio.move_on_after(_UNWATCHED_SECONDS) as waiting:
+            await outcome(self._feed)
+        return not waiting.cancelled_caught
 
     async def _send_whole(self, send: Send) -> None:
         await outcome(self._feed)
@@ -74,13 +73,15 @@ class Reply:
         await send_last(send, body)
 
     async def _send_stream(self, send: Send) -> None:
-        feed, view = self._feed, self._view
+        feed = self._feed
+        view = self._view
         changes = await (feed.read() if self._eager else opening(feed))
         headers = [*_STREAM_HEADERS, *self.headers]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
-            while type(changes[-1]) is not Finished:
-                if body := b"".join(view.frames(changes)):
+            while type(changes[-1]) is not Concluded:
+                body = b"".join(view.frames(changes))
+                if body:
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                 changes = await feed.read()
             body = b"".join(view.frames(changes))
@@ -89,7 +90,6 @@ class Reply:
         await send_last(send, body)
 
 
-async def _until_disconnect(receive: Receive, present: asyncio.Timeout) -> None:
+async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    present.reschedule(0)

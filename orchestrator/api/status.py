@@ -7,12 +7,13 @@ from starlette.types import ASGIApp
 from orchestrator.api import codex
 from orchestrator.api.body import Json
 from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
-from orchestrator.runtime.catalog import Model
+from orchestrator.models.catalog import Model
 
 
 async def ready(exchange: Exchange) -> ASGIApp:
     """200 when the database and an engine answer, and the server is not shutting down."""
-    if reason := exchange.runtime.unready:
+    reason = exchange.runtime.unready
+    if reason:
         return json_reply({"status": "unavailable", "reason": reason}, 503)
     return json_reply({"status": "ok"})
 
@@ -34,7 +35,7 @@ def _card(model: Model) -> Json:
 
 async def list_models(exchange: Exchange) -> ASGIApp:
     """List the models."""
-    models = await exchange.runtime.catalog.models()
+    models = await exchange.services.catalog.models()
     listing: Json = {"object": "list", "data": [_card(model) for model in models]}
     if "client_version" in exchange.http.query_params:  # Codex, which cannot read `data`
         listing["models"] = [codex.catalog_entry(model) for model in models]
@@ -43,7 +44,7 @@ async def list_models(exchange: Exchange) -> ASGIApp:
 
 async def retrieve_model(exchange: Exchange) -> ASGIApp:
     """Describe one model."""
-    return json_reply(_card(await exchange.runtime.catalog.model(exchange.path("model"))))
+    return json_reply(_card(await exchange.services.catalog.model(exchange.path("model"))))
 
 
 ENDPOINTS = [

@@ -7,7 +7,8 @@ import sys
 
 import typer
 
-from orchestrator.cli import audit, db, demo, doctor, keys, run, serve
+from orchestrator.cli import db, demo, doctor, keys, run, serve
+from orchestrator.cli.audit import sessions
 from orchestrator.cli.terminal import one_line
 from orchestrator.core.problems import Problem
 
@@ -22,7 +23,7 @@ app.command()(demo.demo)
 app.command()(serve.serve)
 app.command()(run.run)
 app.command()(doctor.doctor)
-audit.register(app)
+sessions.register(app)
 app.add_typer(keys.app, name="keys")
 app.add_typer(db.app, name="db")
 

@@ -36,8 +36,8 @@ def upgrade(settings: Settings) -> None:
 @with_settings("database")
 def rotate(settings: Settings) -> None:
     """Let ORCHESTRATOR_SECRET write to a log whose earlier secret is lost."""
-    from orchestrator.audit.seals import spell
-    from orchestrator.cli.audit_source import open_existing
+    from orchestrator.audit.verify.seals import spell
+    from orchestrator.cli.audit.source import open_existing
     from orchestrator.log.store import Store, keyring_for
 
     async def run() -> None:
@@ -55,10 +55,10 @@ def rotate(settings: Settings) -> None:
 @with_settings("database")
 def reindex(settings: Settings) -> None:
     """Rebuild the lookup tables from the log. Verify first: this also wipes signs of tampering."""
-    from orchestrator.audit.reindex import reindex as rebuild
-    from orchestrator.audit.tables import Tables
-    from orchestrator.cli.audit_proof import progress_bar
-    from orchestrator.cli.audit_source import open_existing
+    from orchestrator.audit.verify.reindex import reindex as rebuild
+    from orchestrator.audit.verify.tables import Tables
+    from orchestrator.cli.audit.proof import progress_bar
+    from orchestrator.cli.audit.source import open_existing
     from orchestrator.cli.terminal import inert
 
     async def run() -> list[str]:
@@ -80,7 +80,7 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count.")] = False,
 ) -> None:
     """Erase the content of sessions and conversations that are older than the period."""
-    from orchestrator.cli.audit_source import open_existing
+    from orchestrator.cli.audit.source import open_existing
     from orchestrator.log.retention import Retention
     from orchestrator.log.store import Store, keyring_for
 

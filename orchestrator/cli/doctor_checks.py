@@ -8,16 +8,16 @@ import shutil
 from collections.abc import Awaitable, Iterator
 from typing import Literal, NamedTuple
 
-from orchestrator.audit.search import Filters, search
+from orchestrator.audit.inspect.search import Filters, search
+from orchestrator.calls.mcp.pool import McpPool
 from orchestrator.config import suggestion
+from orchestrator.core.access import DEFAULT_TENANT
 from orchestrator.core.problems import Problem
 from orchestrator.core.tools import McpTool
 from orchestrator.log.database import Database
 from orchestrator.log.store import Store, keyring_for, open_reader
-from orchestrator.runtime.caller import DEFAULT_TENANT
-from orchestrator.runtime.catalog import Catalog, Model
+from orchestrator.models.catalog import Catalog, Model
 from orchestrator.settings import Settings
-from orchestrator.tools.mcp import McpPool
 
 _NAMES_SHOWN = 20
 

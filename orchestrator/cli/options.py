@@ -22,9 +22,9 @@ ENGINE_SETTINGS = tuple(name for name in SIMPLE_SETTINGS if name in EngineSettin
 
 def _show_log_lines(verbose: bool) -> None:
     if verbose:
-        from orchestrator import logs
+        from orchestrator import diagnostics
 
-        logs.configure()
+        diagnostics.configure()
 
 
 McpFlag = Annotated[

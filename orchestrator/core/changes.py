@@ -7,6 +7,9 @@ from msgspec import Struct
 from orchestrator.core.events import Channel, Ended
 from orchestrator.core.items import Item, Logprob
 
+_PORTION_BYTES = 256 * 1024
+_FRAME_BYTES = 200  # about what an event adds to its text
+
 
 class Began(Struct, frozen=True):
     pass
@@ -36,10 +39,26 @@ class StillWorking(Struct, frozen=True):
     pass
 
 
-class Finished(Struct, frozen=True):
+class Concluded(Struct, frozen=True):
     """The last change. From here on the state is final."""
 
     ended: Ended
 
 
-Change = Began | ItemOpened | TextGrew | ItemClosed | StillWorking | Finished
+Change = Began | ItemOpened | TextGrew | ItemClosed | StillWorking | Concluded
+
+
+def take_portion(unread: list[Change]) -> list[Change]:
+    """Take a bounded part of a backlog: its frames wait in memory for a reader who is slow."""
+    count = len(unread)
+    if count > 1:
+        size = 0
+        for taken, change in enumerate(unread, 1):
+            deltas = change.deltas if type(change) is TextGrew else [""]
+            size += sum(map(len, deltas)) + len(deltas) * _FRAME_BYTES
+            if size > _PORTION_BYTES:
+                count = taken
+                break
+    portion = unread[:count]
+    del unread[:count]
+    return portion

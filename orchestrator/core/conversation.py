@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from orchestrator.core.access import ownership_of
 from orchestrator.core.events import ConversationEdited, ConversationOpened, Erased, Event
 from orchestrator.core.items import Item
 from orchestrator.core.state import with_ids
@@ -14,9 +15,10 @@ class Conversation:
         opened = events[0]
         if not isinstance(opened, ConversationOpened):
             raise ValueError("A conversation's log must start with its opening.")
-        self.id, self.tenant, self.created_at = opened.id, opened.tenant, opened.at
+        self.id = opened.id
+        self.created_at = opened.at
         self.events = len(events)
-        self.erased = isinstance(events[-1], Erased)
+        self.ownership = ownership_of(opened, erased=isinstance(events[-1], Erased))
         self.metadata: dict[str, str] = {}
         self.last_added: list[Item] = []
         self._added = 0

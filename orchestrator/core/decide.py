@@ -1,7 +1,8 @@
 """What a response does next, as a function of its state.
 
-A response that was taken over after a crash goes through the same function: whatever its last
-worker left open is found here and closed.
+In order: close what is open (a generation, its verdict, calls under way), end the response if it
+was stopped, and only then begin something new. So a response that was taken over after a crash
+needs no other code: whatever its last worker left open is found here and closed.
 """
 
 from __future__ import annotations
@@ -11,15 +12,12 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from orchestrator.core import events as ev
-from orchestrator.core import gate, ids
+from orchestrator.core import ids, limits, results
 from orchestrator.core.compaction import tokens_since_summary
-from orchestrator.core.fold import NOT_SENT
-from orchestrator.core.items import Item, ProtocolError
-from orchestrator.core.state import Call, Generation, State
+from orchestrator.core.items import Item
+from orchestrator.core.state import CallState, Generation, State
 from orchestrator.core.toolbox import Choice, Toolbox
-from orchestrator.core.tools import McpTool
 
-OUTCOME_UNKNOWN = -32001
 _COMPACT_THRESHOLD = 24_000  # leaves room to answer in a context of 32K
 
 
@@ -30,7 +28,7 @@ class Record(Struct, frozen=True):
 
 
 class ListTools(Struct, frozen=True):
-    servers: list[str]
+    labels: list[str]  # of providers
 
 
 class Generate(Struct, frozen=True):
@@ -46,27 +44,36 @@ class Judge(Struct, frozen=True):
 
 
 class Dispatch(Struct, frozen=True):
-    calls: list[Call]
+    calls: list[CallState]
 
 
 class Ask(Struct, frozen=True):
-    call: Call
+    call: CallState
 
 
-Step = Record | ListTools | Generate | Judge | Dispatch | Ask
+class Fit(Struct, frozen=True):
+    """Cut results that are in the log to what the model has room for."""
+
+    calls: list[CallState]
+
+
+Step = Record | ListTools | Generate | Judge | Dispatch | Ask | Fit
 
 
 def decide(state: State, past: Sequence[Item], now: int) -> Step:
     """Name the next step of a response that has not ended. `past` is its session's history."""
-    last = state.generations[-1] if state.generations else None
+    last = state.last_generation
     if last and not last.finished:
         finish: ev.Finish = "cancelled" if state.stop else "abandoned"
         return Record(ev.GenerationFinished(at=now, finish=finish))
     if last and not last.judged:
         return Judge()
 
-    halt = _halt(state, now)
     pending = [c for c in state.calls.values() if c.ruling.action == "dispatch" and not c.returned]
+    received = [call for call in pending if call.received]
+    if received:  # before a halt too: these results are known, and are kept
+        return Fit(received)
+    halt = _halt(state, now)
     for call in pending:
         if call.dispatched and (halt or not call.dispatched.repeatable):
             return Record(outcome_unknown(call.slot, now, "The call was interrupted."))
@@ -84,8 +91,8 @@ def decide(state: State, past: Sequence[Item], now: int) -> Step:
 
     if state.requested.purpose == "hold":
         return _end(now, "completed", "answer")
-    servers = [tool.server_label for tool in state.request.tools if isinstance(tool, McpTool)]
-    if unlisted := [server for server in servers if server not in state.listed]:
+    unlisted = [label for label in state.providers if label not in state.listed]
+    if unlisted:
         return ListTools(unlisted)
     if unanswered:
         return Record(_answer(state))
@@ -99,20 +106,19 @@ def decide(state: State, past: Sequence[Item], now: int) -> Step:
 
 def choose(state: State, toolbox: Toolbox, *, summarising: bool) -> Choice:
     """What the generation that is about to start, or to be judged, may call."""
-    rounds = _rounds(state)
-    if summarising or rounds >= state.requested.rules.max_iterations or gate.calls_left(state) <= 0:
+    if summarising or not limits.may_call(state.request, [state]):
         return Choice("none")
-    return toolbox.choice(state.request, first=rounds == 0)
+    return toolbox.choice(state.request, first=limits.rounds_used(state) == 0)
 
 
-def outcome_unknown(call: str, now: int, why: str) -> ev.CallReturned:
-    error = ProtocolError(OUTCOME_UNKNOWN, f"Outcome unknown. {why} The tool may have run.")
-    return ev.CallReturned(at=now, call=call, outcome="unknown", content=ev.Result(error=error))
+def outcome_unknown(slot: str, now: int, why: str) -> ev.CallReturned:
+    result = results.outcome_unknown(why)
+    return ev.CallReturned(at=now, call=slot, outcome="unknown", content=result)
 
 
-def not_run(call: str, now: int, why: str) -> ev.CallReturned:
-    error = ProtocolError(NOT_SENT, f"Not run. {why}")
-    return ev.CallReturned(at=now, call=call, outcome="not_run", content=ev.Result(error=error))
+def not_run(slot: str, now: int, why: str) -> ev.CallReturned:
+    result = results.not_sent(f"Not run. {why}")
+    return ev.CallReturned(at=now, call=slot, outcome="not_run", content=result)
 
 
 def _failed(now: int, failure: ev.Failure, message: str) -> ev.Ended:
@@ -151,17 +157,10 @@ def _answer(state: State) -> ev.ApprovalAnswered:
     )
 
 
-def _rounds(state: State) -> int:
-    """How many generations have passed the gate, summaries aside."""
-    return sum(
-        g.judged is not None and g.judged.verdict == "passed" and not g.started.summarising
-        for g in state.generations
-    )
-
-
 def _conclude(state: State, last: Generation, now: int) -> Step | None:
     """End the response as its last verdict demands, or return None to generate again."""
-    judged, finished = last.judged, last.finished
+    judged = last.judged
+    finished = last.finished
     assert judged is not None and finished is not None
     actions = {ruling.action for ruling in judged.rulings}
     if judged.repair or finished.finish == "abandoned":
@@ -194,8 +193,8 @@ def _conclude(state: State, last: Generation, now: int) -> Step | None:
     if "hand_back" in actions:
         return _end(now, "completed", "client_calls")
     # The one last generation, with calls forbidden, has been had.
-    spent = gate.calls_left(state) <= 0 and "dispatch" not in actions
-    if spent or _rounds(state) > state.requested.rules.max_iterations:
+    spent = limits.calls_left(state.request, [state]) <= 0 and "dispatch" not in actions
+    if spent or limits.rounds_used(state) > state.requested.rules.max_iterations:
         return _end(now, "completed", "limit")
     return None if actions else _end(now, "completed", "answer")
 
@@ -226,11 +225,10 @@ def _can_shorten(state: State, last: Generation) -> bool:
 
 
 def _generate(state: State, past: Sequence[Item], now: int) -> Step:
-    limit = state.request.max_output_tokens
-    left = None if limit is None else limit - state.usage.output_tokens
+    left = limits.tokens_left(state.request, [state])
     if left is not None and left <= 0:
         return _end(now, "incomplete", "truncation")
-    last = state.generations[-1] if state.generations else None
+    last = state.last_generation
     compacted = bool(last and last.started.summarising and last.finish == "stop")
     return Generate(
         left,
@@ -245,7 +243,7 @@ def _needs_summary(state: State, past: Sequence[Item]) -> bool:
     """Is the history since the last summary over `compact_threshold`, by estimate?"""
     if not state.request.context_management:
         return False
-    last = state.generations[-1] if state.generations else None
+    last = state.last_generation
     if last and last.started.summarising and last.finish == "stop":
         return False
     threshold = state.request.context_management[0].compact_threshold or _COMPACT_THRESHOLD

@@ -5,6 +5,7 @@ model or tool wrote is under `content`, which `store: false` never commits and e
 then reads as empty, and the rest still folds. Times (`at`) are Unix milliseconds.
 
 These types are the storage format. Add fields with defaults; never rename or reinterpret one.
+They hold no limits, so they read whatever was stored.
 """
 
 from __future__ import annotations
@@ -17,9 +18,9 @@ from orchestrator.core.items import CallError, Item, Logprob
 from orchestrator.core.request import Request
 from orchestrator.core.tools import ListedTool
 
-VERSION = 1
+VERSION = 2
+DEFAULT_DISPLAY = "tool_call"
 
-Api = Literal["responses", "chat", "messages", "sdk"]
 Channel = Literal["reasoning", "text"]
 Finish = Literal["stop", "length", "error", "cancelled", "abandoned"]
 FinalStatus = Literal["completed", "incomplete", "failed", "cancelled"]
@@ -32,7 +33,7 @@ Action = Literal[
     "ask",  # it waits for approval
     "hand_back",  # the client runs it
     "reject",  # it fails alone, and the model is told
-    "refuse",  # its batch did not pass; shown as an incomplete mcp_call
+    "refuse",  # its batch did not pass; shown as an incomplete call
     "withhold",  # a client call that is not shown
 ]
 Outcome = Literal["ok", "error", "unknown", "not_run"]
@@ -77,13 +78,17 @@ class Note(_Record, frozen=True):
 
 
 class Rules(_Record, frozen=True):
-    """The operator's settings that shape a response. These defaults are part of the format."""
+    """What shapes a response besides its request. These defaults are part of the format."""
 
+    # The operator's settings.
     max_iterations: int = 32
     repair_attempts: int = 0
     engine_retries: int = 2
     max_takeovers: int = 3
-    reasoning_events: Literal["openai", "open-responses"] = "openai"
+    reasoning_events: str = "openai"
+    # What the caller's API can carry.
+    objects_only: bool = False  # a call's arguments must be a JSON object
+    can_ask: bool = True  # a response can end with a request for approval
 
 
 class ConversationView(_Record, frozen=True):
@@ -124,7 +129,7 @@ class Requested(_Event, tag="requested", frozen=True, kw_only=True):
     at: int
     tenant: str
     model: str
-    api: Api = "responses"
+    api: str = "responses"  # a label for lists and metrics. Nothing is decided by it
     purpose: Literal["respond", "compact", "hold"] = "respond"  # hold: keep the input, no output
     actor: str | None = None  # the id of the API key
     parent: str | None = None
@@ -138,6 +143,7 @@ class Requested(_Event, tag="requested", frozen=True, kw_only=True):
     idempotency_key: str | None = None  # keyed digests of the key and of the body
     body_digest: str | None = None
     rules: Rules = Rules()
+    providers: dict[str, str] = {}  # each one's label, and the name of its display
     content: RequestContent = RequestContent()
 
 
@@ -278,21 +284,32 @@ class Dispatched(_Event, tag="dispatched", frozen=True, kw_only=True):
     repeatable: bool = False
 
 
-class Result(_Record, frozen=True):
-    """What the model is shown."""
-
+class CallResult(_Record, frozen=True):
     output: str | None = None
     error: CallError | None = None
     images: list[str] = []
 
 
+class ResultReceived(_Event, tag="result_received", frozen=True, kw_only=True):
+    """A whole result, kept safe while we work out how much of it the model has room for."""
+
+    at: int
+    call: str
+    outcome: Outcome
+    size: int | None = None
+    recorded_in: str | None = None
+    content: CallResult = CallResult()
+
+
 class CallReturned(_Event, tag="call_returned", frozen=True, kw_only=True):
+    """The end of a call, with what the model is shown."""
+
     at: int
     call: str
     outcome: Outcome
     size: int | None = None  # of the whole result in bytes, if it had to be cut
     recorded_in: str | None = None  # the response that ran it: a repeated approval, or a re-run
-    content: Result = Result()
+    content: CallResult = CallResult()
 
 
 class KeptAlive(_Event, tag="kept_alive", frozen=True, kw_only=True):
@@ -366,6 +383,7 @@ Event = (
     | ApprovalAsked
     | ApprovalAnswered
     | Dispatched
+    | ResultReceived
     | CallReturned
     | KeptAlive
     | StopRequested

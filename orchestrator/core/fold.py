@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import groupby, zip_longest
 
-from msgspec import UNSET, json
+from msgspec import json
 from msgspec.structs import replace
 
 from orchestrator.core import envelope, ids
@@ -17,12 +17,13 @@ from orchestrator.core import events as ev
 from orchestrator.core.changes import (
     Began,
     Change,
-    Finished,
+    Concluded,
     ItemClosed,
     ItemOpened,
     StillWorking,
     TextGrew,
 )
+from orchestrator.core.display import CallStatus, approval_request, display_of
 from orchestrator.core.items import (
     ClientCall,
     Compaction,
@@ -30,19 +31,15 @@ from orchestrator.core.items import (
     FunctionCall,
     Item,
     Logprob,
-    McpApprovalRequest,
-    McpCall,
-    McpListTools,
-    McpToolEntry,
     Message,
-    ProtocolError,
     Reasoning,
     ToolSearchCall,
     user_message,
 )
-from orchestrator.core.state import Call, Draft, Generation, State
+from orchestrator.core.results import not_sent
+from orchestrator.core.state import CallState, Generation, OpenItem, State
 
-NOT_SENT = -32600  # JSON-RPC's "invalid request": the error code of a call that we did not send
+_NO_RESULT = ev.CallResult()
 
 
 def fold(events: Iterable[ev.Event], changes: list[Change] | None = None) -> State:
@@ -85,6 +82,8 @@ def apply(state: State, event: ev.Event, changes: list[Change]) -> None:
             state.calls[event.call].dispatched = event
         case ev.CallReturned():
             _take_result(state, event, changes)
+        case ev.ResultReceived():
+            state.calls[event.call].received = event
         case ev.ToolsListed():
             _take_listing(state, event, changes)
         case ev.GenerationContinued():
@@ -98,7 +97,7 @@ def apply(state: State, event: ev.Event, changes: list[Change]) -> None:
             if event.approved:
                 ruling = ev.Ruling("dispatch", server=event.server)
                 text = ev.RuledCall(event.tool, event.content.arguments)
-                _open_call(state, Call(event.call, ruling, text, event.request_id), changes)
+                _open_call(state, CallState(event.call, ruling, text, event.request_id), changes)
         case ev.KeptAlive():
             changes.append(StillWorking())
         case ev.StopRequested():
@@ -113,15 +112,6 @@ def apply(state: State, event: ev.Event, changes: list[Change]) -> None:
             state.erased = event
         case _:
             raise ValueError(f"{type(event).__name__} cannot stand here in a response's log.")
-
-
-def approval_request(state: State, call: Call) -> McpApprovalRequest:
-    return McpApprovalRequest(
-        id=ids.item_id(McpApprovalRequest.prefix, state.id, call.slot),
-        server_label=call.ruling.server,
-        name=call.text.name,
-        arguments=call.text.arguments,
-    )
 
 
 def _open(state: State, item: Item, changes: list[Change]) -> int:
@@ -145,12 +135,10 @@ def _take_listing(state: State, event: ev.ToolsListed, changes: list[Change]) ->
     slot = ids.slot(0, len(state.listed))
     state.listed[event.server] = event.content.tools
     if event.shown:
-        tools = [
-            McpToolEntry(t.name, t.input_schema, t.description, {"read_only": t.read_only})
-            for t in event.content.tools
-        ]
-        item_id = ids.item_id(McpListTools.prefix, state.id, slot)
-        _add(state, McpListTools(id=item_id, server_label=event.server, tools=tools), changes)
+        display = display_of(state, event.server)
+        item = display.listing(state.id, slot, event.server, event.content.tools)
+        if item:
+            _add(state, item, changes)
 
 
 def _write_pieces(
@@ -172,15 +160,16 @@ def _write(
     logprobs: list[Logprob],
     changes: list[Change],
 ) -> None:
-    generation, draft = state.generations[-1], state.draft
+    generation = state.generations[-1]
+    writing = state.open_item
     if channel == "text":
         generation.answer += deltas
     else:
         logprobs = []
     if generation.started.summarising:
         return
-    if draft is None or draft.channel != channel:
-        _close_draft(state, "stop", changes)
+    if writing is None or writing.channel != channel:
+        _close_text(state, "stop", changes)
         slot = ids.slot(generation.number, len(state.output) - generation.first_item)
         item: Item
         if channel == "text":
@@ -189,37 +178,40 @@ def _write(
         else:
             item_id = ids.item_id(Reasoning.prefix, state.id, slot)
             item = Reasoning(id=item_id, status="in_progress")
-        draft = state.draft = Draft(channel, _open(state, item, changes), item_id)
-    draft.parts += deltas
-    draft.logprobs += logprobs
-    changes.append(TextGrew(draft.index, draft.id, channel, deltas, logprobs))
+        writing = OpenItem(channel, _open(state, item, changes), item_id)
+        state.open_item = writing
+    writing.parts += deltas
+    writing.logprobs += logprobs
+    changes.append(TextGrew(writing.index, writing.id, channel, deltas, logprobs))
 
 
-def _close_draft(state: State, finish: ev.Finish | None, changes: list[Change]) -> None:
-    draft, state.draft = state.draft, None
-    if draft is None:
+def _close_text(state: State, finish: ev.Finish | None, changes: list[Change]) -> None:
+    writing = state.open_item
+    if writing is None:
         return
-    item = draft.item("completed" if finish == "stop" else "incomplete")
+    state.open_item = None
+    item = writing.item("completed" if finish == "stop" else "incomplete")
     keys = state.requested.content.envelope
     if finish == "abandoned":
         item = replace(item, abandoned=True)
     elif isinstance(item, Reasoning) and keys:
-        item = replace(item, encrypted_content=envelope.encrypt(keys, draft.index, item.text))
-    _close(state, draft.index, item, changes)
+        item = replace(item, encrypted_content=envelope.encrypt(keys, writing.index, item.text))
+    _close(state, writing.index, item, changes)
 
 
 def _finish_generation(state: State, event: ev.GenerationFinished, changes: list[Change]) -> None:
     generation = state.generations[-1]
     generation.finished = event
     state.usage += event.usage
-    _close_draft(state, generation.finish, changes)
+    _close_text(state, generation.finish, changes)
     if event.finish == "abandoned":
         # An item that had closed before the crash stays as clients saw it.
         state.abandoned.update(range(generation.first_item, len(state.output)))
 
 
 def _take_verdict(state: State, event: ev.BatchJudged, changes: list[Change]) -> None:
-    generation, keys = state.generations[-1], state.requested.content.envelope
+    generation = state.generations[-1]
+    keys = state.requested.content.envelope
     generation.judged = event
     if generation.started.summarising and event.verdict == "passed" and keys:
         summary = "".join(generation.answer).strip()
@@ -227,52 +219,42 @@ def _take_verdict(state: State, event: ev.BatchJudged, changes: list[Change]) ->
         token = envelope.encrypt(keys, len(state.output), summary)
         _add(state, Compaction(id=item_id, encrypted_content=token, summary=summary), changes)
     for position, (ruling, text) in enumerate(zip_longest(event.rulings, event.content.calls)):
-        call = Call(ids.slot(generation.number, position), ruling, text or ev.RuledCall())
+        call = CallState(ids.slot(generation.number, position), ruling, text or ev.RuledCall())
         if ruling.action == "dispatch":
             _open_call(state, call, changes)
         elif ruling.action in ("ask", "hand_back"):
             state.calls[call.slot] = call
         elif ruling.action in ("reject", "refuse"):
-            opened = _call_item(state, call)
-            closed = replace(
-                opened,
-                status="failed" if ruling.action == "reject" else "incomplete",
-                error=ProtocolError(NOT_SENT, call.text.reason),
-            )
-            _close(state, _open(state, opened, changes), closed, changes)
+            _add_unsent_call(state, call, changes)
     if event.repair:
         state.asides[len(state.output)] = user_message(event.content.message)
 
 
-def _call_item(state: State, call: Call) -> McpCall:
-    return McpCall(
-        id=ids.item_id(McpCall.prefix, state.id, call.slot),
-        server_label=call.ruling.server,
-        name=call.text.name,
-        arguments=call.text.arguments,
-        approval_request_id=call.approval_id,
-        status="in_progress",
-    )
+def _call_item(
+    state: State, call: CallState, status: CallStatus, result: ev.CallResult = _NO_RESULT
+) -> Item:
+    return display_of(state, call.ruling.server).call(state.id, call, status, result)
 
 
-def _open_call(state: State, call: Call, changes: list[Change]) -> None:
+def _add_unsent_call(state: State, call: CallState, changes: list[Change]) -> None:
+    index = _open(state, _call_item(state, call, "in_progress"), changes)
+    status: CallStatus = "failed" if call.ruling.action == "reject" else "incomplete"
+    _close(state, index, _call_item(state, call, status, not_sent(call.text.reason)), changes)
+
+
+def _open_call(state: State, call: CallState, changes: list[Change]) -> None:
     state.calls[call.slot] = call
-    call.index = _open(state, _call_item(state, call), changes)
+    call.index = _open(state, _call_item(state, call, "in_progress"), changes)
 
 
 def _take_result(state: State, event: ev.CallReturned, changes: list[Change]) -> None:
-    call, result = state.calls[event.call], event.content
+    call = state.calls[event.call]
     if call.index is None:
         raise ValueError(f"Call {event.call} has a result, but was not ours to run.")
+    call.received = None
     call.returned = event
-    item = replace(
-        _call_item(state, call),
-        status="completed" if event.outcome == "ok" else "failed",
-        output=result.output,
-        error=result.error,
-        images=result.images or UNSET,
-    )
-    _close(state, call.index, item, changes)
+    status: CallStatus = "completed" if event.outcome == "ok" else "failed"
+    _close(state, call.index, _call_item(state, call, status, event.content), changes)
 
 
 def _end(state: State, event: ev.Ended, changes: list[Change]) -> None:
@@ -282,11 +264,12 @@ def _end(state: State, event: ev.Ended, changes: list[Change]) -> None:
             if call.ruling.action == "hand_back":
                 call.index = _add(state, _client_call(state, call), changes)
     state.ended = event
-    changes.append(Finished(event))
+    changes.append(Concluded(event))
 
 
-def _client_call(state: State, call: Call) -> ClientCall:
-    text, call_id = call.text, ids.item_id("call", state.id, call.slot)
+def _client_call(state: State, call: CallState) -> ClientCall:
+    text = call.text
+    call_id = ids.item_id("call", state.id, call.slot)
     if call.ruling.kind == "tool_search":
         return ToolSearchCall(
             id=ids.item_id(ToolSearchCall.prefix, state.id, call.slot),

@@ -28,8 +28,9 @@ from orchestrator.core.events import (
     Ruling,
     Verdict,
 )
+from orchestrator.core.limits import calls_left
 from orchestrator.core.state import Generation, State
-from orchestrator.core.toolbox import Choice, Tool, Toolbox
+from orchestrator.core.toolbox import Choice, OfferedTool, Toolbox
 from orchestrator.core.tools import Schema
 
 # Says how a value breaks a schema, or None if it does not.
@@ -48,20 +49,16 @@ def judge(state: State, toolbox: Toolbox, choice: Choice, violation: Violation) 
         return _refuse(generation, toolbox, "truncated", "The output hit the token limit.")
     if generation.finish != "stop":
         return _refuse(generation, toolbox, "failed", "The generation did not finish.")
-    if fault := next(_broken_calls(generation, toolbox, violation), None):
+    fault = next(_broken_calls(generation, toolbox, violation), None)
+    if fault:
         repairs = sum(bool(g.judged and g.judged.repair) for g in state.generations)
         repair = repairs < state.requested.rules.repair_attempts
         return _refuse(generation, toolbox, "malformed", fault, "malformed_tool_call", repair)
-    if unmet := _unmet(state, choice, violation):
-        return _refuse(generation, toolbox, "unmet", unmet[1], unmet[0])
+    unmet = _unmet(state, choice, violation)
+    if unmet:
+        code, why = unmet
+        return _refuse(generation, toolbox, "unmet", why, code)
     return _verdict("passed", list(_rule_on_calls(state, toolbox, choice, violation)))
-
-
-def calls_left(state: State) -> float:
-    """How many more server calls `max_tool_calls` allows."""
-    limit = state.request.max_tool_calls
-    used = sum(call.ruling.action != "hand_back" for call in state.calls.values())
-    return float("inf") if limit is None else limit - used
 
 
 def _verdict(
@@ -80,7 +77,9 @@ def _verdict(
     )
 
 
-def _ruled(action: Action, tool: Tool | None, name: str, arguments: str, why: str = "") -> _Ruled:
+def _ruled(
+    action: Action, tool: OfferedTool | None, name: str, arguments: str, why: str = ""
+) -> _Ruled:
     if tool is None:
         return Ruling(action), RuledCall(name, arguments, None, why)
     if action == "reject" and tool.kind != "server":
@@ -118,7 +117,7 @@ def decoded(text: str) -> Any:
         return NOT_JSON
 
 
-def as_object(text: str, tool: Tool | None) -> tuple[str, Any]:
+def as_object(text: str, tool: OfferedTool | None) -> tuple[str, Any]:
     """The arguments as an object, in text and decoded, wherever that loses nothing."""
     value = decoded(text)
     if isinstance(value, dict):
@@ -132,13 +131,16 @@ def as_object(text: str, tool: Tool | None) -> tuple[str, Any]:
 
 def _broken_calls(generation: Generation, toolbox: Toolbox, violation: Violation) -> Iterator[str]:
     for call in generation.calls:
-        name, text = call.content.name, call.content.arguments
+        name = call.content.name
+        text = call.content.arguments
         tool = toolbox.by_name.get(name)
         if not call.complete or decoded(text) is NOT_JSON:
             yield f"The call to {name!r} is unfinished, or its arguments are not JSON."
-        # A client that asked for `strict` has been promised that it need not check.
-        elif tool and tool.strict and (how := violation(tool.parameters, as_object(text, tool)[1])):
-            yield f"The arguments of the call to {name!r} break its strict schema: {how}"
+        elif tool and tool.strict:
+            # A client that asked for `strict` has been promised that it need not check.
+            how = violation(tool.parameters, as_object(text, tool)[1])
+            if how:
+                yield f"The arguments of the call to {name!r} break its strict schema: {how}"
 
 
 def _unmet(state: State, choice: Choice, violation: Violation) -> tuple[str, str] | None:
@@ -164,7 +166,8 @@ def _rule_on_calls(
 ) -> Iterator[_Ruled]:
     generation = state.generations[-1]
     allowed = {tool.name for tool in choice.allowed}
-    left, accepted = calls_left(state), 0
+    left = calls_left(state.request, [state])
+    accepted = 0
     for call in generation.calls:
         name = call.content.name
         tool = toolbox.by_name.get(name)
@@ -180,13 +183,13 @@ def _rule_on_calls(
             yield _ruled("reject", tool, name, text, "Not run: make one call at a time.")
         elif tool.kind == "server" and left <= 0:
             yield _ruled("reject", tool, name, text, "Not run: max_tool_calls has been reached.")
-        elif state.requested.api == "messages" and not isinstance(value, dict):
-            # A `tool_use` block can hold nothing else.
+        elif state.requested.rules.objects_only and not isinstance(value, dict):
             yield _ruled("reject", tool, name, text, "Not run: the arguments must be an object.")
         elif fault := _argument_fault(tool, value, violation):
             yield _ruled("reject", tool, name, text, f"Not run: {fault}")
         elif tool.kind == "server":
-            left, accepted = left - 1, accepted + 1
+            left -= 1
+            accepted += 1
             yield _ruled("ask" if tool.needs_approval else "dispatch", tool, name, text)
         else:
             accepted += 1
@@ -199,7 +202,7 @@ def _free_text(value: Any) -> str:
     return str(value["input"] if isinstance(value, dict) else value)
 
 
-def _argument_fault(tool: Tool, value: Any, violation: Violation) -> str | None:
+def _argument_fault(tool: OfferedTool, value: Any, violation: Violation) -> str | None:
     if tool.kind == "function" or (tool.kind == "custom" and isinstance(value, str)):
         return None  # the client's to judge
     if not isinstance(value, dict):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from orchestrator.core.items import Item
-from orchestrator.core.tools import Schema, ToolSpec
+from orchestrator.core.tools import McpTool, Schema, ToolSpec
 
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -34,6 +34,10 @@ class ToolChoice(_Part, frozen=True, kw_only=True):
     server_label: str | None = None
     mode: Literal["auto", "required"] | None = None
     tools: list[ToolChoice] | None = None
+
+    @property
+    def names_provider(self) -> bool:
+        return self.type == "mcp"
 
 
 class ReasoningOptions(_Part, frozen=True, kw_only=True):
@@ -105,6 +109,11 @@ class Request(SamplingOptions, frozen=True, kw_only=True):
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
     user: str | None = None
+
+    @property
+    def servers(self) -> list[McpTool]:
+        """The tools that name a provider, where the others are the client's own."""
+        return [tool for tool in self.tools if isinstance(tool, McpTool)]
 
     @property
     def wants_logprobs(self) -> bool:

@@ -9,7 +9,9 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from orchestrator.core import ids
+from orchestrator.core.access import Ownership, ownership_of
 from orchestrator.core.events import (
+    DEFAULT_DISPLAY,
     BatchJudged,
     CallParsed,
     CallReturned,
@@ -23,6 +25,7 @@ from orchestrator.core.events import (
     GenerationFinished,
     GenerationStarted,
     Requested,
+    ResultReceived,
     RuledCall,
     Ruling,
     StopRequested,
@@ -33,7 +36,7 @@ from orchestrator.core.request import Request
 from orchestrator.core.tools import ListedTool
 
 
-class Draft(Struct):
+class OpenItem(Struct):
     """The reasoning or message that is being written."""
 
     channel: Channel
@@ -76,7 +79,7 @@ class Generation(Struct):
         return "length" if reached and self.finished.finish == "stop" else self.finished.finish
 
 
-class Call(Struct):
+class CallState(Struct):
     """A call that the gate has let through, or that an approval has brought back."""
 
     slot: str
@@ -86,16 +89,17 @@ class Call(Struct):
     index: int | None = None  # of its item, once it has one
     digest: str | None = None  # of its approval request, once that is made
     dispatched: Dispatched | None = None
+    received: ResultReceived | None = None  # only until it has been fitted
     returned: CallReturned | None = None
 
 
 class State(Struct):
     requested: Requested
     output: list[Item] = []
-    draft: Draft | None = None
+    open_item: OpenItem | None = None
     listed: dict[str, list[ListedTool]] = {}
     generations: list[Generation] = []
-    calls: dict[str, Call] = {}
+    calls: dict[str, CallState] = {}
     answered: int = 0  # how many of the request's approvals are logged
     asides: dict[int, Message] = {}  # what only the model is told, before that output index
     abandoned: set[int] = set()  # output indexes that enter no prompt
@@ -116,6 +120,21 @@ class State(Struct):
         return self.requested.content.request
 
     @property
+    def ownership(self) -> Ownership:
+        return ownership_of(self.requested, erased=self.erased is not None)
+
+    @property
+    def providers(self) -> dict[str, str]:
+        """Each provider's label, and the name of its display."""
+        if self.requested.version == 1:  # which had them among the request's tools alone
+            return {tool.server_label: DEFAULT_DISPLAY for tool in self.request.servers}
+        return self.requested.providers
+
+    @property
+    def last_generation(self) -> Generation | None:
+        return self.generations[-1] if self.generations else None
+
+    @property
     def status(self) -> FinalStatus | Literal["in_progress"]:
         return self.ended.status if self.ended else "in_progress"
 
@@ -133,8 +152,8 @@ class State(Struct):
     def items(self) -> list[Item]:
         """The output, with the text so far of an item that is still being written."""
         items = self.output.copy()
-        if self.draft:
-            items[self.draft.index] = self.draft.item("in_progress")
+        if self.open_item:
+            items[self.open_item.index] = self.open_item.item("in_progress")
         return items
 
     def input_items(self) -> list[Item]:

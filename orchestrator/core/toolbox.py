@@ -33,7 +33,7 @@ _FREE_TEXT: Schema = {
 }
 
 
-class Tool(Struct, frozen=True):
+class OfferedTool(Struct, frozen=True):
     name: str  # as the model sees it
     own_name: str
     kind: ToolKind
@@ -56,7 +56,7 @@ class Choice(Struct, frozen=True):
     """What one generation may call. The prompt still lists every tool, so its head is stable."""
 
     mode: Literal["auto", "required", "none"]
-    allowed: tuple[Tool, ...] = ()
+    allowed: tuple[OfferedTool, ...] = ()
 
 
 class Toolbox:
@@ -75,7 +75,7 @@ class Toolbox:
                 name = flat_name(server if shared else None, entry.name)
                 while name in tools:
                     name += "_"
-                tools[name] = Tool(
+                tools[name] = OfferedTool(
                     name,
                     entry.name,
                     "server",
@@ -89,7 +89,7 @@ class Toolbox:
         self.tools = tuple(tools.values())
         self._served = {(t.server, t.own_name): t for t in self.tools if t.kind == "server"}
 
-    def served(self, server: str, own_name: str) -> Tool | None:
+    def served(self, server: str, own_name: str) -> OfferedTool | None:
         return self._served.get((server, own_name))
 
     def name_of(self, server: str, own_name: str) -> str:
@@ -97,7 +97,7 @@ class Toolbox:
         tool = self.served(server, own_name)
         return tool.name if tool else own_name
 
-    def matching(self, choice: ToolChoice) -> tuple[Tool, ...]:
+    def matching(self, choice: ToolChoice) -> tuple[OfferedTool, ...]:
         entries = (choice.tools or []) if choice.type == "allowed_tools" else [choice]
         wanted = set(map(_selector, entries))
         return tuple(tool for tool in self.tools if not wanted.isdisjoint(_selectors(tool)))
@@ -135,13 +135,15 @@ def _selector(entry: ToolChoice) -> _Selector:
         return entry.type, None, None
     if entry.type == "namespace":
         return entry.type, entry.name, None
-    return entry.type, entry.server_label if entry.type == "mcp" else entry.namespace, entry.name
+    if entry.names_provider:
+        return "server", entry.server_label, entry.name
+    return entry.type, entry.namespace, entry.name
 
 
-def _selectors(tool: Tool) -> Iterator[_Selector]:
+def _selectors(tool: OfferedTool) -> Iterator[_Selector]:
     """Every way in which a `tool_choice` can name this tool."""
     if tool.kind == "server":
-        yield from product(["mcp"], (None, tool.server), (None, tool.own_name))
+        yield from product(["server"], (None, tool.server), (None, tool.own_name))
     elif tool.kind == "tool_search":
         yield tool.kind, None, None
     else:
@@ -151,21 +153,21 @@ def _selectors(tool: Tool) -> Iterator[_Selector]:
             yield "namespace", tool.namespace, None
 
 
-def _client_tools(specs: Iterable[ToolSpec], *, defer: bool) -> Iterator[Tool]:
+def _client_tools(specs: Iterable[ToolSpec], *, defer: bool) -> Iterator[OfferedTool]:
     for spec in specs:
         if isinstance(spec, NamespaceTool):
             for tool in _client_tools(spec.tools, defer=defer):
                 yield replace(tool, name=flat_name(spec.name, tool.name), namespace=spec.name)
         elif isinstance(spec, ToolSearchTool):
             schema = spec.parameters or NO_PARAMETERS
-            yield Tool("tool_search", "tool_search", "tool_search", spec.description, schema)
+            yield OfferedTool("tool_search", "tool_search", "tool_search", spec.description, schema)
         elif isinstance(spec, FunctionTool) and not (defer and spec.defer_loading):
             schema = spec.parameters or NO_PARAMETERS
-            yield Tool(
+            yield OfferedTool(
                 spec.name, spec.name, "function", spec.description, schema, bool(spec.strict)
             )
         elif isinstance(spec, CustomTool) and not (defer and spec.defer_loading):
-            yield Tool(spec.name, spec.name, "custom", _describe(spec), _FREE_TEXT)
+            yield OfferedTool(spec.name, spec.name, "custom", _describe(spec), _FREE_TEXT)
 
 
 def _describe(tool: CustomTool) -> str | None:

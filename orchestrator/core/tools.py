@@ -8,7 +8,6 @@ from msgspec import Meta, Struct
 
 Schema = dict[str, Any]
 Name = Annotated[str, Meta(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]+\Z")]
-PYTHON = "python"  # the server label of the SDK's own functions
 
 
 class _Tool(Struct, tag_field="type", frozen=True, kw_only=True, omit_defaults=True):

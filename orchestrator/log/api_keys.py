@@ -9,12 +9,17 @@ from hashlib import sha256
 from secrets import token_hex
 from typing import NamedTuple
 
+import anyio
 from sqlalchemy import func, select, update
 
 from orchestrator import clock
+from orchestrator.core.access import DEFAULT_TENANT
 from orchestrator.core.problems import Problem
+from orchestrator.diagnostics import get_logger
 from orchestrator.log.database import Database, DatabaseUnavailable
 from orchestrator.log.schema import api_keys
+
+logger = get_logger(__name__)
 
 PREFIX = "orch_"
 POLL_SECONDS = 0.5
@@ -70,7 +75,8 @@ async def revoke_key(database: Database, id_or_key: str) -> ApiKey:
         named |= api_keys.c.id == id_or_key
     at = func.coalesce(api_keys.c.revoked_at, clock.now())
     revoking = update(api_keys).where(named).values(revoked_at=at).returning(*api_keys.c)
-    if not (found := await database.run(revoking)):
+    found = await database.run(revoking)
+    if not found:
         raise Problem("There is no such key. `orchestrator keys list` shows their ids.")
     return ApiKey(*found[0])
 
@@ -112,16 +118,29 @@ class KnownKeys:
             self.required = bool(keys) or (self.required and self._version[0] >= 0)
             self._version = (count, revoked)
 
+    async def open(self, seed: str) -> None:
+        """Load the keys, after adding the operator's own if there is one."""
+        if seed.strip():
+            key = await seed_key(self._database, seed.strip(), DEFAULT_TENANT)
+            if key.revoked_at:
+                logger.warning("ORCHESTRATOR_API_KEY is a revoked key", key=key.id)
+            elif len(seed.strip()) < 16:
+                logger.warning("ORCHESTRATOR_API_KEY is short enough to guess", key=key.id)
+        await self.load()
+
     async def watch(self) -> None:
         while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._asked.wait(), POLL_SECONDS)
+            with anyio.move_on_after(POLL_SECONDS):
+                await self._asked.wait()
             self._asked.clear()
-            looked, self._looked = self._looked, asyncio.Event()
+            looked = self._looked
+            self._looked = asyncio.Event()
+            reachable = False
             try:
-                await self.load()
-                self._reachable = True
-            except DatabaseUnavailable:
-                self._reachable = False
-            looked.set()
-            await asyncio.sleep(_PAUSE_SECONDS)
+                with suppress(DatabaseUnavailable):
+                    await self.load()
+                    reachable = True
+            finally:  # callers wait for this look, however it ends
+                self._reachable = reachable
+                looked.set()
+            await anyio.sleep(_PAUSE_SECONDS)

@@ -119,9 +119,9 @@ class _Postgres:
         return connection
 
     async def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            connection.terminate()
+        if self._connection is not None:
+            self._connection.terminate()
+        self._connection = None
 
 
 _INSERT_ROW = f"INSERT OR IGNORE INTO log_rows VALUES ({', '.join('?' * len(Row._fields))})"

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import sqlite3
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
+import anyio
 from platformdirs import user_data_path
 from sqlalchemy import (
     URL,
@@ -30,9 +31,13 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
+from orchestrator.concurrency.waiting import cancelled_once
 from orchestrator.core.problems import Problem
 
+T = TypeVar("T")
+
 TIMEOUT_SECONDS = 10
+OUTAGE_SECONDS = 8  # how long a caller waits for its commit
 _DIRECT_SECONDS = 1
 _POSTGRES_NOW = "CAST(extract(epoch FROM clock_timestamp()) * 1000 AS bigint)"
 _POSTGRES_START = "CAST(extract(epoch FROM pg_postmaster_start_time()) * 1000 AS bigint)"
@@ -152,13 +157,15 @@ class Database:
         seconds: float | None = TIMEOUT_SECONDS,
     ) -> Sequence[Row[*tuple[Any, ...]]]:
         """Run one statement in a transaction of its own. It must be safe to run twice."""
+        return await self.within(
+            seconds, partial(self._run_on_live_connection, statement, parameters)
+        )
+
+    async def within(self, seconds: float | None, work: Callable[[], Awaitable[T]]) -> T:
+        """Run work that uses `engine`. Cancelled twice, SQLAlchemy would lose its connection."""
         try:
-            try:
-                return await self._run(statement, parameters, seconds)
-            except DBAPIError as error:
-                if not error.connection_invalidated:
-                    raise
-                return await self._run(statement, parameters, seconds)  # it was a stale connection
+            with anyio.fail_after(seconds):
+                return await cancelled_once(work)
         except self.faults as error:
             raise DatabaseUnavailable(error) from error
 
@@ -172,9 +179,9 @@ class Database:
                 arguments = [values[name] for name in names]
                 return bool(await self._direct.fetchval(sql, *arguments, timeout=_DIRECT_SECONDS))
             except BaseException as error:
-                direct, self._direct = self._direct, None
-                if direct:
-                    direct.terminate()
+                if self._direct:
+                    self._direct.terminate()
+                self._direct = None
                 if not isinstance(error, self.faults):
                     raise
             finally:
@@ -187,17 +194,28 @@ class Database:
             self._compiled[statement] = str(compiled), compiled.positiontup
         return self._compiled[statement]
 
-    async def _run(
-        self, statement: Executable, parameters: Mapping[str, Any] | None, seconds: float | None
+    async def _run_on_live_connection(
+        self, statement: Executable, parameters: Mapping[str, Any] | None
     ) -> Sequence[Row[*tuple[Any, ...]]]:
-        async with asyncio.timeout(seconds), self.engine.connect() as connection:
+        try:
+            return await self._run(statement, parameters)
+        except DBAPIError as error:
+            if not error.connection_invalidated:
+                raise
+            return await self._run(statement, parameters)  # it was a stale connection
+
+    async def _run(
+        self, statement: Executable, parameters: Mapping[str, Any] | None
+    ) -> Sequence[Row[*tuple[Any, ...]]]:
+        async with self.engine.connect() as connection:
             result = await connection.execute(statement, parameters)
             return result.all() if result.returns_rows else []
 
     @asynccontextmanager
-    async def transaction(self, seconds: float | None = None) -> AsyncIterator[AsyncConnection]:
+    async def transaction(self) -> AsyncIterator[AsyncConnection]:
+        """Where a cancel scope may reach it, use it under `within`."""
         try:
-            async with asyncio.timeout(seconds), self.engine.connect() as connection:
+            async with self.engine.connect() as connection:
                 await connection.exec_driver_sql("BEGIN IMMEDIATE" if self.file else "BEGIN")
                 try:
                     yield connection
@@ -209,7 +227,6 @@ class Database:
             raise DatabaseUnavailable(error) from error
 
     async def close(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(2):
-                await self.engine.dispose()
+        with anyio.move_on_after(2, shield=True):
+            await self.engine.dispose()
         self.drop_connections()

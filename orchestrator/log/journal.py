@@ -1,18 +1,25 @@
 """The writing end of one response's log.
 
 An event is folded when it is appended, so that the next step can be decided at once. The changes
-that it causes are held here until it is committed. There is no other way to get them, which is
-what keeps anything unlogged from a client.
+that it causes are held here until it is committed, and only then given to the listener. There is
+no other way to get them, which is what keeps anything unlogged from a client.
+
+Appending never waits. The process's one `Writer` comes for what has gathered: it calls `cut` to
+get it as one row, commits that, and calls `settle`. Events that are appended meanwhile go into the
+next row. If the row can never go in, the writer calls `lose`.
+
+How soon the writer comes depends on who is waiting: at once for a stream's client or for
+`committed`, within 3 ms for a tool's result, and otherwise within 50 ms.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from orchestrator import clock
 from orchestrator.core.changes import Began, Change
-from orchestrator.core.events import Dispatched, Event, Requested
+from orchestrator.core.events import CallReturned, Dispatched, Event, ResultReceived
 from orchestrator.core.fold import apply
 from orchestrator.core.problems import Problem
 from orchestrator.core.state import State
@@ -24,7 +31,8 @@ from orchestrator.log.rows import GENESIS, pack
 if TYPE_CHECKING:
     from orchestrator.log.writer import Writer
 
-Listener = Callable[[list[Event], list[Change]], None]
+# A result cannot be had again, so it waits only this long to share a commit with others.
+_RESULT_SECONDS = 0.003
 
 
 class JournalLost(Problem):
@@ -34,59 +42,86 @@ class JournalLost(Problem):
         super().__init__(why, status=503, code="response_interrupted")
 
 
+class Listener(Protocol):
+    def on_commit(self, events: list[Event], changes: list[Change]) -> None: ...
+
+    def on_loss(self, problem: JournalLost) -> None: ...
+
+
+class Position(NamedTuple):
+    """Where a stored log ends."""
+
+    seq: int
+    head: bytes
+
+
+class _Claim(NamedTuple):
+    key: str
+    event: Dispatched | None
+    holder: asyncio.Future[str | None]
+
+
 class Journal:
-    def __init__(self, writer: Writer, state: State, seq: int, head: bytes) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        state: State,
+        listener: Listener,
+        *,
+        position: Position | None = None,
+        credentials: bytes | None = None,
+    ) -> None:
+        """Without a `position` the response is new, and nothing is committed until more is added.
+
+        `credentials` are stored beside the log while the response runs.
+        """
+        requested = state.requested
         self.state = state
-        self.seq = seq  # of the first event that is not committed
-        self.head = head
+        self.seq = position.seq if position else 0  # of the first event that is not committed
+        self.head = position.head if position else requested.parent_head or GENESIS
         self.size = 0  # bytes of content committed here
         self.worker = writer.worker
-        self.credentials: bytes | None = None
+        self.credentials = credentials
         self.lost: JournalLost | None = None
-        self.on_loss: Callable[[JournalLost], None] = lambda problem: None
+        self.watched = state.request.stream or requested.background
+        self.shown_at: int | None = None  # when a client that watches last had something to see
         self._writer = writer
-        self._listener: Listener | None = None
-        self._unheard: list[tuple[list[Event], list[Change]]] = []
-        self._events: list[Event] = []
-        self._changes: list[Change] = []
+        self._listener: Listener | None = listener
+        self._events: list[Event] = [] if position else [requested]
+        self._changes: list[Change] = [] if position else [Began()]
         self._cut = (0, 0)  # how many events and changes the commit under way holds
         self._waiting: list[tuple[int, asyncio.Future[None]]] = []
-        self._claim: tuple[str, Dispatched | None, asyncio.Future[str | None]] | None = None
-
-    @classmethod
-    def begin(cls, writer: Writer, requested: Requested) -> Journal:
-        """Nothing is committed until something more is appended, claimed or waited for."""
-        journal = cls(writer, State(requested), 0, requested.parent_head or GENESIS)
-        journal._events.append(requested)
-        journal._changes.append(Began())
-        return journal
+        self._claim: _Claim | None = None
 
     @property
     def behind(self) -> bool:
         return bool(self._events or self._claim)
 
-    def listen(self, listener: Listener) -> None:
-        """Report every commit, from the first."""
-        self._listener = listener
-        while self._unheard:
-            listener(*self._unheard.pop(0))
-
-    def append(self, event: Event) -> bool:
-        """Fold the event and commit it soon. True if it changes what a client sees."""
+    def append(self, event: Event) -> None:
+        """Fold the event, and commit it at once if a client would see it."""
         before = len(self._changes)
+        self.append_unhurried(event)
+        if self.watched and len(self._changes) > before:
+            self.shown_at = clock.now()
+            self._writer.commit_now(self)
+
+    def append_unhurried(self, event: Event) -> None:
         apply(self.state, event, self._changes)
         self._events.append(event)
         self._writer.commit_soon(self)
-        return len(self._changes) > before
+
+    def append_result(self, event: ResultReceived | CallReturned) -> None:
+        self.append_unhurried(event)
+        self.shown_at = event.at
+        wanted = self.seq + len(self._events)
+        asyncio.get_running_loop().call_later(_RESULT_SECONDS, self._hurry_up_to, wanted)
 
     def hurry(self) -> None:
         self._writer.commit_now(self)
 
-    def hurry_after(self, seconds: float) -> None:
-        """Commit what is appended so far by then, unless another commit takes it along first."""
-        wanted = self.seq + len(self._events)
-        loop = asyncio.get_running_loop()
-        loop.call_later(seconds, lambda: self.hurry() if self.seq < wanted else None)
+    def _hurry_up_to(self, seq: int) -> None:
+        if self.seq < seq:
+            self.hurry()
 
     async def committed(self) -> None:
         """Wait until everything appended so far is committed."""
@@ -99,55 +134,61 @@ class Journal:
             await done
 
     async def claim(self, key: str, event: Dispatched | None = None) -> str | None:
-        """Commit `event` together with a key that only one response can ever hold.
+        """Commit `event` together with a key that only one response can hold.
 
         If another holds it, return that response's id, with nothing appended or committed.
         """
         if self.lost:
             raise self.lost
-        self._claim = (key, event, asyncio.get_running_loop().create_future())
+        self._claim = _Claim(key, event, asyncio.get_running_loop().create_future())
         self.hurry()
-        return await self._claim[2]
+        return await self._claim.holder
+
+    def close(self) -> None:
+        """Let go of the listener, which holds this journal, so that both are freed at once."""
+        self._listener = None
 
     # The rest is for the writer.
 
     def cut(self, keyring: Keyring) -> Entry:
-        state, events = self.state, self._events
+        state = self.state
+        events = self._events
         self._cut = (len(events), len(self._changes))
-        if self._claim and self._claim[1]:
-            events = [*events, self._claim[1]]
+        if self._claim and self._claim.event:
+            events = [*events, self._claim.event]
         sealed_by = keyring if state.ended else None
         stored = state.requested.stored
         row = pack(state.id, self.seq, self.head, events, stored=stored, sealed_by=sealed_by)
         listed = self.seq == 0 or state.ended
         summary = summarise(state, self.worker, self.credentials) if listed else None
-        return Entry(row, summary, tags_of(events), self._claim[0] if self._claim else None)
+        return Entry(row, summary, tags_of(events), self._claim.key if self._claim else None)
 
     def settle(self, entry: Entry) -> None:
-        count, shown = self._cut
-        events, changes = self._events[:count], self._changes[:shown]
-        del self._events[:count], self._changes[:shown]
+        event_count, change_count = self._cut
+        events = self._events[:event_count]
+        changes = self._changes[:change_count]
+        del self._events[:event_count]
+        del self._changes[:change_count]
         if entry.claim and self._claim:
-            if dispatched := self._claim[1]:
-                apply(self.state, dispatched, [])
-                events.append(dispatched)
+            if self._claim.event:  # it is folded only now that the claim is known to be ours
+                apply(self.state, self._claim.event, [])
+                events.append(self._claim.event)
             self.settle_claim(None)
         self.seq += len(events)
         self.head = entry.row.hash
         self.size += len(entry.row.content or b"")
-        if self._listener:
-            self._listener(events, changes)
-        else:
-            self._unheard.append((events, changes))
+        if self._listener is not None:
+            self._listener.on_commit(events, changes)
         while self._waiting and self._waiting[0][0] <= self.seq:
             done = self._waiting.pop(0)[1]
             if not done.done():
                 done.set_result(None)
 
     def settle_claim(self, holder: str | None) -> None:
-        claim, self._claim = self._claim, None
-        if claim and not claim[2].done():
-            claim[2].set_result(holder)
+        claim = self._claim
+        self._claim = None
+        if claim and not claim.holder.done():
+            claim.holder.set_result(holder)
         if holder and self.seq and self._events:
             self.hurry()
 
@@ -158,6 +199,7 @@ class Journal:
         for _, done in self._waiting:
             if not done.done():
                 done.set_exception(problem)
-        if self._claim and not self._claim[2].done():
-            self._claim[2].set_exception(problem)
-        self.on_loss(problem)
+        if self._claim and not self._claim.holder.done():
+            self._claim.holder.set_exception(problem)
+        if self._listener is not None:
+            self._listener.on_loss(problem)

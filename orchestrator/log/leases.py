@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import asyncio
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
+import anyio
 from sqlalchemy import bindparam, delete, exists, func, select, text, update
 
 from orchestrator import clock
 from orchestrator.core.events import VERSION
+from orchestrator.diagnostics import get_logger
 from orchestrator.log.database import Database, DatabaseUnavailable
 from orchestrator.log.schema import leases, responses
+
+logger = get_logger(__name__)
 
 NOBODY = ""  # the worker of a response that has been handed over
 
@@ -32,7 +38,7 @@ class Orphan(NamedTuple):
     credentials: bytes | None
 
 
-class Reading(NamedTuple):
+class LeaseTimes(NamedTuple):
     """Times by the database's clock, in milliseconds."""
 
     now: int
@@ -71,8 +77,8 @@ class Leases:
     async def release(self, worker: str) -> None:
         await self._database.run(delete(leases).where(leases.c.worker == worker), seconds=2)
 
-    async def read(self, worker: str) -> Reading:
-        return Reading(*(await self._database.run(self._reading, {"asker": worker}))[0])
+    async def read(self, worker: str) -> LeaseTimes:
+        return LeaseTimes(*(await self._database.run(self._reading, {"asker": worker}))[0])
 
     async def fence(self, expired_before: int, *, sparing: str) -> None:
         """The time is given: held up by an outage, this would otherwise fence the living too."""
@@ -110,3 +116,29 @@ class Leases:
     async def request_cancel(self, response_id: str) -> None:
         running = (responses.c.id == response_id) & responses.c.worker.is_not(None)
         await self._database.run(update(responses).where(running).values(cancel_requested=True))
+
+
+class OwnLease:
+    """This process's lease. After a fence it is a new one, under a new name."""
+
+    def __init__(self, leases: Leases, worker: str) -> None:
+        self.worker = worker
+        self._leases = leases
+        self._renewing = asyncio.Lock()
+
+    async def renew(self) -> None:
+        """Return once `worker` names a live lease."""
+        async with self._renewing:
+            if not await self._leases.renew(self.worker):
+                logger.warning("lease lost", worker=self.worker)
+                self.worker = await self._leases.take()
+
+
+@asynccontextmanager
+async def hold_lease(leases: Leases) -> AsyncIterator[OwnLease]:
+    lease = OwnLease(leases, await leases.take())
+    try:
+        yield lease
+    finally:
+        with anyio.CancelScope(shield=True), suppress(DatabaseUnavailable):  # then it expires
+            await leases.release(lease.worker)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import sqlite3
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
+from anyio import to_thread
 from sqlalchemy import Connection, inspect, text
 
 from orchestrator.core.problems import Problem
@@ -23,9 +24,13 @@ async def prepare(database: Database, *, upgrade: bool = False) -> str | None:
 
     An existing Postgres schema changes only with `upgrade`, since other replicas may be using it.
     """
+    return await database.within(None, partial(_prepare, database, upgrade))
+
+
+async def _prepare(database: Database, upgrade: bool) -> str | None:
     try:
         if database.file:
-            await asyncio.to_thread(_create_file, database.file)
+            await to_thread.run_sync(_create_file, database.file)
         async with database.engine.connect() as connection:
             found = await connection.run_sync(_revision)
     except database.faults as error:

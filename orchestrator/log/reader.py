@@ -40,6 +40,17 @@ _ERASED_IN = select(
     exists().where(responses.c.root == bindparam("root"), responses.c.erased_at.is_not(None))
 )
 _ERASURES = select(func.max(responses.c.erased_at)).where(responses.c.erased_at.is_not(None))
+_NEXT_STAMPS = (  # whole stamps: the responses that were erased together share one
+    select(responses.c.erased_at)
+    .where(responses.c.erased_at > bindparam("stamp"))
+    .order_by(responses.c.erased_at)
+    .limit(_PAGE_ROWS)
+    .correlate(None)
+)
+_ERASED_AFTER = select(responses.c.id, responses.c.root, responses.c.erased_at).where(
+    responses.c.erased_at > bindparam("stamp"), responses.c.erased_at.in_(_NEXT_STAMPS)
+)
+NOT_HIDDEN = responses.c.visible & responses.c.erased_at.is_(None)  # `Ownership.hidden`, in SQL
 
 
 class Stored(NamedTuple):
@@ -110,7 +121,8 @@ class Reader(Logs):
             start = found[-1].seq + 1
 
     async def load_many(self, response_ids: Iterable[str]) -> dict[str, Stored]:
-        wanted, loaded = list(response_ids), {}
+        wanted = list(response_ids)
+        loaded = {}
         for start in range(0, len(wanted), _IDS_PER_QUERY):
             found = await self.database.run(_LOGS, {"ids": wanted[start : start + _IDS_PER_QUERY]})
             for log_id, rows in groupby(found, lambda row: row[0]):
@@ -126,7 +138,8 @@ class Reader(Logs):
 
     async def load_named(self, response_ids: Collection[str], tenant: str) -> dict[str, Stored]:
         """A tenant's responses that a request names. A few bytes can name a great deal."""
-        wanted, own = list(response_ids), []
+        wanted = list(response_ids)
+        own = []
         for start in range(0, len(wanted), _IDS_PER_QUERY):
             named = self.database.among(responses.c.id, wanted[start : start + _IDS_PER_QUERY])
             query = select(responses.c.id).where(named, responses.c.tenant == tenant)
@@ -167,10 +180,9 @@ class Reader(Logs):
         since = clock.new_id("resp", parent.at - 3_600_000)
         query = select(responses.c.id).where(
             responses.c.tenant == parent.tenant,
+            NOT_HIDDEN,
             responses.c.id > since,
             responses.c.parent == parent.id,
-            responses.c.visible,
-            responses.c.erased_at.is_(None),
         )
         return [row.id for row in await self.database.run(query.order_by(responses.c.id.desc()))]
 
@@ -178,9 +190,7 @@ class Reader(Logs):
         self, tenant: str, after: str | None, limit: int, *, oldest_first: bool
     ) -> list[str]:
         key = responses.c.id
-        query = select(key).where(
-            responses.c.tenant == tenant, responses.c.visible, responses.c.erased_at.is_(None)
-        )
+        query = select(key).where(responses.c.tenant == tenant, NOT_HIDDEN)
         if after:
             query = query.where(key > after if oldest_first else key < after)
         found = await self.database.run(
@@ -191,9 +201,24 @@ class Reader(Logs):
     async def has_erasure(self, root: str) -> bool:
         return await self.database.holds(_ERASED_IN, root=root)
 
-    async def last_erasure(self) -> int | None:
-        latest: int | None = (await self.database.run(_ERASURES))[0][0]
-        return latest
+    async def last_erasure(self) -> int:
+        """The stamp of the latest one. Stamps grow in the order of commits."""
+        return int((await self.database.run(_ERASURES))[0][0] or 0)
+
+    async def erased_after(self, stamp: int) -> tuple[int, dict[str, str]]:
+        """The next responses to have been erased, each with its root, and their last stamp."""
+        found = await self.database.run(_ERASED_AFTER, {"stamp": stamp})
+        last = max((row.erased_at for row in found), default=stamp)
+        return last, {row.id: row.root for row in found}
+
+    async def roots(self, log_ids: Sequence[str]) -> dict[str, str]:
+        """For each log, the id of its session or conversation."""
+        roots = {log_id: log_id for log_id in log_ids}
+        for start in range(0, len(log_ids), _IDS_PER_QUERY):
+            named = self.database.among(responses.c.id, log_ids[start : start + _IDS_PER_QUERY])
+            found = await self.database.run(select(responses.c.id, responses.c.root).where(named))
+            roots |= {row.id: row.root for row in found}
+        return roots
 
     async def template(self, digest: str) -> str | None:
         found = await self.database.run(

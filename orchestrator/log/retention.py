@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import asyncio
 import random
 from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass
 from itertools import groupby
 
+import anyio
 from sqlalchemy import exists, select
 
 from orchestrator import clock
 from orchestrator.core.events import ConversationEdited, ConversationOpened
+from orchestrator.diagnostics import get_logger
+from orchestrator.log.database import DatabaseUnavailable
 from orchestrator.log.rows import Row, unpack
 from orchestrator.log.schema import log_rows, responses
 from orchestrator.log.store import Store
-from orchestrator.logs import get_logger
 
 logger = get_logger(__name__)
 
@@ -71,11 +72,13 @@ class Retention:
         pause = min(max(self._seconds / 10, 0.1), _LONGEST_PAUSE_SECONDS)
         while True:
             try:
-                if (pruned := await self.prune()) != Pruned():
-                    logger.info("pruned", **vars(pruned))
-            except Exception:
-                logger.exception("pruning failed")
-            await asyncio.sleep(pause * random.uniform(0.5, 1))  # replicas drift apart
+                pruned = await self.prune()
+            except DatabaseUnavailable as problem:
+                logger.warning("pruning failed", reason=problem.code)
+                pruned = Pruned()
+            if pruned != Pruned():
+                logger.info("pruned", **vars(pruned))
+            await anyio.sleep(pause * random.uniform(0.5, 1))  # replicas drift apart
 
     async def _aged(self, cutoff: int) -> AsyncIterator[set[str]]:
         """Roots, in batches. Ids sort by time, so both walks are of a primary key."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from hashlib import sha256
 from typing import Literal
 
@@ -125,12 +126,16 @@ class Store:
             while waiting:  # those that another process appended to meanwhile are tried again
                 ends = [last for last in await self._last_facts(waiting) if not is_done(last)]
                 rows = [self._after(last.log_id, last, tombstone) for last in ends]
-                buried = await self._bury(rows, tombstone) if rows else set()
+                if not rows:
+                    break
+                bury = partial(self._bury, rows, tombstone)
+                buried = await self.database.within(3 * TIMEOUT_SECONDS, bury)
                 waiting = {row.log_id for row in rows} - buried
 
     async def _last_facts(self, log_ids: set[str]) -> list[Row]:
         """Each log's last row, without its content."""
-        key, seq = log_rows.c.log_id, log_rows.c.seq
+        key = log_rows.c.log_id
+        seq = log_rows.c.seq
         ends = select(key, func.max(seq).label("seq")).where(self.database.among(key, log_ids))
         last = ends.group_by(key).subquery()
         columns = (null() if each.name == "content" else each for each in log_rows.c)
@@ -139,7 +144,7 @@ class Store:
 
     async def _bury(self, rows: list[Row], tombstone: Erased) -> set[str]:
         adding = self.database.insert(log_rows).on_conflict_do_nothing()
-        async with self.database.transaction(3 * TIMEOUT_SECONDS) as connection:
+        async with self.database.transaction() as connection:
             # Replicas watch the greatest `erased_at`, so it must grow in the order of commits,
             # whatever the clocks say.
             if not self.database.file:
@@ -171,6 +176,7 @@ class Store:
         return Row(*found[0]) if found else None
 
     def _after(self, log_id: str, last: Row | None, event: Event) -> Row:
-        seq, previous = (last.seq + len(unpack(last)), last.hash) if last else (0, GENESIS)
+        seq = last.seq + len(unpack(last)) if last else 0
+        previous = last.hash if last else GENESIS
         stored = not isinstance(event, Erased)
         return pack(log_id, seq, previous, [event], stored=stored, sealed_by=self.keyring)

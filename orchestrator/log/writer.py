@@ -1,19 +1,31 @@
-"""The one writer of a process. It commits for all its responses together."""
+"""The one writer of a process. It commits for all its responses together.
+
+A journal with new events is either `soon` or `now`. A timer makes the first kind `now` after a
+short while. The writer takes one row from every journal that is `now`, commits them all in one
+statement, and tells each journal. Only one commit is under way at a time, so under load the next
+one grows by itself.
+
+If the database does not answer, the same rows are sent again until it does. A row that did not go
+in is then explained: it went in earlier and the reply was lost, another response holds its claim,
+or this worker has been fenced.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
+import anyio
 from sqlalchemy import bindparam, select
 
+from orchestrator.diagnostics import get_logger
 from orchestrator.log.commit import Entry, Unwritable, committer_for
-from orchestrator.log.database import Database, DatabaseUnavailable
+from orchestrator.log.database import TIMEOUT_SECONDS, Database, DatabaseUnavailable
 from orchestrator.log.journal import Journal, JournalLost
 from orchestrator.log.keyring import Keyring
+from orchestrator.log.leases import OwnLease
 from orchestrator.log.schema import claims, log_rows
-from orchestrator.logs import get_logger
 
 logger = get_logger(__name__)
 
@@ -21,6 +33,7 @@ logger = get_logger(__name__)
 _LINGER_SECONDS = 0.05
 _GATHER_SECONDS = 0.001
 _RETRY_SECONDS = 0.2
+_STALLED_SECONDS = 3
 _MAX_COMMIT_BYTES = 16 * 1024 * 1024
 _HASH_AT = select(log_rows.c.hash).where(
     log_rows.c.log_id == bindparam("log_id"), log_rows.c.seq == bindparam("seq")
@@ -30,11 +43,16 @@ TAKEN_OVER = "This worker lost its lease, and the response has been taken over."
 
 
 class Writer:
-    def __init__(self, database: Database, keyring: Keyring, worker: str) -> None:
-        self.worker = worker  # the lease that new journals are written under
-        self.on_commit: Callable[[float], None] = lambda seconds: None
-        # Returns once `worker` names a live lease: the same one, or a new one after a fence.
-        self.renew_lease: Callable[[], Awaitable[None]] | None = None
+    def __init__(
+        self,
+        database: Database,
+        keyring: Keyring,
+        lease: OwnLease,
+        on_commit: Callable[[float], None] | None = None,
+    ) -> None:
+        """Nothing is committed unless `keep_committing` runs. `on_commit` gets each one's time."""
+        self._lease = lease
+        self._on_commit = on_commit
         self._database = database
         self._outages: tuple[type[BaseException], ...] = (DatabaseUnavailable, *database.faults)
         self._keyring = keyring
@@ -45,12 +63,21 @@ class Writer:
         self._wake: asyncio.Future[None] | None = None
         self._began: float | None = None
         self._ended = 0.0
-        self._task = asyncio.create_task(self._run(), name="log-writer")
+
+    @property
+    def worker(self) -> str:
+        """The lease that new journals are written under."""
+        return self._lease.worker
 
     @property
     def stalled_for(self) -> float:
         """How many seconds the commit under way has taken so far, retries included."""
         return 0 if self._began is None else time.monotonic() - self._began
+
+    @property
+    def is_stalled(self) -> bool:
+        """New work would only queue behind the commit under way."""
+        return self.stalled_for > _STALLED_SECONDS
 
     def commit_soon(self, journal: Journal) -> None:
         self._soon[journal] = None
@@ -59,38 +86,44 @@ class Writer:
 
     def commit_now(self, journal: Journal) -> None:
         self._now[journal] = None
-        wake, self._wake = self._wake, None
-        if wake is not None and not wake.done():
-            wake.set_result(None)
+        if self._wake is not None and not self._wake.done():
+            self._wake.set_result(None)
 
     async def close(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._task.cancel()
-        await asyncio.wait([self._task])
-        await self._committer.close()
+        with anyio.move_on_after(TIMEOUT_SECONDS, shield=True):
+            await self._committer.close()
 
     def _hurry_all(self) -> None:
         self._timer = None
         for journal in self._soon:
             self.commit_now(journal)
 
-    async def _run(self) -> None:
+    async def keep_committing(self) -> None:
         while True:
             if not self._now:
                 self._wake = asyncio.get_running_loop().create_future()
                 await self._wake
             await self._gather()
-            if batch := self._take():
-                self._began = time.monotonic()
-                try:
-                    await self._commit(self.worker, batch)
-                except Exception:
-                    logger.exception("commit failed")
-                    for journal in batch:
-                        journal.lose(JournalLost("The response could not be logged."))
-                self.on_commit(self.stalled_for)
-                self._began, self._ended = None, time.monotonic()
+            await self._commit_due()
+
+    async def _commit_due(self) -> None:
+        batch = self._take()
+        if not batch:
+            return
+        self._began = time.monotonic()
+        try:
+            await self._commit(self.worker, batch)
+        except Exception:
+            logger.exception("commit failed")
+            for journal in batch:
+                journal.lose(JournalLost("The response could not be logged."))
+        seconds = self.stalled_for
+        self._began = None
+        self._ended = time.monotonic()
+        if self._on_commit:
+            self._on_commit(seconds)
 
     async def _gather(self) -> None:
         """On a busy server, give the other responses a moment to join this commit."""
@@ -99,11 +132,13 @@ class Writer:
             or time.monotonic() - self._ended > _GATHER_SECONDS
         ):
             return
-        await asyncio.sleep(_GATHER_SECONDS)
+        await anyio.sleep(_GATHER_SECONDS)
 
     def _take(self) -> dict[Journal, Entry]:
         batch: dict[Journal, Entry] = {}
-        due, self._now, size = self._now, {}, 0
+        due = self._now
+        self._now = {}
+        size = 0
         for journal in due:
             if size > _MAX_COMMIT_BYTES:
                 self._now[journal] = None
@@ -118,7 +153,7 @@ class Writer:
                 continue
             try:
                 entry = batch[journal] = journal.cut(self._keyring)
-            except (ValueError, TypeError, OverflowError, RecursionError) as error:
+            except Exception as error:
                 logger.error("cannot encode", response=journal.state.id, kind=type(error).__name__)
                 journal.lose(JournalLost("The response holds a value that cannot be logged."))
                 continue
@@ -146,7 +181,7 @@ class Writer:
             except self._outages as error:
                 if failures == 1:  # a single failure is only a stale connection
                     logger.warning("database unavailable, retrying", reason=type(error).__name__)
-                await asyncio.sleep(_RETRY_SECONDS if failures else 0)
+                await anyio.sleep(_RETRY_SECONDS if failures else 0)
                 failures += 1
 
     async def _explain(self, journal: Journal, entry: Entry) -> None:
@@ -160,9 +195,8 @@ class Writer:
         holders = await self._database.run(HOLDER, {"key": entry.claim}) if entry.claim else ()
         if not found and holders and holders[0].response_id != row.log_id:
             return journal.settle_claim(holders[0].response_id)
-        if self.renew_lease:
-            await self.renew_lease()
-        if found or holders or not self.renew_lease:
+        await self._lease.renew()
+        if found or holders:
             return journal.lose(JournalLost(TAKEN_OVER))
         # Its claim was released meanwhile, or we were fenced. Then `_take` lets only a response
         # of which nothing is logged go on, under the new lease.

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from orchestrator.core.toolbox import Tool
+from orchestrator.core.toolbox import OfferedTool
 from orchestrator.core.tools import Schema
 from orchestrator.parsing import Format
 
@@ -15,7 +15,7 @@ _ANY_OBJECT: Schema = {"type": "object", "additionalProperties": True}
 _ENVELOPE = re.compile(r'([^{]*)\{"(\w+)": ?"NAME", ?"(\w+)": ?')
 
 
-def arguments_schema(tool: Tool, guide: bool) -> Schema:
+def arguments_schema(tool: OfferedTool, guide: bool) -> Schema:
     """A strict tool is held to its schema. With `guide` so is any other, which helps the model."""
     if not tool.takes_arguments and (tool.strict or guide):
         return {"type": "object", "properties": {}, "additionalProperties": False}
@@ -30,7 +30,7 @@ class Envelope(NamedTuple):
     arguments_key: str
     after: str
 
-    def schema(self, tools: Sequence[Tool], guide: bool) -> Schema:
+    def schema(self, tools: Sequence[OfferedTool], guide: bool) -> Schema:
         calls, parameters = [], {}
         for number, tool in enumerate(tools):
             place = f"#/$defs/tool{number}"
@@ -64,7 +64,7 @@ def _moved(schema: Any, place: str) -> Any:
     return moved
 
 
-def calls_only(format: Format, tools: Sequence[Tool], *, parallel: bool, guide: bool) -> Tag:
+def calls_only(format: Format, tools: Sequence[OfferedTool], *, parallel: bool, guide: bool) -> Tag:
     """At least one call, and nothing else."""
     spelling = format.spelling
     # xgrammar needs an end for a batch. Where there is none, each call is a batch of its own.
@@ -81,7 +81,7 @@ def calls_only(format: Format, tools: Sequence[Tool], *, parallel: bool, guide: 
     return _tag(spelling.batch_open, calls, spelling.batch_close)
 
 
-def text_or_calls(format: Format, tools: Sequence[Tool], *, parallel: bool) -> Tag | None:
+def text_or_calls(format: Format, tools: Sequence[OfferedTool], *, parallel: bool) -> Tag | None:
     """Free text, in which any call is one of `tools`. None if no marker announces a call."""
     start = format.call_start
     if not start:
@@ -97,7 +97,7 @@ def text_or_calls(format: Format, tools: Sequence[Tool], *, parallel: bool) -> T
     }
 
 
-def _call(format: Format, tool: Tool, guide: bool, lead: str) -> Tag:
+def _call(format: Format, tool: OfferedTool, guide: bool, lead: str) -> Tag:
     spelling = format.spelling
     content: Tag = {"type": "json_schema", "json_schema": arguments_schema(tool, guide)}
     if spelling.style != "json":

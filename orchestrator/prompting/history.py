@@ -11,8 +11,8 @@ from msgspec import DecodeError, json
 
 from orchestrator.core import ids
 from orchestrator.core import items as it
-from orchestrator.core.fold import NOT_SENT
 from orchestrator.core.request import Request
+from orchestrator.core.results import NOT_SENT
 from orchestrator.core.toolbox import Toolbox, flat_name
 from orchestrator.core.tools import NamespaceTool
 from orchestrator.engine import ChatMessage

@@ -12,7 +12,7 @@ from msgspec import Struct, convert, json, msgpack
 from orchestrator.core.events import GenerationStarted
 from orchestrator.core.items import Item
 from orchestrator.core.request import Request
-from orchestrator.core.toolbox import Choice, Tool, Toolbox
+from orchestrator.core.toolbox import Choice, OfferedTool, Toolbox
 from orchestrator.engine import ChatMessage
 from orchestrator.prompting.control import BREAK, VISIBLE_BREAK, ControlTokens
 from orchestrator.prompting.dialect import Dialect, fit_fields, fit_roles
@@ -21,7 +21,7 @@ from orchestrator.prompting.template import Template, load_template
 from orchestrator.prompting.tidy import tidy
 
 
-class Options(Struct, frozen=True, omit_defaults=True):
+class PromptOptions(Struct, frozen=True, omit_defaults=True):
     """Whatever shapes a prompt besides the history, the template and the clock. It is stored."""
 
     dialect: Dialect = Dialect()
@@ -34,7 +34,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
 
 
 @dataclass(slots=True)
-class Conversation:
+class Arranged:
     """The messages and tools, ready for a template: ours, or the engine's."""
 
     messages: list[ChatMessage]
@@ -59,7 +59,7 @@ class RebuiltPrompt(Struct, frozen=True):
     matches: bool  # is it what the log says was sent?
 
 
-def definitions(tools: Iterable[Tool], *, strict: bool = False) -> list[dict[str, Any]]:
+def definitions(tools: Iterable[OfferedTool], *, strict: bool = False) -> list[dict[str, Any]]:
     """Tools in the shape of Chat Completions, which is also what templates take."""
     return [
         {
@@ -77,13 +77,13 @@ def definitions(tools: Iterable[Tool], *, strict: bool = False) -> list[dict[str
 
 def arrange(
     messages: list[ChatMessage],
-    tools: Iterable[Tool],
-    options: Options,
+    tools: Iterable[OfferedTool],
+    options: PromptOptions,
     control: ControlTokens,
     *,
     local: bool,
     chat: bool,
-) -> Conversation:
+) -> Arranged:
     """Fit the messages to a template, which is ours to render if `local`, and shield them."""
     messages = fit_roles(messages, options.dialect)
     if local:
@@ -102,7 +102,7 @@ def arrange(
             data = data.replace(BREAK.encode(), VISIBLE_BREAK.encode())
         shielded = json.decode(data)
         messages, listed = shielded["messages"], shielded["tools"]
-    return Conversation(messages, listed, data, found, breaks)
+    return Arranged(messages, listed, data, found, breaks)
 
 
 def _unescaped(message: ChatMessage, control: ControlTokens) -> ChatMessage:
@@ -118,11 +118,11 @@ def _unescaped(message: ChatMessage, control: ControlTokens) -> ChatMessage:
     return {**message, "tool_calls": calls}
 
 
-def _kwargs(options: Options, local: bool) -> dict[str, Any]:
+def _kwargs(options: PromptOptions, local: bool) -> dict[str, Any]:
     return {"chat_template_kwargs": options.variables} if options.variables and not local else {}
 
 
-def render(conversation: Conversation, template: Template, options: Options, at: int) -> Prompt:
+def render(conversation: Arranged, template: Template, options: PromptOptions, at: int) -> Prompt:
     text = template.render(conversation.messages, conversation.tools, options.variables, at)
     if conversation.breaks and not options.exact:
         text = text.replace(BREAK, VISIBLE_BREAK)
@@ -146,7 +146,7 @@ def rebuild_prompt(
     choice: Choice,
 ) -> RebuiltPrompt:
     """Write a logged generation's prompt again, with no engine and no model files."""
-    options = convert(started.content.options, Options)
+    options = convert(started.content.options, PromptOptions)
     transcript = Transcript(
         request, history, toolbox, images=options.images, summarising=started.summarising
     )

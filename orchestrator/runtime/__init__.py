@@ -1,1 +1,1 @@
-"""Runs responses: the loop, recovery, and the wiring of log, models and tools."""
+"""Running responses: the loop, the worker that owns them, recovery, and the way in to all three."""

@@ -1,169 +1,177 @@
-"""The responses that this process runs, under its lease."""
+"""The responses that this process runs under its lease: a task for each, and one clock for all."""
 
 from __future__ import annotations
 
-import asyncio
 import logging
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import anyio
 
 from orchestrator import clock
+from orchestrator.calls.providers import release_all
+from orchestrator.concurrency.tasks import Tasks
+from orchestrator.concurrency.waiting import CLEAN_UP_SECONDS
 from orchestrator.core import events as ev
-from orchestrator.core.changes import Change, Finished
-from orchestrator.core.problems import Problem
+from orchestrator.core.problems import Problem, shutting_down
 from orchestrator.core.state import State
+from orchestrator.diagnostics import get_logger
+from orchestrator.intake.capacity import Place
+from orchestrator.log import database
 from orchestrator.log.database import DatabaseUnavailable
 from orchestrator.log.journal import JournalLost
 from orchestrator.log.leases import Leases
-from orchestrator.log.writer import Writer
-from orchestrator.logs import get_logger
-from orchestrator.runtime.feed import LiveFeed
-from orchestrator.runtime.runner import Run
+from orchestrator.log.writer import TAKEN_OVER, Writer
+from orchestrator.runtime.loop import Loop, SharedByLoops
+from orchestrator.runtime.response import RunningResponse
+from orchestrator.safety.schemas import checking_for
 from orchestrator.settings import Settings
 
 logger = get_logger(__name__)
 
 _FIRST_KEEP_ALIVE_MS = 1000  # after an engine has accepted: a stream's client needs the id
-OUTAGE_SECONDS = 8  # how long a caller waits for the database
-
-
-class Observer(Protocol):
-    def __call__(self, state: State, events: list[ev.Event], /) -> None:
-        """Called with events once they are committed. It must not raise."""
+_LAST_COMMIT_SECONDS = 2  # for stopped responses to end, at shutdown
+_DRAIN_POLL_SECONDS = 0.005
 
 
 class Worker:
-    def __init__(self, settings: Settings, writer: Writer, leases: Leases) -> None:
-        self.runs: dict[str, Run] = {}
-        self.entering: set[str] = set()  # in the log perhaps, and about to run
-        self.observers: list[Observer] = []
+    def __init__(
+        self,
+        settings: Settings,
+        tasks: Tasks,
+        writer: Writer,
+        leases: Leases,
+        shared: SharedByLoops,
+    ) -> None:
+        self.running: dict[str, RunningResponse] = {}
+        self.starting: set[str] = set()  # in the log perhaps, and about to run
         self.draining = False
         self._settings = settings
+        self._tasks = tasks
         self._writer = writer
         self._leases = leases
-        self._feeds: dict[str, LiveFeed] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._shared = shared
 
-    def launch(self, run: Run, on_end: Callable[[], None], on_exit: Callable[[], None]) -> LiveFeed:
-        """`on_end` is called once the end is committed, before any client hears of it."""
-        state, journal = run.state, run.journal
-        background = state.requested.background
-        feed = LiveFeed(state, lambda: None if background else run.stop("caller_left"))
+    @contextmanager
+    def about_to_run(self, response_id: str) -> Iterator[None]:
+        """Keeps recovery from taking a response for lost between its first commit and `launch`."""
+        self.starting.add(response_id)
+        try:
+            yield
+        finally:
+            self.starting.discard(response_id)
 
-        def on_commit(events: list[ev.Event], changes: list[Change]) -> None:
-            if changes and type(changes[-1]) is Finished:
-                on_end()
-            feed.push(changes)
-            for observe in self.observers:
-                observe(state, events)
+    def launch(self, response: RunningResponse, place: Place) -> None:
+        """The response's task frees its `place`."""
+        state = response.state
+        self._tasks.start(state.id, partial(self._run, response, place))
+        self.running[state.id] = response
+        if state.requested.background:
+            response.journal.hurry()
+            if self.draining:
+                response.hand_over()
 
-        def on_loss(problem: Problem) -> None:
-            run.interrupt()
-            self._detach(run, feed, problem)
-
-        journal.on_loss = on_loss
-        journal.listen(on_commit)
-        self.runs[state.id], self._feeds[state.id] = run, feed
-        task = asyncio.create_task(self._drive(run, on_exit), name=state.id)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return feed
-
-    async def _drive(self, run: Run, on_exit: Callable[[], None]) -> None:
-        state = run.state
+    async def _run(self, response: RunningResponse, place: Place) -> None:
+        state = response.state
+        journal = response.journal
         try:
             if state.takeovers:
-                await run.journal.committed()  # so it counts, should this response kill us too
-            await run.drive()
+                await journal.committed()  # so it counts, should this response kill us too
+            with checking_for(state.id):
+                await Loop(response, self._shared).run()
             _log_end(state)
             if state.handed_over:
-                await self._leases.give_up(state.id, run.journal.worker)
-                run.journal.lose(JournalLost("This server is shutting down. Resume the stream."))
+                await self._leases.give_up(state.id, journal.worker)
+                journal.lose(JournalLost(shutting_down("Resume the stream.").message))
         except (JournalLost, DatabaseUnavailable) as problem:
             logger.warning("response let go", response=state.id, reason=problem.code)
         except Exception:
             logger.exception("response let go", response=state.id)
         finally:
-            if run.journal.behind or not state.ended:
-                run.journal.lose(JournalLost("The response was interrupted."))
-            del self.runs[state.id], self._feeds[state.id]
-            on_exit()
+            if journal.behind or not state.ended:
+                journal.lose(JournalLost("The response was interrupted."))
+            journal.close()
+            del self.running[state.id]
+            place.free()
+            release_all(response.providers)
 
-    def _detach(self, run: Run, feed: LiveFeed, cause: Problem) -> None:
-        state = run.state
-        # A background request may be on disk though we never heard so, and would then be run.
-        unkeyed = state.requested.background and not state.requested.idempotency_key
-        repeats = state.dispatched or unkeyed
-        feed.fail(
-            Problem(
-                f"{cause.message} (Response {state.id}.)",
-                status=cause.status,
-                code=cause.code,
-                should_retry=False if repeats else None,
-            )
-        )
+    def let_go_of_fenced(self) -> None:
+        """What was logged under a lease that we have lost is another worker's now."""
+        for response in list(self.running.values()):
+            journal = response.journal
+            if journal.seq and journal.worker != self._writer.worker:
+                journal.lose(JournalLost(TAKEN_OVER))
 
     async def keep_time(self) -> None:
         """Keep-alives, deadlines, and callers who have waited too long for the database."""
         while True:
-            await asyncio.sleep(min(0.25, self._settings.keep_alive_seconds / 2))
-            self._tick()
+            await anyio.sleep(min(0.25, self._settings.keep_alive_seconds / 2))
+            self._check_times()
 
-    def _tick(self) -> None:
+    def _check_times(self) -> None:
         """A call of its own: a loop's variables would keep the last response alive, even erased."""
-        settings = self._settings
-        now, outage = clock.now(), self._writer.stalled_for > OUTAGE_SECONDS
-        for key, run in list(self.runs.items()):
-            state = run.state
-            if outage and run.journal.behind:
-                self._turn_away(run, self._feeds[key])
+        now = clock.now()
+        most_seconds = self._settings.max_run_seconds
+        outage = self._writer.stalled_for > database.OUTAGE_SECONDS
+        for response in list(self.running.values()):
+            state = response.state
+            if outage and response.journal.behind:
+                _give_up_waiting(response)
             elif state.ended or state.handed_over:
                 continue
-            elif now - state.requested.at > settings.max_run_seconds * 1000:
-                why = f"The response ran past max_run_seconds ({settings.max_run_seconds:g})."
-                run.stop("error", ev.Failure("timeout", 504), why)
-            elif run.watched and now >= self._keep_alive_due(run):
-                run.append(ev.KeptAlive(at=now))
+            elif now - state.requested.at > most_seconds * 1000:
+                why = f"The response ran past max_run_seconds ({most_seconds:g})."
+                response.stop("error", Problem(why, status=504, code="timeout"))
+            elif response.journal.watched and now >= self._keep_alive_due(response):
+                response.journal.append(ev.KeptAlive(at=now))
 
-    def _turn_away(self, run: Run, feed: LiveFeed) -> None:
-        """Background work outlasts an outage if its caller has its id, or a key to ask with."""
-        problem, requested = DatabaseUnavailable("commits are failing"), run.state.requested
-        self._detach(run, feed, problem)
-        if not (requested.background and (run.journal.seq or requested.idempotency_key)):
-            failure = ev.Failure(problem.code, problem.status, transient=True)
-            run.stop("caller_left", failure, problem.message)
-
-    def _keep_alive_due(self, run: Run) -> float:
-        due = (run.shown_at or run.state.requested.at) + self._settings.keep_alive_seconds * 1000
-        if run.shown_at is None and run.accepted_at:
-            return min(due, run.accepted_at + _FIRST_KEEP_ALIVE_MS)
+    def _keep_alive_due(self, response: RunningResponse) -> float:
+        shown_at = response.journal.shown_at
+        due = (shown_at or response.state.requested.at) + self._settings.keep_alive_seconds * 1000
+        if shown_at is None and response.accepted_at:
+            return min(due, response.accepted_at + _FIRST_KEEP_ALIVE_MS)
         return due
 
     async def drain(self, seconds: float) -> None:
         """Hand background responses over, and give the others `seconds` to finish."""
         self.draining = True
-        for run in self.runs.values():
-            if run.state.requested.background:
-                run.hand_over()
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=seconds)
-        for run in list(self.runs.values()):
-            if run.state.requested.background:
-                run.interrupt()
+        for response in list(self.running.values()):
+            if response.state.requested.background:
+                response.hand_over()
+        await _wait_while(lambda: bool(self.running), seconds)
+        problem = Problem("The server is shutting down.", status=503, code="shutting_down")
+        for response in list(self.running.values()):
+            if response.state.requested.background:
+                response.interrupt()
             else:
-                run.stop("error", ev.Failure("shutting_down", 503), "The server is shutting down.")
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=2)
-        for task in self._tasks:
-            task.cancel()
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+                response.stop("error", problem)
+        await _wait_while(lambda: any(r.calling for r in self.running.values()), CLEAN_UP_SECONDS)
+        await _wait_while(lambda: bool(self.running), _LAST_COMMIT_SECONDS)
+        for response in list(self.running.values()):
+            response.journal.lose(JournalLost("The response was interrupted."))
+
+
+async def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = anyio.current_time() + seconds
+    while condition() and anyio.current_time() < deadline:
+        await anyio.sleep(_DRAIN_POLL_SECONDS)
+
+
+def _give_up_waiting(response: RunningResponse) -> None:
+    """Background work outlasts an outage if its caller has its id, or a key to ask with."""
+    problem = DatabaseUnavailable("commits are failing")
+    requested = response.state.requested
+    response.fail_caller(problem)
+    if not (requested.background and (response.journal.seq or requested.idempotency_key)):
+        response.stop("caller_left", problem)
 
 
 def _log_end(state: State) -> None:
     """A line costs a good part of what a short response does, so the usual end gets none."""
     level = logging.DEBUG if state.status == "completed" else logging.INFO
-    if (ended := state.ended) and logger.isEnabledFor(level):
+    ended = state.ended
+    if ended and logger.isEnabledFor(level):
         logger.log(
             level,
             "response ended",

@@ -12,22 +12,21 @@ from typing import Any, Generic, Self, Unpack, cast
 from msgspec.structs import replace
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from orchestrator.calls.provider import PYTHON
+from orchestrator.calls.python import PythonTools, Tool, Untitled, faults
 from orchestrator.config import load_settings, suggestion, validated
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request, TextFormat, TextOptions
-from orchestrator.core.tools import PYTHON, McpTool
-from orchestrator.runtime.caller import Caller
 from orchestrator.sdk import hosting
-from orchestrator.sdk.course import Approvals, Approver, Course
 from orchestrator.sdk.events import Event, Finished, Progress
 from orchestrator.sdk.hosting import Host
-from orchestrator.sdk.options import OPTIONS, Input, Options, checked_id, items_of, with_options
+from orchestrator.sdk.options import OPTIONS, Input, Options, items_of, with_options
 from orchestrator.sdk.result import Output, Result
+from orchestrator.sdk.run import Approvals, Approver, Run
 from orchestrator.sdk.servers import MCPServer, with_servers
 from orchestrator.settings import Settings
-from orchestrator.tools.python import PythonTools, Tool, Untitled, faults
 
-Begin = Callable[[Course], AsyncGenerator[Progress, None]]
+Begin = Callable[[Run], AsyncGenerator[Progress, None]]
 
 
 class Agent(Generic[Output]):
@@ -76,18 +75,16 @@ class Agent(Generic[Output]):
         servers = [tool for tool in tools if isinstance(tool, MCPServer)]
         functions = [_tool(tool) for tool in tools if not isinstance(tool, MCPServer)]
         self._settings, specs = with_servers(self.settings, servers)
-        if functions:
-            specs.insert(0, McpTool(server_label=PYTHON, require_approval="never"))
         text, self._parse = _answer_format(output_type)
         request = Request(model=model, instructions=instructions, tools=[*specs], text=text)
         self._request = with_options(request, defaults)
-        self._functions = PythonTools(functions, self._settings)
+        self._providers = {PYTHON: PythonTools(functions, self._settings)} if functions else {}
         self._approve = approve
         # Holding its sub-agents' runtimes too saves them from opening one for each call.
         self._needs: list[Settings] = [self._settings]
         self._needs += [s for f in functions if isinstance(f, _AgentTool) for s in f.agent._needs]
         self._entered: list[list[Host]] = []
-        self._courses: dict[Course, tuple[asyncio.Task[Any] | None, list[Host]]] = {}
+        self._runs: dict[Run, tuple[asyncio.Task[Any] | None, list[Host]]] = {}
         self._kept: list[Host] = []  # by run_sync
         weakref.finalize(self, _let_go, self._kept).atexit = False
 
@@ -98,7 +95,7 @@ class Agent(Generic[Output]):
 
         A run that has begun always returns. Reading the `text` of one with no answer raises.
         """
-        return await self._run(lambda course: course.begin(items_of(input), session), options)
+        return await self._run(lambda run: run.begin(items_of(input), session), options)
 
     def run_sync(
         self, input: Input, *, session: str | None = None, **options: Unpack[Options]
@@ -110,7 +107,7 @@ class Agent(Generic[Output]):
         self, input: Input, *, session: str | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Event[Output], None]:
         """`run`, as events. The last holds the result. Leaving early cancels the run."""
-        return self._stream(lambda course: course.begin(items_of(input), session), options)
+        return self._stream(lambda run: run.begin(items_of(input), session), options)
 
     async def resume(
         self, id: str, *, approve: Approvals = None, **options: Unpack[Options]
@@ -120,7 +117,7 @@ class Agent(Generic[Output]):
         `approve` answers all of its approvals, or each by id: True, False or a reason to deny.
         A run that is alive elsewhere is waited for, and one that has an answer is only read.
         """
-        return await self._run(lambda course: course.resume(id, approve), options)
+        return await self._run(lambda run: run.resume(id, approve), options)
 
     def resume_sync(
         self, id: str, *, approve: Approvals = None, **options: Unpack[Options]
@@ -132,15 +129,15 @@ class Agent(Generic[Output]):
         self, id: str, *, approve: Approvals = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Event[Output], None]:
         """`resume`, as events. They begin with those of the response `id`, from the log."""
-        return self._stream(lambda course: course.resume(id, approve), options)
+        return self._stream(lambda run: run.resume(id, approve), options)
 
     async def cancel(self, id: str) -> Result[Output]:
         """Stop a response, in whichever process it runs, and wait for its end."""
-        course = await self._open_course(self._request)
+        run = await self._open_run(self._request)
         try:
-            return Result([await course.runtime.cancel(checked_id(id), Caller())], self._parse)
+            return Result([await run.cancel(id)], self._parse)
         finally:
-            await self._close_course(course)
+            await self._close_run(run)
 
     def as_tool(self, name: str, description: str, *, needs_approval: bool = False) -> Tool:
         """This agent as another's tool. Each call is a session that the log links to the call."""
@@ -166,9 +163,9 @@ class Agent(Generic[Output]):
         # A stream that this task broke out of would be closed by the garbage collector, too late
         # if the loop ends first.
         if not any(others[0].loop is loop for others in self._entered):
-            for course, (task, held) in self._courses.copy().items():
+            for run, (task, held) in self._runs.copy().items():
                 if task is asyncio.current_task():
-                    course.leave()
+                    run.leave()
                     hosts += held
                     held.clear()
         await _release(hosts)
@@ -181,24 +178,24 @@ class Agent(Generic[Output]):
         self.close()
 
     async def _run(self, begin: Begin, options: Options) -> Result[Output]:
-        course = await self._open_course(with_options(self._request, options))
+        run = await self._open_run(with_options(self._request, options))
         try:
-            async for _ in begin(course):
+            async for _ in begin(run):
                 pass
         finally:
-            await self._close_course(course)
-        return Result(course.states, self._parse)
+            await self._close_run(run)
+        return Result(run.states, self._parse)
 
     async def _stream(self, begin: Begin, options: Options) -> AsyncGenerator[Event[Output], None]:
         request = replace(with_options(self._request, options), stream=True)
-        course = await self._open_course(request)
+        run = await self._open_run(request)
         try:
-            async with aclosing(begin(course)) as events:
+            async with aclosing(begin(run)) as events:
                 async for event in events:
                     yield event
         finally:
-            await self._close_course(course)
-        yield Finished(Result(course.states, self._parse))
+            await self._close_run(run)
+        yield Finished(Result(run.states, self._parse))
 
     def _wait_for(self, work: Callable[[], Coroutine[Any, Any, Result[Output]]]) -> Result[Output]:
         async def kept_open() -> Result[Output]:
@@ -223,15 +220,15 @@ class Agent(Generic[Output]):
         if not self._kept:
             self._kept += await self._hold()
 
-    async def _open_course(self, request: Request) -> Course:
+    async def _open_run(self, request: Request) -> Run:
         """No context manager of the generator kind: an ending loop would close it from outside."""
         hosts = await self._hold()
-        course = Course(hosts[0].runtime, request, {PYTHON: self._functions}, self._approve)
-        self._courses[course] = (asyncio.current_task(), hosts)
-        return course
+        run = Run(hosts[0].services, request, self._providers, self._approve)
+        self._runs[run] = (asyncio.current_task(), hosts)
+        return run
 
-    async def _close_course(self, course: Course) -> None:
-        await _release(self._courses.pop(course)[1])
+    async def _close_run(self, run: Run) -> None:
+        await _release(self._runs.pop(run)[1])
 
 
 class _AgentTool(Tool):

@@ -50,7 +50,7 @@ class App:
             self._running = True
             try:
                 yield
-                await self._app.state.runtime.drain()
+                await self._app.state.services.runtime.drain(self.settings.drain_seconds)
             finally:
                 self._running = False
 

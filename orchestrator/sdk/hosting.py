@@ -14,12 +14,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
+from anyio import to_thread
 
+from orchestrator.concurrency.waiting import together
 from orchestrator.core.problems import Problem
 from orchestrator.settings import Settings
 
 if TYPE_CHECKING:
-    from orchestrator.runtime.service import Runtime
+    from orchestrator.runtime.wiring import Services
 
 T = TypeVar("T")
 _CLOSE_SECONDS = 10
@@ -31,35 +33,44 @@ _thread: threading.Thread | None = None
 
 
 class Host:
-    """A task of its own opens and closes the runtime, so any task may hold or release it."""
+    """A task of its own opens and closes the services, so any task may hold or release them.
+
+    That task is the root of all the runtime's tasks. It is the only one with no group above it,
+    since no block of the user's program is sure to span every holder.
+    """
+
+    services: Services
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.loop = asyncio.get_running_loop()
         self._holders = 0
-        self._opened: asyncio.Future[Runtime] = self.loop.create_future()
+        self._is_open = False
+        self._failure: BaseException | None = None
+        self._settled = asyncio.Event()  # it has opened, or never will
+        self._opening = anyio.CancelScope()
         self._released = asyncio.Event()
-        self._task = asyncio.create_task(self._keep(), name="runtime", context=Context())
+        self._closed = asyncio.Event()
+        self._task = self.loop.create_task(self._keep(), name="runtime", context=Context())
+        self._task.add_done_callback(self._on_done)
 
     @classmethod
     async def hold(cls, settings: Settings) -> Host:
         loop = asyncio.get_running_loop()
         alike = (h for h in _hosts.copy() if h.loop is loop and h.settings == settings)
-        if (host := next(alike, None)) is None:
-            _hosts.append(host := cls(settings))
+        host = next(alike, None)
+        if host is None:
+            host = cls(settings)
+            _hosts.append(host)
         host._holders += 1
         try:
-            if not host._opened.done():
-                await asyncio.wait([host._opened])
-            host._opened.result()
+            await host._settled.wait()
+            if not host._is_open:
+                raise host._failure or asyncio.CancelledError
         except BaseException:
             await host.release()
             raise
         return host
-
-    @property
-    def runtime(self) -> Runtime:
-        return self._opened.result()
 
     async def release(self) -> None:
         self._holders -= 1
@@ -69,41 +80,43 @@ class Host:
     async def close(self) -> None:
         self._withdraw()
         self._released.set()
-        if not self._opened.done():
-            self._task.cancel()
-        with anyio.CancelScope(shield=True):
-            await asyncio.wait([self._task])
+        if not self._is_open:
+            self._opening.cancel()
+        with anyio.CancelScope(shield=True):  # each part closes within a deadline of its own
+            await self._closed.wait()
 
     def _withdraw(self) -> None:
         with suppress(ValueError):
             _hosts.remove(self)
 
+    def _on_done(self, _task: object) -> None:
+        self._withdraw()
+        self._settled.set()
+        self._closed.set()
+
     async def _keep(self) -> None:
         try:
-            # It takes most of a second to import, for which the caller's loop must not stall.
-            service = await asyncio.to_thread(import_module, "orchestrator.runtime.service")
-            async with service.open_runtime(self.settings) as runtime:
-                self._opened.set_result(runtime)
-                try:
-                    await self._released.wait()
-                except asyncio.CancelledError:
-                    # They are cancelled too. Closing would do it again, and strand a connection.
-                    await asyncio.wait(runtime.chores, timeout=1)
-                    raise
+            with self._opening:
+                await self._open_until_released()
         except asyncio.CancelledError:
-            if self._opened.done():  # so the loop is ending, and has cancelled the writer too
-                from orchestrator.runtime.abandoned import cancel_abandoned
+            if self._is_open:  # so the loop is ending, and has cancelled the writer too
+                from orchestrator.sdk.abandoned import cancel_abandoned
 
                 self._withdraw()
-                await asyncio.create_task(cancel_abandoned(self.runtime))
+                await cancel_abandoned(self.services)
             raise
         except Exception as error:
-            if self._opened.done():
+            if self._is_open:
                 raise
-            self._opened.set_exception(error)
-        finally:
-            self._withdraw()
-            self._opened.cancel()
+            self._failure = error
+
+    async def _open_until_released(self) -> None:
+        # It takes most of a second to import, for which the caller's loop must not stall.
+        wiring = await to_thread.run_sync(import_module, "orchestrator.runtime.wiring")
+        async with wiring.open_services(self.settings) as self.services:
+            self._is_open = True
+            self._settled.set()
+            await self._released.wait()
 
 
 def wait_for(work: Coroutine[Any, Any, T]) -> T:
@@ -131,7 +144,7 @@ def in_background(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
 
 def _close_all() -> None:
     async def close() -> None:
-        await asyncio.gather(*(host.close() for host in _hosts.copy() if host.loop is _background))
+        await together(host.close for host in _hosts.copy() if host.loop is _background)
 
     if _background:
         with suppress(TimeoutError):
@@ -140,7 +153,9 @@ def _close_all() -> None:
 
 def _forget_after_fork() -> None:
     global _background, _thread, _lock
-    _background, _thread, _lock = None, None, threading.Lock()
+    _background = None
+    _thread = None
+    _lock = threading.Lock()
     _hosts.clear()
 
 

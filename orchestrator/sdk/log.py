@@ -10,8 +10,8 @@ from typing import Self, TypedDict, Unpack
 
 import msgspec
 
-from orchestrator.audit.replay import replay, replay_state, undamaged
-from orchestrator.audit.search import Filters, Listed, Status, search
+from orchestrator.audit.inspect.replay import replay, replay_state, undamaged
+from orchestrator.audit.inspect.search import Filters, Listed, Status, search
 from orchestrator.config import gather
 from orchestrator.core import events as ev
 from orchestrator.core.problems import Problem, not_found
@@ -19,10 +19,10 @@ from orchestrator.core.state import State
 from orchestrator.log.reader import Logs, Reader
 from orchestrator.log.rows import unpack
 from orchestrator.log.store import open_reader
-from orchestrator.sdk.course import carries_on
 from orchestrator.sdk.events import Event, Finished, progress
 from orchestrator.sdk.options import checked_id
 from orchestrator.sdk.result import Result
+from orchestrator.sdk.run import carries_on
 
 
 class Search(TypedDict, total=False):

@@ -10,9 +10,10 @@ from pathlib import Path, PurePath
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
+from orchestrator.calls.provider import PYTHON
 from orchestrator.config import read_mcp_config, suggestion, transport_of, validated
 from orchestrator.core.problems import Problem
-from orchestrator.core.tools import PYTHON, McpTool
+from orchestrator.core.tools import McpTool
 from orchestrator.settings import McpServerSettings, Settings
 
 _LAUNCHER = re.compile(r"-.*|python[\d.]*|uvx?|pipx|npx|bunx?|node|deno|docker|run")

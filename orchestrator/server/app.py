@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -14,15 +15,16 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from orchestrator.api import openapi, status
+from orchestrator.api.audit import routes as audit
 from orchestrator.api.chat import routes as chat
 from orchestrator.api.endpoint import error_reply
 from orchestrator.api.messages import routes as messages
 from orchestrator.api.responses import conversations, websocket
 from orchestrator.api.responses import routes as responses
-from orchestrator.audit import routes as audit
 from orchestrator.core.problems import Problem
-from orchestrator.logs import get_logger
-from orchestrator.runtime.service import Runtime, open_runtime
+from orchestrator.diagnostics import get_logger
+from orchestrator.runtime.response import Observer
+from orchestrator.runtime.wiring import open_services
 from orchestrator.server import metrics
 from orchestrator.settings import Settings
 
@@ -53,14 +55,25 @@ class _App(Starlette):
 
 
 def create_app(settings: Settings) -> Starlette:
-    """The app opens its runtime in its lifespan, and keeps it in `app.state.runtime`."""
+    """The app opens its services in its lifespan, and keeps them in `app.state.services`."""
 
     @asynccontextmanager
     async def lifespan(_: object) -> AsyncIterator[None]:
-        async with open_runtime(settings, serves=True) as app.state.runtime:
-            app.state.metrics = metrics.Metrics(app.state.runtime)
-            async with _tracing(app.state.runtime):
-                yield
+        counts = metrics.Metrics(settings)
+        async with (
+            _tracing() as tracers,
+            open_services(
+                settings,
+                serves=True,
+                observers=[counts.observe, *tracers],
+                on_commit=counts.time_commit,
+            ) as services,
+        ):
+            sample = partial(counts.keep_sampling, services)
+            services.tasks.start_chore("sample metrics", sample, vital=False)
+            app.state.metrics = counts
+            app.state.services = services
+            yield
 
     app = _App(
         routes=[*(endpoint.route() for endpoint in ENDPOINTS), websocket.ROUTE],
@@ -69,17 +82,17 @@ def create_app(settings: Settings) -> Starlette:
     return app
 
 
-def _tracing(runtime: Runtime) -> AbstractAsyncContextManager[None]:
+def _tracing() -> AbstractAsyncContextManager[list[Observer]]:
     setting = os.environ.get
     wanted = setting("OTEL_EXPORTER_OTLP_ENDPOINT") or setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
     if not wanted or setting("OTEL_TRACES_EXPORTER") == "none":
-        return nullcontext()
+        return nullcontext([])
     try:
         from orchestrator.server.tracing import traced
     except ImportError:  # a platform may set the variable for everything that it runs
         logger.warning("no traces are sent: install responses-orchestrator[otel]")
-        return nullcontext()
-    return traced(runtime)
+        return nullcontext([])
+    return traced()
 
 
 def _no_route(request: Request, error: HTTPException) -> Response:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+import anyio
+from anyio import to_thread
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
@@ -18,10 +19,11 @@ from starlette.types import ASGIApp
 from orchestrator import clock
 from orchestrator.api.endpoint import Endpoint, Exchange
 from orchestrator.core import events as ev
+from orchestrator.core.access import Caller
 from orchestrator.core.state import State
-from orchestrator.runtime.caller import Caller
-from orchestrator.runtime.service import Runtime
+from orchestrator.runtime.wiring import Services
 from orchestrator.server.workers import METRICS_FOLDER
+from orchestrator.settings import Settings
 
 MAX_TENANTS = 100  # with series of their own, in a process
 OTHER = "(other)"  # no tenant can be named so
@@ -32,8 +34,8 @@ _SAMPLE_SECONDS = 1
 
 
 class Metrics:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._registry = CollectorRegistry()
         self._tenants: set[str] = set()
         self._unanswered: set[str] = set()  # responses that have yet to get a token
@@ -74,27 +76,26 @@ class Metrics:
         )
         self._takeovers = make(Counter, "takeovers", "Responses taken over.", "tenant")
         self._errors = make(Counter, "http_errors", "HTTP errors.", "tenant", "status")
-        commits = make(Histogram, "commit_seconds", "A commit, with retries.", buckets=_SHORT)
+        self._commits = make(Histogram, "commit_seconds", "A commit, with retries.", buckets=_SHORT)
         summed = {"multiprocess_mode": "livesum"}
         self._running = make(Gauge, "running_responses", "Responses that run.", **summed)
         self._open = make(Gauge, "open_requests", "Requests, streams and sockets.", **summed)
         self._held = make(Gauge, "held_bytes", "What counts towards max_held_bytes.", **summed)
 
-        runtime.worker.observers.append(self._observe)
-        runtime.writer.on_commit = commits.observe
-        runtime.on_error_reply = self._count_error
-        runtime.run_in_background(self._keep_sampling())
-
-    async def text(self, caller: Caller) -> bytes:
-        self._sample()
+    async def text(self, services: Services, caller: Caller) -> bytes:
+        self._sample(services)
         source = self._registry
         if METRICS_FOLDER in os.environ:
-            MultiProcessCollector(source := CollectorRegistry())  # type: ignore[no-untyped-call]
+            source = CollectorRegistry()
+            MultiProcessCollector(source)  # type: ignore[no-untyped-call]
         everything = caller.auditor or caller.key_id is None
         shown = _Shown(source, None if everything else caller.tenant)
-        return await asyncio.to_thread(generate_latest, shown)
+        return await to_thread.run_sync(generate_latest, shown)
 
-    def _observe(self, state: State, events: list[ev.Event]) -> None:
+    def time_commit(self, seconds: float) -> None:
+        self._commits.observe(seconds)
+
+    def observe(self, state: State, events: list[ev.Event], _caller: Caller) -> None:
         for event in events:
             if type(event) is ev.DeltasReceived:
                 if self._unanswered and state.id in self._unanswered:
@@ -112,7 +113,8 @@ class Metrics:
 
     def _count(self, state: State, event: ev.Event) -> None:
         requested = state.requested
-        tenant, model = self._tenant(requested.tenant), requested.model
+        tenant = self._tenant(requested.tenant)
+        model = requested.model
         if type(event) is ev.GenerationFinished:
             usage = event.usage
             self._tokens(tenant, model, "input").inc(max(usage.input_tokens, 0))
@@ -129,13 +131,14 @@ class Metrics:
             if event.rulings or event.code:
                 self._verdicts(tenant, model, event.verdict, event.code or event.verdict).inc()
         elif type(event) is ev.CallReturned:
-            if (sent := state.calls[event.call].dispatched) and not event.recorded_in:
-                known = sent.server in self._runtime.settings.mcp_servers
+            sent = state.calls[event.call].dispatched
+            if sent and not event.recorded_in:
+                known = sent.server in self._settings.mcp_servers
                 self._dispatches(tenant, sent.server if known else OTHER, event.outcome).inc()
         elif type(event) is ev.TakenOver:
             self._takeovers(tenant).inc()
 
-    def _count_error(self, tenant: str | None, status: int) -> None:
+    def count_error(self, tenant: str | None, status: int) -> None:
         self._errors(self._tenant(tenant) if tenant else OTHER, status).inc()
 
     def _tenant(self, name: str) -> str:
@@ -145,17 +148,18 @@ class Metrics:
             self._tenants.add(name)
         return name
 
-    def _sample(self) -> None:
-        runs, capacity = self._runtime.worker.runs, self._runtime.capacity
-        self._running.set(len(runs))
+    def _sample(self, services: Services) -> None:
+        running = services.runtime.running
+        capacity = services.capacity
+        self._running.set(len(running))
         self._open.set(capacity.requests.used)
         self._held.set(capacity.bytes.used)
-        self._unanswered &= runs.keys()  # one that is let go has no end here
+        self._unanswered &= set(running)  # one that is let go has no end here
 
-    async def _keep_sampling(self) -> None:
+    async def keep_sampling(self, services: Services) -> None:
         while True:
-            self._sample()
-            await asyncio.sleep(_SAMPLE_SECONDS)
+            self._sample(services)
+            await anyio.sleep(_SAMPLE_SECONDS)
 
 
 class _Shown(Collector):
@@ -179,7 +183,7 @@ class _Shown(Collector):
 
 async def metrics(exchange: Exchange) -> ASGIApp:
     """Prometheus metrics: a tenant's own, or with an auditor's key every tenant's."""
-    text = await exchange.http.app.state.metrics.text(exchange.caller)
+    text = await exchange.http.app.state.metrics.text(exchange.services, exchange.caller)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

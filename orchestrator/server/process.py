@@ -12,11 +12,13 @@ from contextlib import suppress
 from functools import partial
 from types import FrameType
 
+import anyio
 import uvicorn
 
 from orchestrator.api.access import MAKE_A_KEY, is_loopback
+from orchestrator.concurrency.waiting import until_first_ends
 from orchestrator.core.problems import Problem
-from orchestrator.logs import configure, get_logger
+from orchestrator.diagnostics import configure, get_logger
 from orchestrator.server import workers
 from orchestrator.server.app import create_app
 from orchestrator.server.protocol import BoundedHttp, BoundedSocket
@@ -51,7 +53,7 @@ class Server(uvicorn.Server):
         with self.capture_signals():
             async with self.app.router.lifespan_context(self.app):
                 for host in (listener.getsockname()[0] for listener in sockets or []):
-                    if not is_loopback(host) and not self.app.state.runtime.keys.required:
+                    if not is_loopback(host) and not self.app.state.services.keys.required:
                         raise Problem(f"Listening on {host} needs an API key. {MAKE_A_KEY}")
                 await self._serve(sockets)
 
@@ -84,11 +86,13 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Keep listening meanwhile: probes must see that we are not ready, and callers why.
         logger.info("draining", seconds=self.settings.drain_seconds)
-        drain = asyncio.create_task(self.app.state.runtime.drain())
-        while not drain.done() and not self.force_exit:  # a second Ctrl-C does not wait
-            await asyncio.wait([drain], timeout=0.1)
-        drain.cancel()
+        drain = partial(self.app.state.services.runtime.drain, self.settings.drain_seconds)
+        await until_first_ends(drain, self._second_signal)
         await super().shutdown(sockets)
+
+    async def _second_signal(self) -> None:
+        while not self.force_exit:
+            await anyio.sleep(0.1)
 
 
 def bind(settings: Settings) -> socket.socket:

@@ -7,7 +7,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 
 from orchestrator.api.responses.websocket import ARRIVING
 from orchestrator.core.problems import Problem
-from orchestrator.runtime.capacity import Share
+from orchestrator.intake.capacity import Share
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_PIPELINED = 64

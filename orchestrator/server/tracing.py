@@ -6,11 +6,12 @@ So a response that was taken over is still one tree, and nothing runs for a toke
 
 from __future__ import annotations
 
-import asyncio
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
+import anyio
+from anyio import to_thread
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
@@ -20,17 +21,17 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import AttributeValue
 
-from orchestrator.core import ids
+from orchestrator.core.access import Caller
 from orchestrator.core.events import Ended, Event, Usage
 from orchestrator.core.state import State
-from orchestrator.runtime.service import Runtime
+from orchestrator.runtime.response import Observer
 
 Attributes = Mapping[str, AttributeValue | None]
 _NANOSECONDS = 1_000_000  # in a millisecond
 
 
 @asynccontextmanager
-async def traced(runtime: Runtime) -> AsyncIterator[None]:
+async def traced() -> AsyncIterator[list[Observer]]:
     """The provider is our own: libraries put content in the spans that they give the global one."""
     resource = Resource.create()
     if SERVICE_NAME not in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", ""):
@@ -40,18 +41,17 @@ async def traced(runtime: Runtime) -> AsyncIterator[None]:
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     tracer = provider.get_tracer("orchestrator")
 
-    def observe(state: State, events: list[Event]) -> None:
-        if events and type(ended := events[-1]) is Ended:
-            run = runtime.worker.runs.get(state.id)
-            parent = {"traceparent": (run and run.caller.traceparent) or ""}
+    def observe(state: State, events: list[Event], caller: Caller) -> None:
+        ended = events[-1] if events else None
+        if type(ended) is Ended:
+            parent = {"traceparent": caller.traceparent or ""}
             _trace(tracer, state, ended, TraceContextTextMapPropagator().extract(parent, Context()))
 
-    runtime.worker.observers.append(observe)
     try:
-        yield
+        yield [observe]
     finally:
-        runtime.worker.observers.remove(observe)
-        await asyncio.to_thread(provider.shutdown)
+        with anyio.CancelScope(shield=True):  # the exporter has a deadline of its own
+            await to_thread.run_sync(provider.shutdown)
 
 
 def _trace(tracer: Tracer, state: State, ended: Ended, caller: Context) -> None:
@@ -79,7 +79,9 @@ def _trace(tracer: Tracer, state: State, ended: Ended, caller: Context) -> None:
     whole = start("invoke_agent", SpanKind.SERVER, requested.at, caller, attributes)
     within = set_span_in_context(whole, caller)
     for generation in state.generations if whole.is_recording() else ():
-        started, finished, failure = generation.started, generation.finished, generation.failure
+        started = generation.started
+        finished = generation.finished
+        failure = generation.failure
         details: Attributes = {
             **common,
             **_tokens(finished.usage if finished else Usage()),
@@ -91,12 +93,13 @@ def _trace(tracer: Tracer, state: State, ended: Ended, caller: Context) -> None:
         span = start(f"chat {requested.model}", SpanKind.CLIENT, started.at, within, details)
         _end(span, finished.at if finished else ended.at, failure.code if failure else None)
     for call in state.calls.values() if whole.is_recording() else ():
-        if sent := call.dispatched:
+        sent = call.dispatched
+        if sent:
             result = call.returned.outcome if call.returned else "unknown"
             details = {
                 "gen_ai.tool.name": sent.tool,
                 "gen_ai.tool.type": "extension",
-                "gen_ai.tool.call.id": ids.item_id("mcp", state.id, call.slot),
+                "gen_ai.tool.call.id": state.output[call.index or 0].id,
                 "orchestrator.server": sent.server,
             }
             span = start(f"execute_tool {sent.tool}", SpanKind.INTERNAL, sent.at, within, details)

@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from prometheus_client.multiprocess import mark_process_dead
 
 from orchestrator.core.problems import Problem
-from orchestrator.logs import get_logger
+from orchestrator.diagnostics import get_logger
 
 logger = get_logger(__name__)
 

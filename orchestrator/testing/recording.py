@@ -68,8 +68,8 @@ async def rehearse(
 
 async def _states(session: str | os.PathLike[str], database: str | None) -> list[State]:
     # Imported here, as a test that only scripts an engine needs no database code.
-    from orchestrator.audit.bundle import Bundle
-    from orchestrator.audit.replay import replay_state
+    from orchestrator.audit.inspect.replay import replay_state
+    from orchestrator.audit.verify.bundle import Bundle
     from orchestrator.log.store import open_reader
 
     if isinstance(session, str) and is_log_id(session):

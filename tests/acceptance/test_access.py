@@ -38,7 +38,7 @@ def open_socket(server, **headers):
 
 
 def revoke(server, key):
-    server.call(revoke_key(server.runtime.reader.database, key))
+    server.call(revoke_key(server.services.reader.database, key))
 
 
 @pytest.fixture(scope="module")
@@ -214,7 +214,7 @@ def test_either_header_carries_the_key_and_only_its_hash_is_stored(firm):
 
 
 def test_a_known_key_costs_no_query(firm):
-    engine, statements = firm.server.runtime.reader.database.engine.sync_engine, []
+    engine, statements = firm.server.services.reader.database.engine.sync_engine, []
 
     def note(_connection, _cursor, statement, *_):
         statements.append(statement)
@@ -250,7 +250,7 @@ def test_keys_take_effect_on_every_replica_and_on_open_sockets(serve, database, 
         with pytest.raises(ConnectionClosed, match="1008"):
             connection.recv(30)
     assert status(bearer(key)) == 401
-    one.call(one.runtime.reader.database.run(delete(api_keys)))
+    one.call(one.services.reader.database.run(delete(api_keys)))
     assert status(bearer("orch_unknown")) == status() == 401
 
 

@@ -120,7 +120,7 @@ def test_two_replicas_given_one_approval_dispatch_once(database, serve, engine, 
         for _ in range(4):
             engine.says("Done.")
         running = [threads.submit(each.client.responses.create, **fields) for each in replicas * 2]
-        wait_until(lambda: tools.calls and all(len(r.runtime.worker.runs) == 2 for r in replicas))
+        wait_until(lambda: tools.calls and all(len(r.runtime.running) == 2 for r in replicas))
         tools.release.set()
     results = {(each.result().output[0].status, each.result().output[0].output) for each in running}
     assert (len(results), results.pop()[0], tools.calls) == (1, "completed", [("wait", {})])

@@ -78,7 +78,7 @@ def test_a_drain_lets_a_sent_call_finish_before_the_handover(serve, engine, tool
     wait_until(lambda: tools.calls)
     with ThreadPoolExecutor() as threads:
         threads.submit(leaving.stop)
-        wait_until(lambda: leaving.runtime.worker.draining)
+        wait_until(lambda: leaving.runtime.unready == "shutting down")
         tools.release.set()
     *_, last = staying.client.responses.retrieve(begun.id, stream=True)
     assert (last.response.output[1].output, last.response.output_text) == ("released", "Done.")

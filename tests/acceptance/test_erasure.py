@@ -11,14 +11,14 @@ from typer.testing import CliRunner
 from websockets.sync.client import connect
 
 from orchestrator import clock
-from orchestrator.audit.proof import verify_log
-from orchestrator.audit.seals import TrustedKeys
+from orchestrator.audit.verify.proof import verify_log
+from orchestrator.audit.verify.seals import TrustedKeys
 from orchestrator.cli import app as cli
 from orchestrator.core.items import InputText
 from orchestrator.log import retention
 from orchestrator.log.retention import Pruned, Retention
+from orchestrator.safety import schemas
 from orchestrator.testing import Reply
-from orchestrator.tools import schemas
 from tests.support.faults import query
 from tests.support.server import SECRET, wait_until
 from tests.support.tenants import everything_stored
@@ -48,7 +48,7 @@ def converse(server, text):
 
 def just_before(server, method, action):
     """Have `action` happen once, when the store is next about to run that method."""
-    store = server.runtime.store
+    store = server.services.store
     original = getattr(store, method)
 
     async def later(*args, **options):
@@ -83,8 +83,8 @@ def kept(server, *words):
 
 
 def is_intact(server):
-    keys = TrustedKeys(server.runtime.store.keyring.public_keys)
-    return server.call(verify_log(server.runtime.reader.database, keys)).intact
+    keys = TrustedKeys(server.services.store.keyring.public_keys)
+    return server.call(verify_log(server.services.reader.database, keys)).intact
 
 
 def test_unstored_and_deleted_content_is_in_no_row_or_file(serve, database, engine, tools):
@@ -122,9 +122,6 @@ def test_erasure_reaches_another_replicas_memory(serve, database, engine, tools)
         parts = (part for each in holders for part in each[:1] if type(part) is InputText)
         return any(part.text == "to-be-forgotten" for part in parts)
 
-    def lists_tools():
-        return any(each._listing for each in other.runtime.pool._connections)
-
     schema = {"type": "object", "description": "in-schema"}
     strict = {"type": "function", "name": "f", "parameters": schema, "strict": True}
     engine.says(["Slow", "ly."], delay=0.2)  # so that the worker's clock ticks while it runs
@@ -134,10 +131,10 @@ def test_erasure_reaches_another_replicas_memory(serve, database, engine, tools)
         socket.send(json.dumps(frame | {"previous_response_id": first}))
         while (event := json.loads(socket.recv(30)))["type"] != "response.completed":
             pass
-        assert in_memory() and lists_tools()
+        assert in_memory()
         assert b"in-schema" in b"".join(schemas._cache._entries)
         one.client.responses.delete(first)
-        wait_until(lambda: not lists_tools() and not in_memory())
+        wait_until(lambda: not in_memory())
         assert b"in-schema" not in b"".join(schemas._cache._entries)
         socket.send(json.dumps(frame | {"previous_response_id": event["response"]["id"]}))
         assert json.loads(socket.recv(30))["error"]["code"] == "previous_response_not_found"
@@ -177,7 +174,7 @@ def test_a_session_ages_by_its_newest_response(serve, database, monkeypatch):
     }
     young = {"revived-root", "revived-tip", "edited-item", "edited-member", "joined-item"}
     young |= {"joined-member", "continued-item", "continued-member", "continued-tip"}
-    pruning = Retention(server.runtime.store, 30)
+    pruning = Retention(server.services.store, 30)
 
     assert server.call(pruning.prune(dry_run=True)) == Pruned(7, 2)
     assert kept(server, *old, *young) == old | young
@@ -197,7 +194,7 @@ def test_a_running_session_is_pruned_only_once_it_has_ended(serve, database, eng
     root = ask(server, "its-parent")
     engine.says("Slowly.", hold=hold)
     running = ask(server, "Go on", previous_response_id=root, background=True)
-    pruning = Retention(server.runtime.store, 1e-9)
+    pruning = Retention(server.services.store, 1e-9)
     assert server.call(pruning.prune()) == Pruned()
     hold.set()
     wait_until(lambda: server.client.responses.retrieve(running).status == "completed")
@@ -216,7 +213,7 @@ def test_hidden_content_is_kept_until_it_ages(serve, database):
         for path in (f"/v1/responses/{key}", f"/v1/audit/sessions/{key}"):
             assert server.http.get(path).status_code == 404
     assert kept(server, *words) == words
-    assert server.call(Retention(server.runtime.store, 30).prune()) == Pruned(2, 1)
+    assert server.call(Retention(server.services.store, 30).prune()) == Pruned(2, 1)
     assert kept(server, *words) == set()
     assert is_intact(server)
 

@@ -86,7 +86,7 @@ def test_codex_does_a_tool_round_trip(serve, engine, tmp_path, websockets):
     engine.says("<think>Run it.</think>" + call("exec_command", cmd="echo $((6 * 7))rabbits"))
     engine.says("That is many.")
     server, parents = serve(), set()
-    server.runtime.worker.observers.append(lambda state, _: parents.add(state.requested.parent))
+    server.runtime._launcher.observers.append(lambda state, *_: parents.add(state.requested.parent))
     assert (
         codex(server, tmp_path, f"supports_websockets = {json.dumps(websockets)}")
         == "That is many."

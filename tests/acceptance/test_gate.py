@@ -143,7 +143,7 @@ def test_calls_run_together_after_their_commit_and_are_rendered_in_order(server,
     with ThreadPoolExecutor() as thread:
         running = thread.submit(server.client.responses.create, input="Go", tools=[tools.spec])
         wait_until(lambda: len(tools.calls) == 3)
-        [response_id] = server.runtime.worker.runs
+        [response_id] = server.runtime.running
         assert sum(isinstance(event, Dispatched) for event in server.events(response_id)) == 3
         tools.release.set()
     response = running.result()

@@ -11,8 +11,8 @@ from pathlib import Path
 import aiohttp
 import pytest
 
+from orchestrator.safety.addresses import Reach
 from orchestrator.testing import CHATML, Reply
-from orchestrator.tools.network import Reach
 from tests.support import tenants
 
 HOOKS = Path(tenants.__file__).with_name("generated_hooks.py")

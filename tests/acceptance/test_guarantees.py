@@ -117,14 +117,14 @@ def test_nothing_is_shown_or_sent_while_the_log_cannot_be_written(serve, engine,
     engine.says("Paid.")
     body = {"input": "Go", "tools": [tools.spec], "stream": True}
     server.http.post("/v1/responses/input_tokens", json=body)
-    server.call(server.runtime.store.keep_template(CHATML.read_text()))
+    server.call(server.services.store.keep_template(CHATML.read_text()))
     with closing(sqlite3.connect(tmp_path / "log.db")) as blocker, ThreadPoolExecutor() as thread:
         blocker.execute("BEGIN IMMEDIATE")
         request = server.http.build_request("POST", "/v1/responses", json=body)
         head = thread.submit(server.http.send, request, stream=True)
-        runs = server.runtime.worker.runs
+        runs = server.runtime._worker.running
         wait_until(lambda: any(run.state.dispatched for run in list(runs.values())))
-        wait_until(lambda: server.runtime.writer.stalled_for > 0.3)
+        wait_until(lambda: server.writer.stalled_for > 0.3)
         assert (head.done(), tools.calls) == (False, [])
         blocker.rollback()
         assert b"response.completed" in head.result().read()

@@ -207,7 +207,7 @@ def test_one_tenant_cannot_take_every_connection(serve):
         with open_socket(rival), open_socket(rival):
             assert "max_open_requests (4)" in refusal(server.http.get("/v1/models", headers=rival))
             assert server.http.get("/health").status_code == 200
-    wait_until(lambda: server.runtime.capacity.requests.used == 0)
+    wait_until(lambda: server.services.capacity.requests.used == 0)
 
 
 @pytest.mark.parametrize("way", ["body", "history", "reference", "conversation", "follower"])
@@ -234,7 +234,7 @@ def test_memory_is_counted_however_a_small_request_comes_to_hold_it(serve, engin
     assert replies[1].read() and "max_held_bytes" in refusal(replies[1])
     hold.set()
     replies[0].read()
-    wait_until(lambda: server.runtime.capacity.bytes.used == 0)
+    wait_until(lambda: server.services.capacity.bytes.used == 0)
 
 
 def test_a_reply_counts_until_its_client_has_taken_it(serve):
@@ -242,8 +242,8 @@ def test_a_reply_counts_until_its_client_has_taken_it(serve):
     large = [{"role": "user", "content": "x" * 24 * MB}]
     path = f"/v1/conversations/{server.client.conversations.create(items=large).id}/items"
     with server.http.stream("GET", path):
-        assert server.runtime.capacity.bytes.used > 24 * MB
-    wait_until(lambda: server.runtime.capacity.bytes.used == 0)
+        assert server.services.capacity.bytes.used > 24 * MB
+    wait_until(lambda: server.services.capacity.bytes.used == 0)
 
 
 def test_a_frame_counts_while_it_arrives(serve):
@@ -252,13 +252,13 @@ def test_a_frame_counts_while_it_arrives(serve):
     unfinished = frame_header(MB) + b" " * 300_000
     with connect(url, proxy=None) as first, connect(url, proxy=None) as second:
         first.socket.sendall(unfinished)
-        wait_until(lambda: server.runtime.capacity.bytes.used >= len(unfinished))
+        wait_until(lambda: server.services.capacity.bytes.used >= len(unfinished))
         with pytest.raises((ConnectionClosed, ConnectionError)):
             second.socket.sendall(unfinished)
             second.recv(60)
-        wait_until(lambda: server.runtime.capacity.bytes.used == len(unfinished))
+        wait_until(lambda: server.services.capacity.bytes.used == len(unfinished))
         first.socket.shutdown(socket.SHUT_RDWR)
-    wait_until(lambda: server.runtime.capacity.bytes.used == 0)
+    wait_until(lambda: server.services.capacity.bytes.used == 0)
 
 
 def test_a_few_ids_cannot_make_us_read_without_bound(serve, database, engine, monkeypatch):

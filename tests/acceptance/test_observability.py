@@ -13,7 +13,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from orchestrator import logs
+from orchestrator import diagnostics
 from orchestrator.server import metrics
 from orchestrator.testing import CHATML, Reply
 from tests.support.processes import ServerProcess
@@ -47,14 +47,14 @@ def test_a_failure_is_logged_by_its_place_and_never_by_its_message(restored_logg
         def isatty(self):
             return terminal
 
-    logs.configure("info", stream := Stream())
+    diagnostics.configure("info", stream := Stream())
     try:
         try:
             int(PRIVATE)
         except ValueError as error:
             raise ExceptionGroup(PRIVATE, [KeyError(PRIVATE)]) from error
     except ExceptionGroup:
-        logs.get_logger("orchestrator.test").exception("response failed", response="resp_1")
+        diagnostics.get_logger("orchestrator.test").exception("response failed", response="resp_1")
         logging.getLogger("some.library").exception(f"cannot read {PRIVATE}")
     text = stream.getvalue()
     assert PRIVATE not in text

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from orchestrator import clock
 from orchestrator.core import events as ev
 from orchestrator.log import commit
 from orchestrator.log.database import Database
-from orchestrator.runtime import entrance, worker
 from orchestrator.testing import Reply
 from tests.support.faults import Proxy, final, query
 from tests.support.postgres import Cluster, NoPostgres, sql
@@ -28,8 +28,7 @@ def impatient(monkeypatch):
     """Call it to shorten the waits for the database from about ten seconds to half of one."""
 
     def shorten():
-        monkeypatch.setattr(worker, "OUTAGE_SECONDS", 0.5)
-        monkeypatch.setattr(entrance, "OUTAGE_SECONDS", 0.5)
+        monkeypatch.setattr("orchestrator.log.database.OUTAGE_SECONDS", 0.5)
         monkeypatch.setattr(commit, "TIMEOUT_SECONDS", 0.5)
         monkeypatch.setitem(Database.run.__kwdefaults__, "seconds", 0.5)
         return monkeypatch.undo
@@ -100,7 +99,7 @@ def test_a_restart_longer_than_the_lease_costs_nobody_their_work(serve, engine, 
         expiry = query(here, "SELECT max(expires_at) FROM leases")[0][0]
         cluster.stop("immediate")
         hold.set()
-        wait_until(lambda: health(here) == health(there) == 503 and worker.clock.now() > expiry)
+        wait_until(lambda: health(here) == health(there) == 503 and clock.now() > expiry)
         assert tools.calls == []  # its dispatch cannot be logged
         cluster.start()
         *_, last = stream
@@ -117,7 +116,7 @@ def test_after_an_outage_others_get_a_whole_lease_to_renew(proxy, postgres_datab
         return sql(postgres_database, "SELECT extract(epoch FROM now()) * 1000")[0][0]
 
     server = serve(database=proxy.url, lease_seconds=1)
-    wait_until(lambda: server.runtime._recovery._heard_at)
+    wait_until(lambda: server.runtime._readiness.recovery._heard_at)
     setattr(proxy, fault, True)
     if fault == "refusing":
         proxy.cut()
@@ -162,7 +161,7 @@ def test_without_a_database_requests_get_a_503_and_nothing_runs(
 
     be_patient()
     setattr(proxy, fault, False)
-    wait_until(lambda: health(server) == 200 and not server.runtime.worker.runs)
+    wait_until(lambda: health(server) == 200 and not server.runtime.running)
     wait_until(lambda: not query(server, "SELECT 1 FROM responses WHERE ended_at IS NULL"))
     assert tools.calls == []  # every caller was told that it had failed
     assert requests["keyed"]().json()["status"] == "completed"
@@ -192,18 +191,18 @@ def test_a_background_response_outlasts_an_outage_that_ends_its_stream(
 def test_a_background_response_waits_for_a_read_or_write_outside_its_log(proxy, serve, engine):
     server, outage = serve(database=proxy.url), [True]
     engine.says("Fine.")
-    keep_template = server.runtime.store.keep_template
+    keep_template = server.services.store.keep_template
 
     async def keep_during_an_outage(source):
         if outage and outage.pop():
             proxy.refusing = True
-            server.runtime.reader.database.drop_connections()
+            server.services.reader.database.drop_connections()
         try:
             return await keep_template(source)
         finally:
             proxy.refusing = False
 
-    server.runtime.store.keep_template = keep_during_an_outage
+    server.services.store.keep_template = keep_during_an_outage
     stream = server.client.responses.create(input="Hi", background=True, stream=True)
     *_, last = stream
     assert (last.response.output_text, outage) == ("Fine.", [])

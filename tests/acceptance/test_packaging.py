@@ -25,7 +25,7 @@ def test_the_wheel_holds_three_packages_with_their_data(tmp_path):
     packages = {path.name for path in (tmp_path / "site").iterdir() if "." not in path.name}
     assert packages == {"orchestrator", "orchestrator_adapters", "orchestrator_migrations"}
     assert (tmp_path / "site/orchestrator/py.typed").exists()
-    assert list((tmp_path / "site/orchestrator/audit").rglob("*.html"))
+    assert list((tmp_path / "site/orchestrator/api/audit").rglob("*.html"))
     command = [
         sys.executable,
         "-m",

@@ -70,7 +70,7 @@ def test_a_call_that_outlasts_the_lease_keeps_its_worker(serve, database, engine
 
     def expiry():
         mine = "SELECT expires_at FROM leases WHERE worker = :name"
-        return query(there, mine, name=here.runtime.writer.worker)[0][0]
+        return query(there, mine, name=here.services.lease.worker)[0][0]
 
     first = expiry()
     wait_until(lambda: expiry() > first + 2500)
@@ -202,7 +202,7 @@ def test_a_response_that_is_taken_over_waits_for_an_engine(serve, engine, down, 
     engine.respond(lambda _: Reply("Done."))
     with Proxy(engine.url) as way:
         if down == "from the start":
-            monkeypatch.setattr("orchestrator.runtime.catalog._CHECK_SECONDS", 0.3)
+            monkeypatch.setattr("orchestrator.models.catalog._CHECK_SECONDS", 0.3)
             way.refusing = True
             response_id = crashed(serve, 1)
             survivor = serve(engine=way.url)

@@ -7,8 +7,8 @@ import pytest
 from orchestrator.core.decide import Generate
 from orchestrator.core.problems import Problem
 from orchestrator.engine import ModelCard
-from orchestrator.runtime.catalog import Catalog
-from orchestrator.runtime.modes import describe, read_settings
+from orchestrator.models.catalog import Catalog
+from orchestrator.models.discovery import describe, read_settings
 from orchestrator.settings import Settings
 from orchestrator.testing import CHATML, Reply, ScriptedEngine
 from tests.support.generating import Run, catalog_of
@@ -132,7 +132,7 @@ async def test_sessions_keep_to_one_engine_and_only_a_lost_engines_sessions_move
 
 
 async def test_health_checks_notice_an_engine_going_and_coming_back(monkeypatch):
-    monkeypatch.setattr("orchestrator.runtime.catalog._CHECK_SECONDS", 0.01)
+    monkeypatch.setattr("orchestrator.models.catalog._CHECK_SECONDS", 0.01)
     with ScriptedEngine("generic") as engine:
         async with catalog_of(engine) as catalog:
             with anyio.fail_after(10):
@@ -161,7 +161,7 @@ def test_a_response_fails_over_to_another_engine_unnoticed(serve):
     with ScriptedEngine() as first, ScriptedEngine() as second:
         second.respond(lambda body: Reply("Hello"))
         server = serve(engine=[first.url, second.url])
-        model = server.call(server.runtime.catalog.model(None))
+        model = server.call(server.services.catalog.model(None))
         wait_until(lambda: sum(replica.healthy for replica in model.engines) == 2)
         key = next(k for k in map(str, range(99)) if model.replica_for(k).engine.url == first.url)
         first.fails(503)

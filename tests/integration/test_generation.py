@@ -9,7 +9,7 @@ from orchestrator.core import events as ev
 from orchestrator.core.decide import Generate
 from orchestrator.core.problems import Problem
 from orchestrator.core.toolbox import Toolbox
-from orchestrator.runtime.generation import count_tokens
+from orchestrator.generation.generate import count_tokens
 from orchestrator.testing import ScriptedEngine, tool_call
 from tests.support.generating import Run, catalog_of, function, request_of, said, template_variant
 

@@ -6,8 +6,8 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from orchestrator.core import events as ev
+from orchestrator.safety import schemas
 from orchestrator.testing import Reply, ScriptedEngine, tool_call
-from orchestrator.tools import schemas
 from tests.support.generating import Run, catalog_of, function, template_variant
 
 PAY, ECHO = function("pay", amount="integer"), function("echo", text="string")
@@ -329,7 +329,7 @@ async def test_a_slow_check_of_held_output_leaves_the_event_loop(play, monkeypat
         return schemas.violation(schema, value)
 
     monkeypatch.setattr(schemas, "_LOOP_SECONDS", -1e-6)
-    monkeypatch.setattr(f"orchestrator.runtime.{mode}_mode.violation", violation)
+    monkeypatch.setattr(f"orchestrator.generation.{mode}_mode.violation", violation)
     reply = CALL if mode == "raw" else '{"n": 5}'
     await play([reply], "llamacpp", mode=mode, tools=[STRICT], text=JSON)
     assert threads[-1] is not threading.current_thread()

@@ -12,8 +12,9 @@ import trustme
 from aiohttp import web
 
 from orchestrator.core.problems import Problem
-from orchestrator.tools import images, network
-from orchestrator.tools.images import fetch_image
+from orchestrator.safety import addresses as network
+from orchestrator.safety import images
+from orchestrator.safety.images import fetch_image
 from tests.support.mcp_server import PNG
 from tests.support.mcp_wire import serving
 

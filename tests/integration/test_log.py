@@ -10,11 +10,13 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import text
 
+from orchestrator.concurrency.tasks import open_tasks
 from orchestrator.core import events as ev
 from orchestrator.core.problems import Problem
+from orchestrator.core.state import State
 from orchestrator.log.journal import Journal, JournalLost
 from orchestrator.log.keyring import Keyring
-from orchestrator.log.leases import Leases
+from orchestrator.log.leases import Leases, OwnLease
 from orchestrator.log.schema import metadata
 from orchestrator.log.store import Store, open_reader
 from orchestrator.log.writer import Writer
@@ -36,14 +38,25 @@ def leases(reader):
 
 @pytest.fixture
 async def writer(reader, leases):
-    writer = Writer(reader.database, KEYRING, await leases.take())
-    yield writer
+    writer = Writer(reader.database, KEYRING, OwnLease(leases, await leases.take()))
+    async with open_tasks() as tasks:
+        tasks.start("commit", writer.keep_committing)
+        yield writer
     await writer.close()
 
 
-def begin(writer, number=0, **fields):
+class Shown(list):
+    def on_commit(self, events, changes):
+        self.extend(events)
+
+    def on_loss(self, problem):
+        pass
+
+
+def begin(writer, number=0, listener=None, **fields):
     fields = {"version": ev.VERSION, "at": 1, "tenant": "t", "model": "m"} | fields
-    return Journal.begin(writer, ev.Requested(id=f"resp_{number:032x}", **fields))
+    state = State(ev.Requested(id=f"resp_{number:032x}", **fields))
+    return Journal(writer, state, Shown() if listener is None else listener)
 
 
 async def test_the_migration_makes_the_declared_schema(reader):
@@ -118,14 +131,14 @@ async def test_the_events_view_shows_each_event_whatever_its_text(reader, writer
 
 
 async def test_a_worker_without_a_lease_commits_and_shows_nothing(reader, leases, writer):
-    journal, shown = begin(writer), []
+    shown = Shown()
+    journal = begin(writer, listener=shown)
     await journal.committed()
-    journal.listen(lambda events, changes: shown.extend(events))
     await leases.release(writer.worker)
     journal.append(ev.KeptAlive(at=2))
     with pytest.raises(JournalLost):
         await journal.committed()
-    assert shown == await reader.events(journal.state.id) == [journal.state.requested]
+    assert list(shown) == await reader.events(journal.state.id) == [journal.state.requested]
 
 
 async def test_a_conflict_rejects_only_its_own_response(reader, writer):

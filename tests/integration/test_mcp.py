@@ -38,7 +38,7 @@ def shop(running):
 
 async def test_tools_are_listed_with_the_operators_word_on_them(shop):
     async with pool_for(shop, require_approval=["pay"], repeatable=["add"]) as pool:
-        tools = await hold(pool, require_approval="always").list_tools()
+        tools = await hold(pool, require_approval="never").list_tools()
     assert [t.name for t in tools if t.needs_approval] == ["pay"]
     assert [t.name for t in tools if t.repeatable] == ["add"]
     assert [t.name for t in tools if t.read_only] == ["echo"]
@@ -194,5 +194,5 @@ async def test_a_missing_command_is_a_clear_error():
 
 
 def test_the_sdk_is_not_imported_until_it_is_needed():
-    script = "import sys, orchestrator.tools.mcp; sys.exit('mcp' in sys.modules)"
+    script = "import sys, orchestrator.calls.mcp.pool; sys.exit('mcp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from opentelemetry import baggage, context
 from opentelemetry.sdk.trace import TracerProvider
 
+from orchestrator.calls.mcp import pool as mcp
+from orchestrator.calls.mcp.replies import EventReader
 from orchestrator.core.items import HttpError, ProtocolError
 from orchestrator.core.problems import Problem
-from orchestrator.tools import mcp
-from orchestrator.tools.replies import EventReader
 from tests.support.mcp_wire import (
     call,
     error_reply,

@@ -6,7 +6,7 @@ from ipaddress import ip_address
 import pytest
 
 from orchestrator.core.problems import Problem
-from orchestrator.tools.network import Reach, is_public
+from orchestrator.safety.addresses import Reach, is_public
 from tests.support.mcp_wire import call, hold, pool_with, wire_server
 
 ALLOWED = ["https://tools.example/team/a", "http://crm.example:9000"]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from typer.testing import CliRunner
 
-from orchestrator.audit.proof import verify_log
-from orchestrator.audit.seals import TrustedKeys
+from orchestrator.audit.verify.proof import verify_log
+from orchestrator.audit.verify.seals import TrustedKeys
 from orchestrator.cli import app
 from orchestrator.core.problems import Problem
 from orchestrator.log import migrate

@@ -96,12 +96,12 @@ class Proxy:
 
 def query(server, statement, **values):
     """Run SQL on a server's database, of either kind."""
-    return server.call(server.runtime.reader.database.run(text(statement), values))
+    return server.call(server.services.reader.database.run(text(statement), values))
 
 
 def fence(server):
     """What another worker does to one whose lease has run out."""
-    query(server, "DELETE FROM leases WHERE worker = :name", name=server.runtime.writer.worker)
+    query(server, "DELETE FROM leases WHERE worker = :name", name=server.services.lease.worker)
 
 
 def final(server, response_id):
@@ -122,18 +122,19 @@ class Crashes:
 
     def __init__(self, server, plan):
         self.ids = {}  # by `user`
-        self._plan, self._writer = plan, server.runtime.writer
+        self._plan, self._writer = plan, server.writer
         self._commit, self._writer._commit = self._writer._commit, self._commit_or_die
 
-        async def stop_chores():
-            for chore in server.runtime.chores:
-                chore.cancel()
+        async def do_nothing(*_, **__):
+            return []
 
-        async def never_release(_):
-            pass
+        async def renewed(_):
+            return True
 
-        server.call(stop_chores())
-        server.runtime._leases.release = never_release
+        recovery = server.runtime._readiness.recovery
+        leases = recovery._leases
+        leases.release = leases.held_by = leases.adopt = leases.fence = do_nothing
+        leases.renew = renewed
 
     async def _commit_or_die(self, worker, batch):
         for journal, entry in list(batch.items()):

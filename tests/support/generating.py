@@ -8,11 +8,11 @@ from orchestrator.core.fold import fold
 from orchestrator.core.items import Message, Reasoning
 from orchestrator.core.request import Request
 from orchestrator.core.toolbox import Toolbox
+from orchestrator.generation.generate import generate
+from orchestrator.generation.job import GenerationJob
+from orchestrator.generation.pacer import Pacer
+from orchestrator.models.catalog import Catalog
 from orchestrator.prompting import rebuild_prompt
-from orchestrator.runtime.catalog import Catalog
-from orchestrator.runtime.generation import generate
-from orchestrator.runtime.pacer import Pacer
-from orchestrator.runtime.turn import Turn
 from orchestrator.settings import Settings
 from orchestrator.testing import CHATML
 
@@ -62,7 +62,7 @@ class Run:
         self.model, self.events, self.template = model, [], None
         self.request = request = request_of(input, **fields)
         toolbox = Toolbox(request, request.input, {})
-        self.turn = Turn(
+        self.turn = GenerationJob(
             step=step or Generate(request.max_output_tokens),
             request=request,
             history=request.input,

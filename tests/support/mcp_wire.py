@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from orchestrator.calls.mcp.pool import McpPool
+from orchestrator.calls.provider import CallContext
 from orchestrator.core.tools import McpTool
 from orchestrator.settings import Settings
-from orchestrator.tools.mcp import McpPool
-from orchestrator.tools.server import CallContext
 
 
 def reply(message, **result):

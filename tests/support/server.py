@@ -57,8 +57,16 @@ class Served:
         assert not self._thread.is_alive()
 
     @property
+    def services(self):
+        return self._server.app.state.services
+
+    @property
     def runtime(self):
-        return self._server.app.state.runtime
+        return self.services.runtime
+
+    @property
+    def writer(self):
+        return self.runtime._launcher.writer
 
     def call(self, coroutine):
         """Run a coroutine on the server's own loop."""
@@ -66,7 +74,7 @@ class Served:
 
     def events(self, response_id):
         """What the log holds of a response."""
-        return self.call(self.runtime.reader.events(response_id))
+        return self.call(self.services.reader.events(response_id))
 
     def _run(self):
         try:

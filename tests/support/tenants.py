@@ -9,7 +9,7 @@ from orchestrator.log.schema import metadata
 
 
 def make_key(server, tenant, auditor=False):
-    return server.call(create_key(server.runtime.reader.database, tenant, auditor=auditor))
+    return server.call(create_key(server.services.reader.database, tenant, auditor=auditor))
 
 
 def bearer(key):
@@ -18,7 +18,7 @@ def bearer(key):
 
 def everything_stored(server):
     """Every value of every table and, with SQLite, every byte of its files."""
-    database = server.runtime.reader.database
+    database = server.services.reader.database
     rows = [server.call(database.run(select(table))) for table in metadata.tables.values()]
     found = repr([tuple(row) for table in rows for row in table]).encode()
     # Closing a descriptor of the main file would drop this process's locks on it.

@@ -9,9 +9,9 @@ import pytest
 from pydantic import BaseModel, Field
 
 from orchestrator import Problem, Tool
+from orchestrator.calls.provider import CallContext
+from orchestrator.calls.python import PythonTools
 from orchestrator.settings import Settings
-from orchestrator.tools.python import PythonTools
-from orchestrator.tools.server import CallContext
 
 
 class Guest(BaseModel):

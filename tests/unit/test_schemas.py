@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from orchestrator.tools.schemas import schema_fault, violation, without_stalling
+from orchestrator.safety.schemas import schema_fault, violation, without_stalling
 
 ORDER = {
     "type": "object",

@@ -10,6 +10,7 @@ from pathlib import Path
 import anyio.to_thread
 from threadpoolctl import threadpool_limits
 
+from orchestrator.diagnostics import get_logger
 from orchestrator.engine import (
     CallFragment,
     Capabilities,
@@ -21,7 +22,6 @@ from orchestrator.engine import (
     RawRequest,
     Stream,
 )
-from orchestrator.logs import get_logger
 from orchestrator_adapters import failures
 from orchestrator_adapters.local.checkpoint import locate
 from orchestrator_adapters.local.model import Job, Model

@@ -10,7 +10,9 @@ from orchestrator.api.chat.request import read_body, translate
 from orchestrator.api.chat.view import ChatView, chat_error
 from orchestrator.api.endpoint import Endpoint, Exchange
 from orchestrator.api.reply import Reply
-from orchestrator.runtime.admission import Order
+from orchestrator.intake.order import Api, Order
+
+CHAT = Api("chat", no_input="`messages` has no content.", can_ask=False)
 
 
 async def create_chat_completion(exchange: Exchange) -> ASGIApp:
@@ -20,7 +22,7 @@ async def create_chat_completion(exchange: Exchange) -> ASGIApp:
     order = Order(
         translate(body),
         exchange.caller,
-        api="chat",
+        api=CHAT,
         ignored_tools=[] if given.get("web_search_options") is None else ["web_search"],
         idempotency_key=exchange.http.headers.get("idempotency-key"),
     )

@@ -6,8 +6,7 @@ import re
 
 from orchestrator.api.body import Json
 from orchestrator.api.endpoint import encode, openai_error
-from orchestrator.api.failure import failure_of
-from orchestrator.core.changes import Began, Change, Finished, StillWorking, TextGrew
+from orchestrator.core.changes import Began, Change, Concluded, StillWorking, TextGrew
 from orchestrator.core.events import Usage
 from orchestrator.core.items import (
     CustomToolCall,
@@ -17,7 +16,7 @@ from orchestrator.core.items import (
     OutputText,
     Reasoning,
 )
-from orchestrator.core.problems import Problem
+from orchestrator.core.problems import Problem, problem_of
 from orchestrator.core.state import State
 
 _OWN_PARAMS = (
@@ -46,7 +45,7 @@ class ChatView:
 
     def whole(self) -> Json:
         state = self._state
-        if problem := failure_of(state):
+        if problem := problem_of(state):
             raise problem
         said = [part for item in state.output if type(item) is Message for part in item.content]
         parts = [part for part in said if type(part) is OutputText]
@@ -84,7 +83,7 @@ class ChatView:
                     frames.append(self._chunk({"role": "assistant", "content": ""}))
                 case StillWorking():
                     frames.append(self._chunk({}))
-                case Finished():
+                case Concluded():
                     frames += self._last_frames(change)
         return frames
 
@@ -109,8 +108,8 @@ class ChatView:
         form = self._forms[channel] = before + b"%b" + after
         return form
 
-    def _last_frames(self, change: Finished) -> list[bytes]:
-        if problem := failure_of(self._state):
+    def _last_frames(self, change: Concluded) -> list[bytes]:
+        if problem := problem_of(self._state):
             return [self.broken(problem)]
         frames = [
             self._chunk({"tool_calls": [{"index": index, **call}]})

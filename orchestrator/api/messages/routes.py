@@ -11,7 +11,10 @@ from orchestrator.api.messages.errors import messages_error
 from orchestrator.api.messages.request import read_count_request, read_request
 from orchestrator.api.messages.view import MessagesView
 from orchestrator.api.reply import Reply
-from orchestrator.runtime.admission import Order
+from orchestrator.intake.order import Api, Order
+
+# A `tool_use` block can hold nothing but an object.
+MESSAGES = Api("messages", no_input="`messages` has no content.", objects_only=True, can_ask=False)
 
 
 async def create_message(exchange: Exchange) -> ASGIApp:
@@ -19,7 +22,7 @@ async def create_message(exchange: Exchange) -> ASGIApp:
     request, ignored = read_request(await exchange.body())
     key = exchange.http.headers.get("idempotency-key")
     feed = await exchange.runtime.start(
-        Order(request, exchange.caller, "messages", ignored_tools=ignored, idempotency_key=key)
+        Order(request, exchange.caller, MESSAGES, ignored_tools=ignored, idempotency_key=key)
     )
     reply = Reply(feed, MessagesView(feed.state), stream=request.stream)
     reply.headers.append((b"request-id", feed.state.id.encode()))  # where this API's SDKs look
@@ -28,7 +31,7 @@ async def create_message(exchange: Exchange) -> ASGIApp:
 
 async def count_message_tokens(exchange: Exchange) -> ASGIApp:
     """Count the tokens of a message request's prompt."""
-    order = Order(read_count_request(await exchange.body()), exchange.caller, "messages")
+    order = Order(read_count_request(await exchange.body()), exchange.caller, MESSAGES)
     return json_reply({"input_tokens": await exchange.runtime.count_tokens(order)})
 
 

@@ -12,23 +12,22 @@ from msgspec import Raw
 
 from orchestrator.api.body import Json
 from orchestrator.api.endpoint import encode
-from orchestrator.api.failure import failure_of
 from orchestrator.api.messages.errors import FailedMessage, messages_error
 from orchestrator.api.messages.history import signature
 from orchestrator.core import ids
 from orchestrator.core.changes import (
     Began,
     Change,
-    Finished,
+    Concluded,
     ItemClosed,
     ItemOpened,
     StillWorking,
     TextGrew,
 )
 from orchestrator.core.events import Usage
-from orchestrator.core.fold import NOT_SENT
 from orchestrator.core.items import FunctionCall, Item, McpCall, Message, ProtocolError, Reasoning
-from orchestrator.core.problems import Problem
+from orchestrator.core.problems import Problem, problem_of
+from orchestrator.core.results import NOT_SENT
 from orchestrator.core.state import State
 from orchestrator.core.tools import McpTool
 
@@ -57,7 +56,7 @@ class MessagesView:
             content += map(self._block, items)
             content += [_result(item) for item in items if type(item) is McpCall]
         message = self._message(content, state.usage)
-        if problem := failure_of(state):
+        if problem := problem_of(state):
             raise FailedMessage(problem, message)
         return message | self._stop()
 
@@ -78,7 +77,7 @@ class MessagesView:
                     self._emit("message_start", message=self._message([], Usage()))
                 case StillWorking():
                     self._emit("ping")
-                case Finished():
+                case Concluded():
                     self._finished()
         return frames
 
@@ -175,7 +174,7 @@ class MessagesView:
                 return
 
     def _finished(self) -> None:
-        if problem := failure_of(self._state):
+        if problem := problem_of(self._state):
             return self._fail(problem)
         self._send_results()
         self._emit("message_delta", delta=self._stop(), usage=_usage(self._state.usage))

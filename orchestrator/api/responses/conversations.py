@@ -44,11 +44,11 @@ def _object(conversation: Conversation) -> Json:
 
 
 async def _named(exchange: Exchange) -> Conversation:
-    return await exchange.runtime.conversations.get(exchange.path("id"), exchange.caller)
+    return await exchange.services.conversations.get(exchange.path("id"), exchange.caller)
 
 
 async def _named_item(exchange: Exchange, conversation: Conversation) -> Item:
-    for item in await exchange.runtime.conversations.items(conversation):
+    for item in await exchange.services.conversations.items(conversation):
         if item.id == exchange.path("item"):
             return item
     raise not_found("item", exchange.path("item"))
@@ -60,7 +60,7 @@ async def create_conversation(exchange: Exchange) -> ASGIApp:
     bare = headers.get("content-length", "0") == "0" and "transfer-encoding" not in headers
     body = convert({} if bare else await exchange.body(), NewConversation)
     items, metadata = read_items(body.items or [], "items"), body.metadata or {}
-    created = await exchange.runtime.conversations.create(exchange.caller, items, metadata)
+    created = await exchange.services.conversations.create(exchange.caller, items, metadata)
     return json_reply(_object(created))
 
 
@@ -73,7 +73,7 @@ async def update_conversation(exchange: Exchange) -> ASGIApp:
     """Replace a conversation's metadata."""
     conversation = await _named(exchange)
     edit = ConversationContent(convert(await exchange.body(), ConversationUpdate).metadata or {})
-    return json_reply(_object(await exchange.runtime.conversations.edit(conversation, edit)))
+    return json_reply(_object(await exchange.services.conversations.edit(conversation, edit)))
 
 
 async def delete_conversation(exchange: Exchange) -> ASGIApp:
@@ -88,13 +88,13 @@ async def add_items(exchange: Exchange) -> ASGIApp:
     """Add items to a conversation."""
     conversation = await _named(exchange)
     items = read_items(convert(await exchange.body(), NewItems).items, "items")
-    added = await exchange.runtime.conversations.add(conversation, items, exchange.caller)
+    added = await exchange.services.conversations.add(conversation, items, exchange.caller)
     return json_reply(item_list(added))
 
 
 async def list_items(exchange: Exchange) -> ASGIApp:
     """List a conversation's items."""
-    items = await exchange.runtime.conversations.items(await _named(exchange))
+    items = await exchange.services.conversations.items(await _named(exchange))
     return json_reply(item_page(items, exchange.query(Paging)))
 
 
@@ -107,7 +107,7 @@ async def delete_item(exchange: Exchange) -> ASGIApp:
     """Take an item out of a conversation. The log keeps it until the conversation is erased."""
     conversation = await _named(exchange)
     edit = ConversationContent(removed=(await _named_item(exchange, conversation)).id)
-    return json_reply(_object(await exchange.runtime.conversations.edit(conversation, edit)))
+    return json_reply(_object(await exchange.services.conversations.edit(conversation, edit)))
 
 
 ENDPOINTS = [

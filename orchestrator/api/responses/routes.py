@@ -26,7 +26,7 @@ from orchestrator.core.items import Compaction
 from orchestrator.core.problems import Problem, not_found
 from orchestrator.core.request import Request
 from orchestrator.core.state import with_ids
-from orchestrator.runtime.admission import Order
+from orchestrator.intake.order import Order
 from orchestrator.runtime.feed import outcome
 
 
@@ -54,7 +54,7 @@ async def create(exchange: Exchange) -> ASGIApp:
             feed.leave()
         if order.idempotency_key:
             return json_reply(
-                response_object(await exchange.runtime.load(feed.state.id, order.caller))
+                response_object(await exchange.services.responses.load(feed.state.id, order.caller))
             )
         return json_reply(begun_object(feed.state.requested, "queued"))
     return Reply(feed, ResponsesView(feed.state), stream=order.request.stream)
@@ -62,24 +62,26 @@ async def create(exchange: Exchange) -> ASGIApp:
 
 async def retrieve(exchange: Exchange) -> ASGIApp:
     """Read a response, or stream it from any event, running or ended."""
-    query, runtime = exchange.query(Retrieval), exchange.runtime
+    query = exchange.query(Retrieval)
+    stored = exchange.services.responses
     if not query.stream:
-        return json_reply(response_object(await runtime.load(exchange.path("id"), exchange.caller)))
-    feed = await runtime.follow(exchange.path("id"), exchange.caller)
+        return json_reply(response_object(await stored.load(exchange.path("id"), exchange.caller)))
+    feed = await stored.follow(exchange.path("id"), exchange.caller)
     exchange.share.grow(feed.size)
     return Reply(feed, ResponsesView(feed.state, query.starting_after), stream=True, eager=True)
 
 
 async def list_responses(exchange: Exchange) -> ASGIApp:
     """List stored responses."""
-    paging, reader = exchange.query(Paging), exchange.runtime.reader
+    paging = exchange.query(Paging)
+    reader = exchange.services.reader
     if paging.after is not None and not is_log_id(paging.after):
         raise not_found("response", paging.after, "after")
     found = await reader.visible_to(
         exchange.caller.tenant, paging.after, paging.limit + 1, oldest_first=paging.order == "asc"
     )
     # A page of large responses ends early, so that it is not much larger than one of them.
-    sizes, page, room = await reader.sizes(found), [], exchange.runtime.settings.max_body_bytes
+    sizes, page, room = await reader.sizes(found), [], exchange.services.settings.max_body_bytes
     for key in found[: paging.limit]:
         if room > 0:
             page.append(key)
@@ -87,7 +89,7 @@ async def list_responses(exchange: Exchange) -> ASGIApp:
     exchange.share.grow(sum(sizes.get(key, 0) for key in page))
     loaded = await reader.load_many(page)
     states = [loaded[key].state for key in page]
-    data = [response_object(state) for state in states if exchange.caller.sees(state)]
+    data = [response_object(state) for state in states if exchange.caller.sees(state.ownership)]
     more = len(found) > len(page)
     return json_reply(list_object(data, [each["id"] for each in data], has_more=more))
 
@@ -107,7 +109,7 @@ async def delete(exchange: Exchange) -> ASGIApp:
 async def input_items(exchange: Exchange) -> ASGIApp:
     """List a response's own input."""
     paging = exchange.query(Paging)
-    state = await exchange.runtime.load(exchange.path("id"), exchange.caller)
+    state = await exchange.services.responses.load(exchange.path("id"), exchange.caller)
     return json_reply(item_page(state.input_items(), paging))
 
 
@@ -132,7 +134,8 @@ async def compact(exchange: Exchange) -> ASGIApp:
             state.ended.content.message or f"It ended by {state.ended.ended_by}."
         )
         raise Problem(f"The history was not compacted. {why}", status=502, code="compaction_failed")
-    history = await exchange.runtime.sessions.before(state.requested) + state.request.input
+    past = await exchange.services.sessions.before(state.requested, exchange.caller)
+    history = past + state.request.input
     output = with_ids(compacted(history, summaries[-1]), state.id, len(history))
     return json_reply(
         {

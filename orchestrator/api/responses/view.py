@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from orchestrator.core.changes import (
     Began,
     Change,
-    Finished,
+    Concluded,
     ItemClosed,
     ItemOpened,
     StillWorking,
@@ -33,6 +33,7 @@ from orchestrator.core.items import (
 )
 from orchestrator.core.problems import Problem
 from orchestrator.core.state import State
+from orchestrator.core.tools import McpTool, ToolSpec
 
 _encode = json.Encoder().encode
 
@@ -55,7 +56,7 @@ def begun_object(requested: Requested, status: str = "in_progress") -> dict[str,
         "previous_response_id": requested.parent,
         "conversation": {"id": conversation.id} if conversation else None,
         "instructions": request.instructions,
-        "tools": request.tools,
+        "tools": _tools(requested),
         "tool_choice": request.tool_choice,
         "parallel_tool_calls": request.parallel_tool_calls,
         "max_output_tokens": request.max_output_tokens,
@@ -103,6 +104,17 @@ def usage_object(usage: Usage) -> dict[str, Any]:
     }
 
 
+def _tools(requested: Requested) -> list[ToolSpec]:
+    """Clients know one kind of provider, so one that came with the order is shown as that kind."""
+    request = requested.content.request
+    if not requested.providers:
+        return request.tools
+    named = {tool.server_label for tool in request.servers}
+    unnamed = [label for label in requested.providers if label not in named]
+    given = [McpTool(server_label=label, require_approval="never") for label in unnamed]
+    return [*given, *request.tools]
+
+
 def _text_options(requested: Requested) -> dict[str, Any]:
     text = requested.content.request.text
     shape = text.format
@@ -141,7 +153,7 @@ class ResponsesView:
                     self._began()
                 case StillWorking():
                     self._emit("in_progress", response=begun_object(self._state.requested))
-                case Finished():
+                case Concluded():
                     status = change.ended.status
                     self._emit(
                         "incomplete" if status == "cancelled" else status, response=self.whole()

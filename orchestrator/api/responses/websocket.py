@@ -6,12 +6,13 @@ unstored response of each lane stays in the connection's memory, where the next 
 
 from __future__ import annotations
 
-import asyncio
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Annotated
 
+import anyio
 from msgspec import Meta, Struct
 from starlette.routing import WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -21,14 +22,16 @@ from orchestrator.api.body import Json, convert, parse_json, unsupported
 from orchestrator.api.endpoint import encode, error_reply, openai_error
 from orchestrator.api.responses.request import read_request
 from orchestrator.api.responses.view import ResponsesView
-from orchestrator.core.problems import Problem
-from orchestrator.logs import get_logger
-from orchestrator.runtime.admission import Order
-from orchestrator.runtime.caller import Caller
-from orchestrator.runtime.capacity import Share
+from orchestrator.concurrency.tasks import Tasks, open_tasks
+from orchestrator.concurrency.waiting import until_first_ends
+from orchestrator.core.access import Caller
+from orchestrator.core.problems import Problem, server_fault
+from orchestrator.diagnostics import get_logger
+from orchestrator.history.cache import Session
+from orchestrator.intake.capacity import Share
+from orchestrator.intake.order import Order
 from orchestrator.runtime.feed import opening
-from orchestrator.runtime.service import Runtime
-from orchestrator.runtime.sessions import Session
+from orchestrator.runtime.wiring import Services
 
 logger = get_logger(__name__)
 
@@ -58,34 +61,36 @@ class _Waiting(Struct):
 class _Held(Struct):
     session: Session
     size: int
-    erasures: int  # the runtime's count when it was last known to be whole
 
 
 class _Memory:
     """The unstored history of one connection: at most `max_body_bytes`, as a client could send."""
 
-    def __init__(self, runtime: Runtime, share: Share) -> None:
-        self._runtime = runtime
+    def __init__(self, services: Services, share: Share) -> None:
+        self._services = services
         self._share = share
         self._lanes: dict[Lane, _Held] = {}
 
     async def find(self, response_id: str | None) -> _Held | None:
         held = next((h for h in self._lanes.values() if h.session.id == response_id), None)
-        if held and held.erasures != (erasures := self._runtime.eraser.erasures):
-            # It may have begun as a stored session, of which a part is now erased.
-            if await self._runtime.reader.has_erasure(held.session.root):
-                self.forget(response_id)
-                return None
-            held.erasures = erasures
+        if held is None:
+            return None
+        # It may have begun as a stored session, of which a part is now erased.
+        whole = await self._services.sessions.confirmed(held.session)
+        if whole is None:
+            self.forget(response_id)
+            return None
+        held.session = whole
         return held
 
-    def keep(self, lane: Lane, session: Session, parent: _Held | None, erasures: int) -> None:
+    def keep(self, lane: Lane, session: Session, parent: _Held | None) -> None:
         new = session.items[len(parent.session.items) :] if parent else session.items
         size = len(encode(new)) + (parent.size if parent else 0)
-        lanes, limit = self._lanes, self._runtime.settings.max_body_bytes
+        lanes = self._lanes
+        limit = self._services.settings.max_body_bytes
         lanes.pop(lane, None)
         if size <= limit:
-            lanes[lane] = _Held(session, size, erasures)
+            lanes[lane] = _Held(session, size)
         while len(lanes) > MAX_HELD or sum(held.size for held in lanes.values()) > limit:
             del lanes[next(iter(lanes))]
         self._count()
@@ -102,48 +107,51 @@ class _Memory:
         self._share.resize(sum(held.size for held in self._lanes.values()))
 
 
-class _Connection:
-    def __init__(self, socket: WebSocket, runtime: Runtime, caller: Caller, share: Share) -> None:
+class _Socket:
+    def __init__(
+        self, socket: WebSocket, services: Services, caller: Caller, share: Share, tasks: Tasks
+    ) -> None:
         self._caller = caller
         self._socket = socket
-        self._runtime = runtime
-        self._memory = _Memory(runtime, share)
+        self._services = services
+        self._tasks = tasks
+        self._memory = _Memory(services, share)
         self._lanes: dict[Lane, deque[_Waiting]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
 
     async def serve(self) -> None:
-        """Until the client leaves, which cancels whatever it still has running."""
-        self._tasks.add(asyncio.create_task(self._watch()))
+        """Until the client leaves, or its key is revoked."""
         try:
-            while (message := await self._socket.receive())["type"] == "websocket.receive":
-                await self._receive(message.get("bytes") or (message.get("text") or "").encode())
-                del message  # or an idle socket would hold its last frame, uncounted
+            await until_first_ends(self._receive_all, self._watch)
         finally:
-            for task in self._tasks:
-                task.cancel()
             for queue in self._lanes.values():
                 for waiting in queue:
                     waiting.share.resize(0)
-            await asyncio.wait(self._tasks)
+
+    async def _receive_all(self) -> None:
+        while await self._receive_next():
+            pass
+
+    async def _receive_next(self) -> bool:
+        """A call of its own, or an idle socket would hold its last frame, uncounted."""
+        message = await self._socket.receive()
+        if message["type"] != "websocket.receive":
+            return False
+        await self._receive(message.get("bytes") or (message.get("text") or "").encode())
+        return True
 
     async def _watch(self) -> None:
         """A socket outlives the check of its key, and what it holds may be erased meanwhile."""
-        while self._runtime.keys.admits(self._caller.key_id):
+        while self._services.keys.admits(self._caller.key_id):
             with suppress(Problem):
                 await self._memory.drop_erased()
-            await asyncio.sleep(_WATCH_SECONDS)
-        for task in self._tasks - {asyncio.current_task()}:
-            task.cancel()
-        await self._send_error(None, invalid_key())
-        with suppress(WebSocketDisconnect, RuntimeError):
-            await self._socket.close(_POLICY_VIOLATION)
+            await anyio.sleep(_WATCH_SECONDS)
 
     async def _receive(self, data: bytes) -> None:
         lane: Lane = None
-        share = Share(self._runtime.capacity.bytes, self._caller.tenant)
+        share = Share(self._services.capacity.bytes, self._caller.tenant)
         try:
             share.grow(len(data))
-            body = parse_json(data, self._runtime.settings, share)
+            body = parse_json(data, self._services.settings, share)
             frame = convert(body, Frame)
             lane = frame.stream_id
             if frame.type == "response.create":
@@ -159,7 +167,7 @@ class _Connection:
 
     def _enqueue(self, request: _Waiting) -> None:
         sizes = [each.size for queue in self._lanes.values() for each in queue]
-        limit = self._runtime.settings.max_body_bytes
+        limit = self._services.settings.max_body_bytes
         if len(sizes) >= MAX_REQUESTS or sum(sizes) + request.size > limit:
             why = (
                 f"A connection holds at most {MAX_REQUESTS} unfinished requests, of max_body_bytes "
@@ -169,9 +177,7 @@ class _Connection:
         lane = request.frame.stream_id
         if lane not in self._lanes:
             self._lanes[lane] = deque()
-            task = asyncio.create_task(self._work(lane))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            self._tasks.start("serve a lane", partial(self._work, lane))
         self._lanes[lane].append(request)
 
     async def _work(self, lane: Lane) -> None:
@@ -186,13 +192,12 @@ class _Connection:
         del self._lanes[lane]
 
     async def _respond(self, waiting: _Waiting) -> None:
-        runtime, lane = self._runtime, waiting.frame.stream_id
-        if not runtime.keys.admits(self._caller.key_id):
+        lane = waiting.frame.stream_id
+        if not self._services.keys.admits(self._caller.key_id):
             raise invalid_key()
         request, ignored = read_request(waiting.body | {"stream": True})
         if request.background:
             raise unsupported("background", "Create a background response over HTTP.")
-        erasures = runtime.eraser.erasures
         parent = await self._memory.find(request.previous_response_id)
         order = Order(
             request,
@@ -202,12 +207,13 @@ class _Connection:
             held=parent.session if parent else None,
         )
         ended: list[Session] = []
-        feed = await runtime.start(order, None if request.store else ended.append)
+        feed = await self._services.runtime.start(order, ended.append)
         try:
-            view, changes = ResponsesView(feed.state), await opening(feed)
+            view = ResponsesView(feed.state)
+            changes = await opening(feed)
             while changes:
                 if ended:  # before the client hears of the end, and continues on another lane
-                    self._memory.keep(lane, ended.pop(), parent, erasures)
+                    self._memory.keep(lane, ended.pop(), parent)
                 await self._send(lane, map(_payload, view.frames(changes)))
                 changes = await feed.read()
         finally:
@@ -223,8 +229,11 @@ class _Connection:
                 await self._socket.send_text((event[:-1] + end).decode())
 
     async def _send_error(self, lane: Lane, problem: Problem) -> None:
-        event = {"type": "error", "status": problem.status, **openai_error(problem)}
-        await self._send(lane, [encode(event)])
+        await self._send(lane, [_error_event(problem)])
+
+
+def _error_event(problem: Problem) -> bytes:
+    return encode({"type": "error", "status": problem.status, **openai_error(problem)})
 
 
 def _payload(frame: bytes) -> bytes:
@@ -236,7 +245,7 @@ def _as_problem(error: Exception) -> Problem:
     if isinstance(error, Problem):
         return error
     logger.error("request failed", path=ROUTE.path, exc_info=error)
-    return Problem("The server failed; its log says where.", status=500, code="server_error")
+    return server_fault()
 
 
 def _steering_refused(body: Json) -> Json:
@@ -254,20 +263,25 @@ def _steering_refused(body: Json) -> Json:
 
 
 async def converse(socket: WebSocket) -> None:
-    runtime: Runtime = socket.app.state.runtime
+    services: Services = socket.app.state.services
     try:
-        caller = await authenticate(socket, runtime, "tenant")
-        share = runtime.capacity.enter(caller.tenant)
+        caller = await authenticate(socket, services.keys, "tenant")
+        share = services.capacity.enter(caller.tenant)
     except Problem as problem:
         return await socket.send_denial_response(error_reply(problem))
     state = socket.scope.setdefault("state", {})
-    state[ARRIVING] = Share(runtime.capacity.bytes, caller.tenant)
+    state[ARRIVING] = Share(services.capacity.bytes, caller.tenant)
     try:
         await socket.accept()
-        await _Connection(socket, runtime, caller, share).serve()
+        async with open_tasks() as tasks:  # leaving cancels whatever the client still has running
+            await _Socket(socket, services, caller, share, tasks).serve()
+        if not services.keys.admits(caller.key_id):
+            with suppress(WebSocketDisconnect, RuntimeError):
+                await socket.send_text(_error_event(invalid_key()).decode())
+                await socket.close(_POLICY_VIOLATION)
     finally:
         state.pop(ARRIVING).resize(0)
-        runtime.capacity.leave(caller.tenant, share)
+        services.capacity.leave(caller.tenant, share)
 
 
 ROUTE = WebSocketRoute("/v1/responses", converse)

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from orchestrator.audit import tables as audit_tables
-from orchestrator.audit.bundle import Bundle
-from orchestrator.audit.proof import verify_bundle
+from orchestrator.audit.verify import tables as audit_tables
+from orchestrator.audit.verify.bundle import Bundle
+from orchestrator.audit.verify.proof import verify_bundle
 from orchestrator.core.problems import Problem
 from orchestrator.log.rows import GENESIS, chain_hash, content_digest
 from tests.support.auditing import KEYS, Scratch, command, dump, load, verified

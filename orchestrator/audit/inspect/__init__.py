@@ -1,0 +1,1 @@
+"""Finding, reading, replaying and re-running stored sessions."""

@@ -1,0 +1,100 @@
+"""A stored generation: what it was given, what it wrote, and its prompt written again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from orchestrator.audit.inspect.replay import kept_events, undamaged
+from orchestrator.core import events as ev
+from orchestrator.core.decide import choose
+from orchestrator.core.fold import fold
+from orchestrator.core.items import Item
+from orchestrator.core.problems import Problem
+from orchestrator.core.state import State
+from orchestrator.core.toolbox import Toolbox
+from orchestrator.history.cache import HistoryCache
+from orchestrator.history.sessions import Sessions
+from orchestrator.log.reader import Logs
+from orchestrator.prompting import rebuild_prompt
+
+
+@dataclass(slots=True)
+class Recorded:
+    """A response whose content is kept, with the history that it began with."""
+
+    events: list[ev.Event]
+    state: State
+    past: list[Item]
+    starts: list[int]  # the event at which each generation starts
+
+    @classmethod
+    async def read(cls, logs: Logs, response_id: str) -> Recorded:
+        events = await kept_events(logs, response_id)
+        with undamaged(response_id):
+            state = fold(events)
+            try:
+                past = await Sessions(logs, HistoryCache()).before(state.requested, None)
+            except Problem as problem:
+                if problem.param != "previous_response_id":
+                    raise
+                why = f"The history before {response_id} is erased or missing."
+                raise Problem(why, status=410, code="content_not_kept") from problem
+        starts = [seq for seq, event in enumerate(events) if type(event) is ev.GenerationStarted]
+        return cls(events, state, past, starts)
+
+    def toolbox(self) -> Toolbox:
+        state = self.state
+        return Toolbox(state.request, self.past + state.request.input, state.listed)
+
+    def before(self, generation: int) -> State:
+        """The response as it stood when a generation was about to start. The first is 1."""
+        if not 1 <= generation <= len(self.starts):
+            why = f"{self.state.id} has {len(self.starts)} generations, numbered from 1."
+            raise Problem(why, status=404, code="not_found", param="generation")
+        return fold(self.events[: self.starts[generation - 1]])
+
+    def events_of(self, generation: int) -> list[ev.Event]:
+        bounds = [*self.starts, len(self.events)]
+        return self.events[bounds[generation - 1] : bounds[generation]]
+
+
+class Prompt(Struct, frozen=True):
+    response: str
+    generation: int
+    rendered: bool  # by us, from a template; otherwise `text` is the JSON that the engine rendered
+    text: str
+    hash: str  # as logged
+    matches: bool
+
+
+async def prompt_of(logs: Logs, response_id: str, generation: int = 1) -> Prompt:
+    recorded = await Recorded.read(logs, response_id)
+    state, toolbox = recorded.before(generation), recorded.toolbox()
+    started = recorded.state.generations[generation - 1].started
+    template = await logs.template(started.template) if started.template else None
+    if started.template and template is None:
+        why = f"The template {started.template} is missing. Run `orchestrator verify`."
+        raise Problem(why, status=409, code="log_damaged")
+    choice = choose(state, toolbox, summarising=started.summarising)
+    history = recorded.past + state.history()
+    with undamaged(response_id):
+        rebuilt = rebuild_prompt(started, template, state.request, history, toolbox, choice)
+    logged = started.content.prompt_hash
+    return Prompt(response_id, generation, bool(template), rebuilt.text, logged, rebuilt.matches)
+
+
+def parsed_text(events: Iterable[ev.Event], channel: ev.Channel) -> str:
+    """What the parser of the day made of a generation's output."""
+    return "".join(text for where, text in _pieces(events) if where == channel)
+
+
+def _pieces(events: Iterable[ev.Event]) -> Iterator[tuple[str | None, str]]:
+    for event in events:
+        if isinstance(event, ev.GenerationContinued):
+            yield from event.content.pieces
+        elif isinstance(event, ev.DeltasReceived):
+            pieces = event.content.pieces
+            yield from [(event.channel, "".join(event.content.raw))] if pieces is None else pieces

@@ -1,0 +1,85 @@
+"""Running a response's stored raw text through today's parser. Nothing stored changes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from orchestrator.audit.inspect.generations import Recorded, parsed_text
+from orchestrator.core import events as ev
+from orchestrator.core.problems import Problem
+from orchestrator.core.state import Generation
+from orchestrator.core.toolbox import Toolbox
+from orchestrator.log.reader import Logs
+from orchestrator.parsing import Parsed, format_names, parse
+
+
+class Difference(Struct, frozen=True):
+    generation: int
+    part: str  # reasoning, text, or call N
+    stored: str | None
+    today: str | None
+
+
+class Reparsed(Struct):
+    response: str
+    compared: list[int] = []
+    skipped: list[int] = []  # generations that the engine parsed, or that never finished
+    differences: list[Difference] = []
+
+
+async def reparse(logs: Logs, response_id: str, format: str | None = None) -> Reparsed:
+    """With `format`, read it as another format than the logged one."""
+    recorded, result = await Recorded.read(logs, response_id), Reparsed(response_id)
+    toolbox = recorded.toolbox()
+    for generation in recorded.state.generations:
+        started, finished = generation.started, generation.finished
+        if started.format is None or finished is None or finished.finish == "abandoned":
+            result.skipped.append(generation.number)
+            continue
+        name = format or started.format
+        if name not in format_names():
+            why = f"No format {name!r}. Choose from {', '.join(format_names())}."
+            raise Problem(why, param="format")
+        events = recorded.events_of(generation.number)
+        today = _parse(events, started, finished.finish, name, toolbox)
+        result.compared.append(generation.number)
+        result.differences += _differences(generation, events, today)
+    return result
+
+
+def _parse(
+    events: Sequence[ev.Event],
+    started: ev.GenerationStarted,
+    finish: str,
+    format: str,
+    toolbox: Toolbox,
+) -> Parsed:
+    chunks: list[str] = []
+    for event in events:
+        if isinstance(event, ev.DeltasReceived):
+            chunks += event.content.raw
+        elif isinstance(event, ev.GenerationContinued) and event.content.inserted:
+            chunks.append(event.content.inserted)
+    ends = [*started.content.end_tokens, *started.content.sampling.get("stop", ())]
+    tools = [{"name": tool.name, "parameters": tool.parameters} for tool in toolbox.tools]
+    return parse(chunks, format, tools, started.thinking, finish, ends)
+
+
+def _differences(
+    generation: Generation, events: Sequence[ev.Event], today: Parsed
+) -> Iterator[Difference]:
+    then = {"reasoning": parsed_text(events, "reasoning"), "text": parsed_text(events, "text")}
+    now = {"reasoning": today.reasoning, "text": today.text}
+    for number, old in enumerate(generation.calls, 1):
+        then[f"call {number}"] = _call(old.content.name, old.content.arguments, old.complete)
+    for number, new in enumerate(today.calls, 1):
+        now[f"call {number}"] = _call(new.name, new.arguments, new.complete)
+    for part in then | now:
+        if then.get(part) != now.get(part):
+            yield Difference(generation.number, part, then.get(part), now.get(part))
+
+
+def _call(name: str, arguments: str, complete: bool) -> str:
+    return f"{name} {arguments}{'' if complete else ' (incomplete)'}"

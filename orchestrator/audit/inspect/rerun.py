@@ -1,0 +1,149 @@
+"""Forking a stored response at a generation, through the ordinary runtime.
+
+The fork is a new response of the same tenant. Its `called_by` names the original, as does the
+`recorded_in` of each result that came from the record and not from a tool.
+"""
+
+from __future__ import annotations
+
+from difflib import unified_diff
+from typing import Any
+
+from msgspec import Struct, json
+from msgspec.structs import replace
+
+from orchestrator.audit.inspect.generations import Recorded
+from orchestrator.audit.inspect.replay import outline
+from orchestrator.audit.inspect.scope import TenantLogs
+from orchestrator.calls.mcp.outcomes import not_run
+from orchestrator.calls.provider import PYTHON, CallContext, Provider, Returned
+from orchestrator.core.access import Caller
+from orchestrator.core.limits import carried_on
+from orchestrator.core.problems import Problem
+from orchestrator.core.request import Positive, Request
+from orchestrator.core.state import State
+from orchestrator.core.tools import ListedTool
+from orchestrator.intake.credentials import REDACTED
+from orchestrator.intake.order import Order
+from orchestrator.log.reader import Logs
+from orchestrator.runtime.feed import outcome
+from orchestrator.runtime.wiring import Services
+
+
+class Fork(Struct, frozen=True, forbid_unknown_fields=True):
+    generation: Positive = 1  # the first to be generated again
+    model: str | None = None
+    instructions: str | None = None
+    live_tools: bool = False  # send the calls that the record has no result for
+
+
+class Rerun(Struct, frozen=True):
+    original: str
+    fork: str
+    generation: int
+    before: list[str]  # what each did from that generation on
+    after: list[str]
+    diff: list[str]  # unified; empty if they did the same
+
+
+class RecordedProvider:
+    """Answers a call as the same call was answered in the record."""
+
+    def __init__(self, state: State, label: str, first_item: int, live: Provider | None) -> None:
+        self.display = state.providers[label]
+        self._state = state
+        self._label = label
+        self._live = live
+        calls = [c for c in state.calls.values() if c.ruling.server == label and c.returned]
+        # Results from after the fork come first, since those are the ones that it would have got.
+        self._calls = sorted(calls, key=lambda call: (call.index or 0) < first_item)
+
+    async def list_tools(self) -> list[ListedTool]:
+        recorded = self._state.listed.get(self._label, [])
+        if not self._live:
+            return recorded
+        # The operator may have come to require approval since.
+        asking = {tool.name for tool in await self._live.list_tools() if tool.needs_approval}
+        return [replace(t, needs_approval=True) if t.name in asking else t for t in recorded]
+
+    async def call(self, name: str, arguments: dict[str, Any], context: CallContext) -> Returned:
+        same = [
+            call
+            for call in self._calls
+            if call.text.name == name and json.decode(call.text.arguments) == arguments
+        ]
+        returned = same[0].returned if same else None
+        if returned:
+            if len(same) > 1:  # a call that was made several times gets its results in order
+                self._calls.remove(same[0])
+            ran_in = returned.recorded_in or self._state.id
+            return Returned(returned.outcome, returned.content, returned.size, ran_in)
+        if self._live:
+            return await self._live.call(name, arguments, context)
+        return not_run("this is a re-run, and the record has no result for these arguments")
+
+    def release(self) -> None:
+        if self._live:
+            self._live.release()
+
+
+async def rerun(services: Services, response_id: str, fork: Fork, caller: Caller) -> Rerun:
+    """`caller` is of the response's tenant, and may read it."""
+    tenant_logs = TenantLogs(services.reader, caller)
+    visible = await tenant_logs.sees(response_id)
+    # A fork that its tenant can read must not copy what is hidden from that tenant.
+    logs: Logs = tenant_logs if visible else services.reader
+    recorded = await Recorded.read(logs, response_id)
+    original = recorded.state
+    start = recorded.before(fork.generation)
+    live = _live_providers(services, original, caller) if fork.live_tools else {}
+    order = Order(
+        _request(recorded, start, fork, visible),
+        caller,
+        purpose=original.requested.purpose,
+        called_by=response_id,
+        providers={
+            label: RecordedProvider(original, label, len(start.output), live.get(label))
+            for label in original.providers
+        },
+    )
+    feed = await services.runtime.start(order)
+    try:
+        forked = await outcome(feed)
+    finally:
+        feed.leave()
+    before = outline(original, len(start.output))
+    after = outline(forked)
+    diff = unified_diff(before, after, response_id, forked.id, lineterm="")
+    return Rerun(response_id, forked.id, fork.generation, before, after, list(diff))
+
+
+def _live_providers(services: Services, original: State, caller: Caller) -> dict[str, Provider]:
+    """Those that the request names. The functions of the program that made it cannot be had."""
+    live = {}
+    for spec in original.request.servers:
+        label = spec.server_label
+        if label == PYTHON and not (spec.server_url or label in services.settings.mcp_servers):
+            continue  # format 1 logged a program's functions as a server
+        if spec.headers or spec.authorization or REDACTED in (spec.server_url or ""):
+            why = f"The MCP server {label!r} had credentials, which the log does not keep."
+            raise Problem(f"{why} Re-run without live tools.", param="live_tools")
+        live[label] = services.providers.for_tool(spec, caller, "live_tools")
+    return live
+
+
+def _request(recorded: Recorded, start: State, fork: Fork, visible: bool) -> Request:
+    """The original request, with what had happened by then as input and its limits used up."""
+    request = carried_on(start.request, [start])
+    parent = start.requested.parent if visible else None
+    return replace(
+        request,
+        model=fork.model or start.requested.model,
+        instructions=request.instructions if fork.instructions is None else fork.instructions,
+        input=start.history() if parent else recorded.past + start.history(),
+        previous_response_id=parent,
+        conversation=None,  # a fork must not add to it
+        store=visible,
+        stream=False,
+        background=False,
+    )

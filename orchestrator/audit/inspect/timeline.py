@@ -1,0 +1,232 @@
+"""A session's events, gathered into the steps that a person reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from msgspec import json
+
+from orchestrator.audit.inspect import steps as st
+from orchestrator.audit.inspect.generations import parsed_text
+from orchestrator.audit.inspect.replay import undamaged
+from orchestrator.core import events as ev
+from orchestrator.core import items as it
+from orchestrator.core.conversation import Conversation
+from orchestrator.core.display import approval_request
+from orchestrator.core.fold import fold
+from orchestrator.core.problems import not_found
+from orchestrator.core.state import CallState, Generation, State
+from orchestrator.log.reader import Logs
+from orchestrator.log.rows import Row, unpack
+
+_STOPS = {
+    "cancel": "Cancel requested",
+    "caller_left": "The caller left",
+    "error": "Stopped by an error",
+}
+
+
+async def timeline(logs: Logs, response_id: str, *, alone: bool = False) -> st.Timeline:
+    """The response after its ancestors and the responses that it read in its conversation."""
+    found: dict[str, st.ResponseTimeline] = {}
+    key = response_id if response_id.startswith("resp_") else None
+    view = None
+    while key and key not in found and (read := await _read(logs, key)):
+        found[key], requested = read
+        key, view = (None, None) if alone else (requested.parent, requested.conversation)
+    if not found:
+        raise not_found("response", response_id)
+    if view:
+        with undamaged(view.id):
+            edits = (await logs.events(view.id))[: view.events]
+            members = Conversation(edits).responses if edits else []
+        for member in reversed(members):
+            if member not in view.skipped and (read := await _read(logs, member)):
+                found[member] = read[0]
+    return st.Timeline(response_id, list(reversed(found.values())))
+
+
+async def _read(logs: Logs, key: str) -> tuple[st.ResponseTimeline, ev.Requested] | None:
+    if not (rows := await logs.rows(key)):
+        return None
+    with undamaged(key):
+        events = [event for row in rows for event in unpack(row)]
+        state = fold(events)
+        return _response(state, events, rows[0]), state.requested
+
+
+def _response(state: State, events: Sequence[ev.Event], first: Row) -> st.ResponseTimeline:
+    requested, ended = state.requested, state.ended
+    error = None
+    if ended and ended.failure:
+        error = ": ".join(filter(None, [ended.failure.code, ended.content.message]))
+    return st.ResponseTimeline(
+        id=state.id,
+        tenant=requested.tenant,
+        actor=requested.actor,
+        model=requested.model,
+        api=requested.api,
+        parent=requested.parent,
+        conversation=requested.conversation.id if requested.conversation else None,
+        called_by=requested.called_by,
+        at=requested.at,
+        ended_at=ended.at if ended else None,
+        status=state.status,
+        ended_by=ended.ended_by if ended else None,
+        error=error,
+        input_tokens=state.usage.input_tokens,
+        output_tokens=state.usage.output_tokens,
+        content=_standing(state, first),
+        hidden=state.ownership.hidden,
+        events=len(events),
+        instructions=state.request.instructions,
+        input=[_said(item) for item in state.request.input],
+        steps=list(_steps(state, events)),
+    )
+
+
+def _standing(state: State, first: Row) -> st.Content:
+    if first.content is not None:
+        return "kept"
+    if not state.requested.stored:
+        return "unstored"
+    if state.erased and not state.erased.content_kept:
+        return "erased"
+    return "withheld" if state.ownership.hidden else "missing"
+
+
+def _steps(state: State, events: Sequence[ev.Event]) -> Iterator[st.Step]:
+    """A step is yielded when it begins, and may be filled in by later events."""
+    starts = [seq for seq, event in enumerate(events) if type(event) is ev.GenerationStarted]
+    ends = zip(state.generations, [*starts[1:], len(events)], strict=False)
+    calls: dict[str, st.CallStep] = {}
+    at = state.requested.at
+    for seq, event in enumerate(events):
+        at = getattr(event, "at", at)
+        match event:
+            case ev.GenerationStarted():
+                generation, end = next(ends)
+                yield _generation(seq, generation, events[seq:end])
+            case ev.Dispatched() | ev.CallReturned():
+                if event.call not in calls:
+                    calls[event.call] = _call(seq, at, state, state.calls[event.call])
+                    yield calls[event.call]
+                calls[event.call].dispatches += isinstance(event, ev.Dispatched)
+            case ev.ApprovalAsked():
+                asked = approval_request(state, state.calls[event.call])
+                about = asked.server_label, asked.name, asked.arguments
+                yield st.ApprovalStep(seq, at, asked.id or "", *about, "asked")
+            case ev.ApprovalAnswered():
+                about = event.server, event.tool, event.content.arguments
+                answer: st.Standing = "approved" if event.approved else "denied"
+                actor = state.requested.actor
+                yield st.ApprovalStep(seq, at, event.request_id, *about, answer, actor)
+            case _ if text := _note(event):
+                yield st.NoteStep(seq, at, text)
+
+
+def _generation(seq: int, generation: Generation, events: Sequence[ev.Event]) -> st.GenerationStep:
+    started, finished, judged = generation.started, generation.finished, generation.judged
+    step = st.GenerationStep(
+        seq,
+        started.at,
+        generation.number,
+        started.engine,
+        started.mode,
+        started.format,
+        started.summarising,
+    )
+    for _, run in groupby(_raw(events), lambda part: part.source):
+        parts = list(run)
+        step.raw.append(st.Raw(parts[0].source, "".join(part.text for part in parts)))
+    step.reasoning, step.text = parsed_text(events, "reasoning"), parsed_text(events, "text")
+    step.calls = [
+        st.ParsedCall(call.content.name, call.content.arguments, call.complete)
+        for call in generation.calls
+    ]
+    if finished:
+        step.ended_at, step.finish = finished.at, generation.finish
+        step.input_tokens = finished.usage.input_tokens
+        step.output_tokens = finished.usage.output_tokens
+        step.message = finished.content.message
+    if judged:
+        step.verdict, step.message = judged.verdict, step.message or judged.content.message
+        step.refused = judged.verdict != "passed" and bool(judged.rulings)
+        for call, ruling in zip(step.calls, judged.rulings, strict=False):
+            call.action = ruling.action
+        for call, ruled in zip(step.calls, judged.content.calls, strict=False):
+            call.reason = ruled.reason
+    return step
+
+
+def _raw(events: Sequence[ev.Event]) -> Iterator[st.Raw]:
+    for event in events:
+        if isinstance(event, ev.DeltasReceived) and event.content.raw:
+            yield st.Raw("model", "".join(event.content.raw))
+        elif isinstance(event, ev.GenerationContinued):
+            if event.content.discarded:
+                yield st.Raw("discarded", event.content.discarded)
+            if event.content.inserted:
+                yield st.Raw("inserted", event.content.inserted)
+
+
+def _call(seq: int, at: int, state: State, call: CallState) -> st.CallStep:
+    tool = call.dispatched.tool if call.dispatched else call.text.name
+    step = st.CallStep(seq, at, call.ruling.server, tool, call.text.arguments, call.approval_id)
+    if (returned := call.returned) and call.index is not None:
+        item = state.output[call.index]
+        step.result = (isinstance(item, it.McpCall) and item.result_text) or ""
+        step.ended_at, step.outcome = returned.at, returned.outcome
+        step.images, step.cut_from = len(returned.content.images), returned.size
+        step.recorded_in = returned.recorded_in
+    return step
+
+
+def _note(event: ev.Event) -> str | None:
+    match event:
+        case ev.ToolsListed():
+            names = ", ".join(tool.name for tool in event.content.tools)
+            return f"Tools listed by {event.server}{': ' if names else ''}{names}"
+        case ev.StopRequested():
+            return ": ".join(filter(None, [_STOPS[event.cause], event.content.message]))
+        case ev.HandedOver():
+            return "Its worker shut down, and handed it over"
+        case ev.TakenOver():
+            return f"Taken over by worker {event.worker}"
+        case ev.Erased():
+            what = "Hidden from its tenant" if event.content_kept else "Content erased"
+            return f"{what} by {event.cause}{f' of key {event.actor}' if event.actor else ''}"
+    return None
+
+
+def _said(item: it.Item) -> st.Said:
+    match item:
+        case it.Message():
+            return st.Said(item.role, _text(item.content))
+        case it.Reasoning():
+            return st.Said("reasoning", item.text)
+        case it.FunctionCall() | it.McpApprovalRequest():
+            return st.Said("call", f"{item.name} {item.arguments}")
+        case it.McpCall():
+            return st.Said("call", f"{item.name} {item.arguments}\n{item.result_text or ''}")
+        case it.FunctionCallOutput() | it.CustomToolCallOutput():
+            return st.Said("result", _text(item.output))
+        case it.McpApprovalResponse():
+            answer = f"{'Approve' if item.approve else 'Deny'} {item.approval_request_id}"
+            return st.Said("approval", ": ".join(filter(None, [answer, item.reason])))
+        case it.McpListTools():
+            return st.Said("tools", ", ".join(tool.name for tool in item.tools))
+        case it.Compaction():
+            return st.Said("summary", item.summary)
+    return st.Said("item", json.encode(item).decode())
+
+
+def _text(parts: str | Sequence[it.Part]) -> str:
+    return parts if isinstance(parts, str) else "\n".join(map(_part, parts))
+
+
+def _part(part: it.Part) -> str:
+    if isinstance(part, it.InputImage):
+        return "[image]"
+    return part.refusal if isinstance(part, it.Refusal) else part.text

@@ -1,0 +1,199 @@
+"""The database as evidence: its rows, and whether the tables beside them agree."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
+
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    Executable,
+    LargeBinary,
+    bindparam,
+    cast,
+    exists,
+    func,
+    select,
+    text,
+    tuple_,
+)
+
+from orchestrator.audit.verify.report import Finding
+from orchestrator.audit.verify.verifier import BATCH, SPENT_TWICE
+from orchestrator.audit.verify.walk import Walked
+from orchestrator.calls.approvals import claim_key
+from orchestrator.log.database import Database
+from orchestrator.log.lookup import Summary
+from orchestrator.log.rows import Row, rows_of
+from orchestrator.log.schema import claims, leases, log_rows, responses, tags, templates
+from orchestrator.log.store import template_hash
+
+_PAGE_ROWS = 1024
+_ID, _SEQ = log_rows.c.log_id, log_rows.c.seq
+# These follow from the log alone. The others are a running response's, or depend on clocks.
+DERIVED = Summary._fields[: Summary._fields.index("erased_at")]
+# Hops from each distinct tag to the next, so `tags` needs no second index.
+_TAG_NAMES = text("""WITH RECURSIVE names(tag) AS (
+    SELECT min(tag) FROM tags
+    UNION ALL SELECT (SELECT min(tag) FROM tags WHERE tag > names.tag) FROM names
+    WHERE names.tag IS NOT NULL
+) SELECT tag FROM names WHERE tag IS NOT NULL""")
+_BYTES_FOR_IDS = text(f"SELECT DISTINCT log_id FROM log_rows WHERE log_id >= x'' LIMIT {BATCH}")
+
+
+def _as_bytes(column: Column[Any]) -> ColumnElement[Any]:
+    """SQLite lets an edit leave text or a number in any column."""
+    return cast(column, LargeBinary) if isinstance(column.type, LargeBinary) else column
+
+
+ROW_COLUMNS = [_as_bytes(column) for column in log_rows.c]
+_ROWS = select(*ROW_COLUMNS).order_by(_ID, _SEQ).limit(bindparam("rows"))
+_FIRST_ROWS = _ROWS.where(_ID.in_(bindparam("logs", expanding=True)))
+_NEXT_ROWS = _ROWS.where(log_rows.c.log_id == bindparam("log"), log_rows.c.seq > bindparam("after"))
+
+
+class Tables:
+    withholds = False
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._tag_names: set[str] | None = None
+
+    async def count(self) -> int:
+        """About how many logs there are."""
+        counted = select(func.count()).select_from(responses)
+        return int((await self.database.run(counted, seconds=None))[0][0])
+
+    async def heads(self) -> AsyncIterator[dict[str, int]]:
+        """Every log, a batch at a time, with where its last row starts."""
+        first = select(_ID, func.max(_SEQ)).group_by(_ID).order_by(_ID).limit(BATCH)
+        query = first
+        while found := await self.database.run(query, seconds=None):
+            yield {key: seq for key, seq in found if isinstance(key, str)}  # others are strays
+            query = first.where(log_rows.c.log_id > found[-1][0])
+
+    async def scan(self, log_ids: Sequence[str]) -> AsyncIterator[list[Row]]:
+        left = sorted(key for key in log_ids if _storable(key))
+        while left:
+            yield (page := await self._page(_FIRST_ROWS, logs=left))
+            if len(page) < _PAGE_ROWS:
+                return
+            last = page[-1].log_id
+            while len(page) == _PAGE_ROWS:  # the rest of the log that the page ended in
+                yield (page := await self._page(_NEXT_ROWS, log=last, after=page[-1].seq))
+            left = left[left.index(last) + 1 :]
+
+    async def _page(self, query: Executable, **values: object) -> list[Row]:
+        return rows_of(await self.database.run(query, values | {"rows": _PAGE_ROWS}))
+
+    async def hashes(self, places: Sequence[tuple[str, int]]) -> dict[tuple[str, int], bytes]:
+        """The hash of the row at each place that has one."""
+        places = [place for place in places if _storable(place[0])]
+        query = select(_ID, _SEQ, _as_bytes(log_rows.c.hash)).where(
+            _ID.in_([key for key, _ in places]), tuple_(_ID, _SEQ).in_(places)
+        )
+        return {(row[0], row[1]): row[2] for row in await self.database.run(query)}
+
+    async def template_source(self, digest: str) -> bytes | None:
+        query = select(_as_bytes(templates.c.source)).where(templates.c.hash == digest)
+        found = await self.database.run(query) if _storable(digest) else []
+        return found[0][0] if found else None
+
+    async def tags_of(self, logs: Sequence[Walked]) -> dict[str, set[str]]:
+        """What `tags` holds for these logs."""
+        if self._tag_names is None:
+            self._tag_names = {row[0] for row in await self.database.run(_TAG_NAMES)}
+        names = list(filter(_storable, self._tag_names.union(*(log.tags for log in logs))))
+        held: dict[str, set[str]] = {log.id: set() for log in logs}
+        theirs = select(tags).where(tags.c.response_id.in_(list(held)))
+        for start in range(0, len(names), BATCH):
+            query = theirs.where(tags.c.tag.in_(names[start : start + BATCH]))
+            for tag, response_id in await self.database.run(query):
+                held[response_id].add(tag)
+        return held
+
+    async def corroborate(self, logs: Sequence[Walked]) -> list[Finding]:
+        logs = [log for log in logs if log.rows and log.legible]
+        alive = exists().where(
+            leases.c.worker == responses.c.worker, leases.c.expires_at > self.database.now
+        )
+        columns = [responses.c[name] for name in (*DERIVED, "erased_at")]
+        query = select(*columns, alive.label("alive"))
+        found = await self.database.run(query.where(responses.c.id.in_([log.id for log in logs])))
+        listed, tagged = {row.id: row for row in found}, await self.tags_of(logs)
+        findings: list[Finding] = []
+        for log in logs:
+            if log.summary:
+                findings += _lookup_faults(log, log.summary, listed.get(log.id), tagged[log.id])
+            elif log.id in listed or tagged[log.id]:
+                findings.append(Finding(log.id, None, "A lookup table lists it as a response."))
+            findings += await self._claim_faults(log) + await self._member_faults(log)
+        return findings
+
+    async def strays(self) -> AsyncIterator[Finding]:
+        """What points at a log that is gone, and templates that do not match their hashes."""
+        for column in (responses.c.id, tags.c.response_id, claims.c.response_id):
+            query = select(column).distinct().where(~exists().where(column == _ID)).limit(BATCH)
+            for (key,) in await self.database.run(query, seconds=None):
+                yield Finding(key, None, f"Its log is gone, and `{column.table.name}` names it.")
+        if self.database.file:  # SQLite lets an edit leave bytes for an id, and sorts them last
+            for (key,) in await self.database.run(_BYTES_FOR_IDS):
+                yield Finding(repr(key), None, "Rows were added or changed: their id is not text.")
+        for (digest,) in await self.database.run(select(templates.c.hash)):
+            if template_hash(await self.template_source(digest) or b"") != digest:
+                yield Finding(f"template {digest}", None, "It does not match its hash.")
+
+    async def _claim_faults(self, log: Walked) -> list[Finding]:
+        """An approval has one holder, so if each dispatcher holds its own, none ran twice."""
+        findings = []
+        for approval, seq in log.spent.items():
+            query = select(claims.c.response_id).where(claims.c.key == claim_key(approval))
+            held = await self.database.run(query) if _storable(approval) else []
+            if not held:
+                findings.append(Finding(log.id, seq, "Its claim to the approval is gone."))
+            elif held[0][0] != log.id:
+                findings.append(Finding(log.id, seq, SPENT_TWICE))
+        return findings
+
+    async def _member_faults(self, log: Walked) -> list[Finding]:
+        findings, members = [], list(log.joined)
+        for start in range(0, len(members), BATCH):
+            places = [(key, 0) for key in members[start : start + BATCH]]
+            present = await self.hashes(places)
+            findings += [
+                Finding(log.id, log.joined[key], f"Its response {key} is missing.")
+                for key, _ in places
+                if (key, 0) not in present
+            ]
+        return findings
+
+
+def _storable(name: str) -> bool:
+    """A damaged log can name anything, and Postgres refuses even to compare with a NUL."""
+    return "\0" not in str(name)
+
+
+def _lookup_faults(log: Walked, summary: Summary, row: Any, held: set[str]) -> Iterator[Finding]:
+    if log.unsealed:
+        if row is None or row.status != "in_progress":
+            problem = "Its tail was cut off: it has no end, and is not listed as running."
+            yield Finding(log.id, log.events, problem)
+        elif not row.alive:
+            problem = (
+                "It has no sealed end and no live worker. Either its worker died and no server "
+                "has recovered it yet, or its tail was cut off: the log cannot tell which."
+            )
+            yield Finding(log.id, log.events, problem)
+    if row is None:
+        yield Finding(log.id, None, "It is missing from `responses`, so no list shows it.")
+        return
+    # A running response's usage is written when it ends.
+    names = DERIVED[: DERIVED.index("status")] if log.unsealed else DERIVED
+    wrong = [name for name in names if getattr(row, name) != getattr(summary, name)]
+    if (row.erased_at is None) != (summary.erased_at is None):
+        wrong.append("erased_at")
+    if wrong:
+        yield Finding(log.id, None, f"`responses` disagrees with the log on {', '.join(wrong)}.")
+    if held != log.tags:
+        yield Finding(log.id, None, "`tags` disagrees with the log, so filters would mislead.")

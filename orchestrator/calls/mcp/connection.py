@@ -1,0 +1,385 @@
+"""One connection of the SDK's client to one server.
+
+The SDK must be entered and left in the same task, so each connection has an owner task. Calls
+run in their callers' tasks. Work that callers share, a listing or a probe, has a task too, so
+that one caller's cancellation does not fail the others.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextvars import Context, ContextVar
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+import aiohttp
+import anyio
+from mcp import Client, MCPError
+from mcp.shared.exceptions import ConnectionClosedError
+from mcp_types import (
+    CONNECTION_CLOSED,
+    INVALID_REQUEST,
+    PARSE_ERROR,
+    REQUEST_TIMEOUT,
+    CallToolResult,
+    EmptyResult,
+    Implementation,
+    PingRequest,
+    ToolListChangedNotification,
+)
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+
+from orchestrator.calls.mcp import results
+from orchestrator.calls.mcp.outcomes import not_run
+from orchestrator.calls.mcp.received import Received
+from orchestrator.calls.mcp.redaction import Redactor
+from orchestrator.calls.mcp.sent import Sent, forwarded
+from orchestrator.calls.mcp.stdio import child_streams
+from orchestrator.calls.mcp.targets import Target
+from orchestrator.calls.mcp.transports import (
+    HttpStatus,
+    LegacySse,
+    NoReply,
+    NotSent,
+    StreamableHttp,
+    http_session,
+)
+from orchestrator.calls.provider import CallContext, Returned
+from orchestrator.core.events import CallResult, Outcome
+from orchestrator.core.items import CallError, HttpError, ProtocolError
+from orchestrator.core.problems import Problem
+from orchestrator.core.tools import ListedTool
+from orchestrator.settings import Settings
+
+CONNECT_SECONDS = 30.0  # to connect, and again to list, unless the server has its own timeout
+PROBE_SECONDS = 5.0
+
+_TRUST_SECONDS = 2  # how long a reply shows that the server still knows our session
+_MAX_MESSAGE = 2000
+_CLIENT = Implementation(name="orchestrator", version=version("responses-orchestrator"))
+_T = TypeVar("_T")
+
+_redactor: ContextVar[Redactor] = ContextVar("redactor")
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    """The SDK logs what it cannot parse. Other users of it in this process are left alone."""
+    if redactor := _redactor.get(None):
+        record.msg, record.args, record.exc_info = redactor.error(record.getMessage()), (), None
+    return True
+
+
+for _name in ("client", "mcp.client.stdio", "mcp.shared.jsonrpc_dispatcher"):
+    logging.getLogger(_name).addFilter(_redact_record)
+
+
+class Connection:
+    def __init__(self, target: Target, settings: Settings, sockets: aiohttp.BaseConnector) -> None:
+        self.usable = True
+        self._target = target
+        self._settings = settings
+        self._config = target.config(settings)
+        self._sockets = sockets
+        self._redactor = Redactor(target.credentials(settings))
+        self._patience = self._config.timeout_seconds or settings.tool_timeout_seconds
+        self._setup_seconds = max(
+            min(CONNECT_SECONDS, self._patience), self._config.timeout_seconds or 0
+        )
+        if target.url is None:  # starting a program may take longer than its calls
+            self._setup_seconds = max(self._setup_seconds, CONNECT_SECONDS)
+        self._http: StreamableHttp | None = None
+        self._client: Client | None = None
+        self._failure = _unavailable("the connection was closed")
+        self._settled = asyncio.Event()
+        self._calls = 0
+        self._trusted_until = math.inf
+        self._probe: asyncio.Task[None] | None = None
+        self._listing: asyncio.Task[list[ListedTool] | Problem] | None = None
+        self._listed_until = math.inf
+        self._has_listed = False
+        self._shared: set[asyncio.Task[Any]] = set()
+        self._scope = anyio.CancelScope()
+        # Without the context of the request that happened to come first.
+        self.owner = asyncio.create_task(self._own(), context=Context())
+
+    @property
+    def is_open(self) -> bool:
+        return self.usable and self._client is not None
+
+    @property
+    def is_closing(self) -> bool:
+        return self._scope.cancel_called
+
+    def close(self) -> None:
+        self.usable = False
+        self._scope.cancel()
+
+    def retire(self) -> None:
+        """Take no more calls, and close when those under way have ended."""
+        self.usable = False
+        if not self._calls:
+            self.close()
+
+    def rest(self) -> None:
+        """No response holds it now. The next one checks that the session is still there."""
+        if self._http and self._http.session_id:
+            self._trusted_until = 0
+
+    def forget_tools(self) -> None:
+        self._listing = None
+
+    async def tools(self) -> list[ListedTool]:
+        """Raises a Problem whose message is the bare reason."""
+        await self._opened()
+        if self._listing is None or (
+            self._listing.done() and time.monotonic() >= self._listed_until
+        ):
+            self._listing = self._share(self._list())
+        tools = await _result_of(self._listing)
+        if not isinstance(tools, list):
+            raise _copy(tools or self._failure)
+        return tools
+
+    async def prepare(self) -> None:
+        """Do all that may be repeated before a call, which may not. Raises like `tools`."""
+        client = await self._opened()
+        if not self._has_listed and _is_stateless(client):
+            await self.tools()  # the SDK learns from it which arguments go in headers too
+        if time.monotonic() >= self._trusted_until:
+            if self._probe is None or self._probe.done():
+                self._probe = self._share(self._check(client))
+            await _result_of(self._probe)
+        if not self.usable:
+            raise _copy(self._failure)
+
+    async def call(self, name: str, arguments: dict[str, Any], context: CallContext) -> Returned:
+        assert self._client, "prepare comes first"
+        meta = forwarded(context) if self._config.forward_context else None
+        self._calls += 1
+        try:
+            async with asyncio.timeout(self._patience):
+                # The session's method: the client's may send a call again.
+                result = await self._client.session.call_tool(
+                    name, arguments, meta=meta, allow_input_required=True
+                )
+            self._heard()
+            if isinstance(result, CallToolResult):
+                return results.returned(result, self._settings.max_result_bytes, self._redactor)
+            reason = "The tool asks its user for more input, which is not supported."
+            return _failed("error", ProtocolError(INVALID_REQUEST, reason))
+        except Exception as error:
+            return self._fault_of_call(error)
+        finally:
+            self._calls -= 1
+            if not self.usable:
+                self.retire()
+
+    def _fault_of_call(self, error: Exception) -> Returned:
+        reason = self._reason(error, self._patience)
+        if isinstance(error, NotSent):
+            self.usable = False
+            return not_run(reason)
+        if isinstance(error, HttpStatus):
+            self._trusted_until = 0
+            if error.status in (502, 504):  # a proxy speaking, which cannot know
+                return _failed("unknown", HttpError(error.status, _may_have_run(reason)))
+            if error.body and error.status == 400:
+                return _failed("error", ProtocolError(error.code, self._quote(error.body.message)))
+            return _failed("error", HttpError(error.status, f"The call failed: {reason}."))
+        if isinstance(error, MCPError) and not isinstance(error, NoReply | ConnectionClosedError):
+            if error.code == PARSE_ERROR:  # also the SDK's word for a reply that it cannot read
+                return _failed("unknown", ProtocolError(error.code, _may_have_run(reason)))
+            return _failed("error", ProtocolError(error.code, self._quote(error.message)))
+        self._trusted_until = 0
+        code = REQUEST_TIMEOUT if isinstance(error, TimeoutError) else CONNECTION_CLOSED
+        if isinstance(error, ValueError):
+            code = PARSE_ERROR
+        return _failed("unknown", ProtocolError(code, _may_have_run(reason)))
+
+    def _reason(self, error: BaseException, waited: float) -> str:
+        """Of a library's text nothing is used, and the server's is redacted."""
+        match error:
+            case BaseExceptionGroup():
+                return self._reason(error.exceptions[0], waited)
+            case TimeoutError():
+                return f"it did not answer within {waited:g} s"
+            case NotSent() | NoReply():
+                return str(error)
+            case ConnectionClosedError():
+                return "the connection was lost"
+            case HttpStatus():
+                said = f" ({self._quote(error.body.message)})" if error.body else ""
+                return f"it answered HTTP {error.status}{said}"
+            case MCPError():
+                return f"it answered with error {error.code} ({self._quote(error.message)})"
+        return f"its reply does not follow the protocol ({type(error).__name__})"
+
+    def _quote(self, message: str) -> str:
+        return self._redactor.error(message)[:_MAX_MESSAGE]
+
+    def _heard(self) -> None:
+        has_session = self._http and self._http.session_id
+        self._trusted_until = time.monotonic() + _TRUST_SECONDS if has_session else math.inf
+
+    def _doubt(self) -> None:
+        self._trusted_until = 0
+        self.forget_tools()
+
+    async def _check(self, client: Client) -> None:
+        try:
+            async with asyncio.timeout(PROBE_SECONDS):
+                if _is_stateless(client):  # which has no ping
+                    await client.session.list_tools()
+                else:
+                    await client.session.send_request(PingRequest(), EmptyResult)
+        except (NotSent, NoReply, HttpStatus, ConnectionClosedError):
+            return self.retire()
+        except TimeoutError:
+            if not self._calls:  # otherwise it may only be busy
+                return self.retire()
+        except (MCPError, ValueError):
+            pass  # any answer will do
+        self._heard()
+
+    async def _list(self) -> list[ListedTool] | Problem:
+        lifetime = 0.0
+        try:
+            async with asyncio.timeout(self._setup_seconds):
+                tools = await results.all_tools(
+                    await self._opened(), self._settings, self._config, self._redactor
+                )
+            self._heard()
+            self._has_listed, lifetime = True, self._settings.tool_list_seconds
+            return tools
+        except Problem as problem:
+            return problem
+        except Exception as error:
+            self.retire()
+            self._failure = _unavailable(self._reason(error, self._setup_seconds))
+            return self._failure
+        finally:
+            self._listed_until = time.monotonic() + lifetime
+
+    def _share(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+        task = asyncio.create_task(work, context=Context())
+        self._shared.add(task)
+        task.add_done_callback(self._shared.discard)
+        return task
+
+    async def _opened(self) -> Client:
+        await self._settled.wait()
+        if self._client is None:
+            raise _copy(self._failure)
+        return self._client
+
+    async def _own(self) -> None:
+        _redactor.set(self._redactor)
+        self._scope.deadline = anyio.current_time() + self._setup_seconds
+        try:
+            with self._scope:
+                async with Client(
+                    self._transport(),
+                    mode="legacy" if self._config.transport == "sse" else "auto",
+                    client_info=_CLIENT,
+                    message_handler=self._on_message,
+                    validate_tool_results=False,
+                    cache=None,
+                ) as client:
+                    self._scope.deadline = math.inf
+                    await self._follow_changes(client)
+                    self._heard()
+                    self._client = client
+                    self._settled.set()
+                    await anyio.sleep_forever()
+            if self.usable:
+                raise TimeoutError
+        except Exception as error:
+            self._failure = _unavailable(self._reason(error, self._setup_seconds))
+        finally:
+            self.close()
+            self._client = None
+            self._settled.set()
+            for task in self._shared:
+                task.cancel()
+            await asyncio.gather(*self._shared, return_exceptions=True)
+
+    @asynccontextmanager
+    async def _transport(self) -> AsyncIterator[tuple[Any, Any]]:
+        async with AsyncExitStack() as stack:
+            if (url := self._target.url) is None:
+                streams = child_streams(self._target.configured or "", self._config, self._redactor)
+            else:
+                http = await stack.enter_async_context(http_session(self._sockets))
+                # JSON may spell a byte in six, and a result often holds its text twice.
+                limit = max(8 * self._settings.max_result_bytes, 1024 * 1024)
+                endpoint = (http, url.with_user(None), self._target.request_headers(), limit)
+                if self._config.transport == "sse":
+                    streams = LegacySse(*endpoint).streams()
+                else:
+                    self._http = StreamableHttp(*endpoint)
+                    self._http.on_interruption = self._doubt
+                    streams = self._http.streams()
+            read, write = await stack.enter_async_context(streams)
+            yield Received(read, self._redactor, self._on_end), Sent(write)
+
+    def _on_end(self) -> None:
+        if self._client:  # before that, the handshake fails and says why
+            self.retire()
+
+    async def _on_message(self, message: object) -> None:
+        if isinstance(message, ToolListChangedNotification):
+            self.forget_tools()
+
+    async def _follow_changes(self, client: Client) -> None:
+        """A stateless server only reports changes to those who subscribe."""
+        tools = client.server_capabilities.tools
+        if not (_is_stateless(client) and tools and tools.list_changed):
+            return
+        answered = asyncio.Event()
+
+        async def follow() -> None:
+            # If it ends, the list is still renewed when it expires.
+            with suppress(Exception):
+                async with client.listen(tools_list_changed=True) as changes:
+                    answered.set()
+                    async for _ in changes:
+                        self.forget_tools()
+            answered.set()
+            self.forget_tools()
+
+        self._share(follow())
+        with anyio.move_on_after(1):
+            await answered.wait()
+
+
+def _is_stateless(client: Client) -> bool:
+    return client.protocol_version in MODERN_PROTOCOL_VERSIONS
+
+
+async def _result_of(task: asyncio.Task[_T]) -> _T | None:
+    """Wait without being able to cancel it. None if its connection closed."""
+    if not task.done():
+        await asyncio.wait([task])
+    return None if task.cancelled() else task.result()
+
+
+def _unavailable(reason: str) -> Problem:
+    return Problem(reason, status=424, code="http_error")
+
+
+def _copy(problem: Problem) -> Problem:
+    """An exception that is raised again keeps every traceback, and so every caller, alive."""
+    return Problem(problem.message, status=problem.status, code=problem.code)
+
+
+def _failed(outcome: Outcome, error: CallError) -> Returned:
+    return Returned(outcome, CallResult(error=error))
+
+
+def _may_have_run(reason: str) -> str:
+    return f"No result from the MCP server: {reason}. The tool may have run."

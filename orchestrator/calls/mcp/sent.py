@@ -1,0 +1,43 @@
+"""What happens to our messages, on any transport, after the SDK has made them.
+
+Where the process has a global tracer, the SDK adds trace context and baggage to every request's
+`_meta`, and has no switch for it. Only the operator says which servers get those.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Self, cast
+
+from mcp.shared.message import SessionMessage
+from mcp_types import RequestParamsMeta
+
+from orchestrator.calls.provider import CallContext
+
+_FORWARDED = "orchestrator/forwarded"  # holds our entries, or the SDK would overwrite them
+_PROTOCOL_KEYS = ("io.modelcontextprotocol/", "progressToken")
+
+
+def forwarded(context: CallContext) -> RequestParamsMeta:
+    trace = {"traceparent": context.traceparent} if context.traceparent else {}
+    return cast(RequestParamsMeta, {_FORWARDED: {"tenant": context.tenant, **trace}})
+
+
+class Sent:
+    """The SDK's write stream."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    async def send(self, item: SessionMessage, /) -> None:
+        params = getattr(item.message, "params", None)
+        if params and (meta := params.pop("_meta", None)):
+            kept = {key: value for key, value in meta.items() if key.startswith(_PROTOCOL_KEYS)}
+            if kept := kept | meta.get(_FORWARDED, {}):
+                params["_meta"] = kept
+        await self._stream.send(item)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stream.aclose()

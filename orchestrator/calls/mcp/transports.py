@@ -1,0 +1,378 @@
+"""MCP's two HTTP transports on aiohttp, for the SDK's client to run on.
+
+A message is posted from the task that sends it. So a call needs no task of its own, cancelling
+it closes its request, and a fault reaches the caller with what we know: the HTTP status, or that
+nothing was sent. No message is ever posted twice, except after a redirect while connecting.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any, Self
+
+import aiohttp
+import anyio
+from mcp import MCPError
+from mcp.shared.message import ClientMessageMetadata, SessionMessage
+from mcp_types import (
+    CONNECTION_CLOSED,
+    INTERNAL_ERROR,
+    ErrorData,
+    JSONRPCError,
+    JSONRPCMessage,
+    JSONRPCRequest,
+    JSONRPCResponse,
+    jsonrpc_message_adapter,
+)
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+from yarl import URL
+
+from orchestrator.calls.mcp.replies import MAX_LIST_BYTES, EventReader, Payload
+from orchestrator.safety.addresses import why_unreachable
+
+_VERSION = "mcp-protocol-version"
+_SESSION = "mcp-session-id"
+_EVENTS = "text/event-stream"
+_DIAL_SECONDS = 10
+_FAREWELL_SECONDS = 2
+_MAX_ERROR_BYTES = 64 * 1024
+_MAX_REPLY_BYTES = 1024**3  # where we stop counting a reply that is too long to keep
+_MAX_NOTICES = 256
+_RESUME_ATTEMPTS = 2
+
+
+class NotSent(Exception):
+    """The server cannot have seen the message."""
+
+
+class NoReply(MCPError):
+    """The server may have acted on the message."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(CONNECTION_CLOSED, reason)
+
+
+class HttpStatus(MCPError):
+    """An HTTP error, with the JSON-RPC error that its body held, if any."""
+
+    def __init__(self, status: int, body: ErrorData | None = None) -> None:
+        error = body or ErrorData(code=INTERNAL_ERROR, message="")
+        super().__init__(error.code, f"HTTP {status}", error.data)
+        self.status = status
+        self.body = body
+
+
+def http_session(sockets: aiohttp.BaseConnector) -> aiohttp.ClientSession:
+    """Sockets are shared; cookies, by which a balancer may find our session, are not."""
+    return aiohttp.ClientSession(
+        connector=sockets,
+        connector_owner=False,
+        cookie_jar=aiohttp.CookieJar(unsafe=True),  # "unsafe": also from a host given by address
+        timeout=aiohttp.ClientTimeout(sock_connect=_DIAL_SECONDS),
+    )
+
+
+class _HttpTransport:
+    """The SDK's `Transport`, and its own write stream."""
+
+    def __init__(
+        self, http: aiohttp.ClientSession, url: URL, headers: dict[str, str], limit: int
+    ) -> None:
+        self.session_id: str | None = None
+        self._http = http
+        self._url = url
+        self._headers = headers | {
+            "accept": f"application/json, {_EVENTS}",
+            "content-type": "application/json",
+        }
+        self._limit = limit
+        self._inbox, self._received = anyio.create_memory_object_stream[SessionMessage](16)
+        self._listener: asyncio.Task[None] | None = None
+        self._notices: set[asyncio.Task[None]] = set()
+
+    @asynccontextmanager
+    async def streams(self) -> AsyncIterator[tuple[Any, Any]]:
+        try:
+            await self._open()
+            yield self._received, self
+        finally:
+            self._inbox.close()
+            self._received.close()
+            with anyio.move_on_after(_FAREWELL_SECONDS, shield=True):
+                await asyncio.gather(*self._notices)
+                await self._end_session()
+            if self._listener:
+                self._listener.cancel()
+                with anyio.CancelScope(shield=True):
+                    await asyncio.wait([self._listener])
+
+    async def _open(self) -> None:
+        pass
+
+    async def _end_session(self) -> None:
+        if self.session_id:
+            with suppress(NotSent, MCPError):
+                async with self._request("DELETE", self._url, self._headers):
+                    pass
+
+    async def aclose(self) -> None:
+        pass
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, url: URL, headers: dict[str, str], message: JSONRPCMessage | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Turns each fault into one of ours, without aiohttp's text, which may hold the URL."""
+        if self._http.closed:
+            raise NotSent("the connection was closed")
+        body = message and message.model_dump_json(by_alias=True, exclude_unset=True).encode()
+        try:
+            async with self._http.request(
+                method, url, headers=headers, data=body, allow_redirects=False
+            ) as response:
+                if response.status >= 400:
+                    raise HttpStatus(response.status, await _error_in(response))
+                yield response
+        except aiohttp.ClientConnectorError as error:
+            raise NotSent(why_unreachable(error)) from None
+        except aiohttp.ConnectionTimeoutError:
+            raise NotSent("it did not accept a connection in time") from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
+            raise NoReply("the connection was lost") from None
+
+    def _notify(self, posting: Callable[[], Awaitable[None]]) -> None:
+        """Post a cancellation or an answer in the background: nothing should wait or fail on it."""
+        if len(self._notices) >= _MAX_NOTICES:
+            return
+
+        async def post() -> None:
+            with suppress(NotSent, MCPError, TimeoutError):
+                async with asyncio.timeout(_FAREWELL_SECONDS):
+                    await posting()
+
+        task = asyncio.create_task(post())
+        self._notices.add(task)
+        task.add_done_callback(self._notices.discard)
+
+    async def _deliver(self, message: JSONRPCMessage) -> None:
+        try:
+            try:
+                self._inbox.send_nowait(SessionMessage(message))
+            except anyio.WouldBlock:
+                await self._inbox.send(SessionMessage(message))
+        except (anyio.ClosedResourceError, anyio.BrokenResourceError):
+            raise NoReply("the connection was closed") from None
+
+    def _parse(self, payload: Payload, request: JSONRPCRequest | None = None) -> JSONRPCMessage:
+        try:
+            if not payload.is_cut:
+                fields = payload.json()
+                if isinstance(fields, dict) and fields.get("result") is not None:
+                    return JSONRPCResponse.model_validate(fields)  # cheaper than trying each kind
+                return jsonrpc_message_adapter.validate_python(fields, by_name=False)
+            reply_id = request.id if request else payload.reply_id()
+            if reply_id is not None and (start := payload.start_of_result()):
+                return JSONRPCResponse(jsonrpc="2.0", id=reply_id, result=start)
+        except (ValueError, RecursionError):
+            if not payload.is_cut:
+                raise NoReply("its reply is not JSON-RPC") from None
+        raise NoReply(f"its reply is larger than {payload.limit} bytes")
+
+
+class StreamableHttp(_HttpTransport):
+    """Both generations: with a handshake and a session, and stateless."""
+
+    on_interruption: Callable[[], None]  # the server's own stream ended: it may have restarted
+
+    async def send(self, item: SessionMessage, /) -> None:
+        message = item.message
+        method = getattr(message, "method", None)
+        extra = item.metadata.headers if isinstance(item.metadata, ClientMessageMetadata) else None
+        if method == "initialize":
+            self._headers.pop(_VERSION, None)  # the one that discovery tried
+        elif extra and _VERSION in extra:
+            self._headers[_VERSION] = extra[_VERSION]
+        headers = self._headers | (extra or {})
+        if method == "server/discover":
+            with suppress(_Moved):
+                return await self._exchange(message, headers, may_move=True)
+        if isinstance(message, JSONRPCRequest):
+            await self._exchange(message, headers)
+        elif method == "notifications/initialized":
+            with suppress(HttpStatus):  # servers that do not need it may not know it
+                await self._exchange(message, headers)
+            if self.session_id:
+                self._listener = asyncio.create_task(self._listen())
+        elif headers.get(_VERSION) not in MODERN_PROTOCOL_VERSIONS:  # there, to hang up cancels
+            self._notify(partial(self._exchange, message, headers))
+
+    async def _exchange(
+        self, message: JSONRPCMessage, headers: dict[str, str], *, may_move: bool = False
+    ) -> None:
+        async with self._request("POST", self._url, headers, message) as response:
+            if response.status >= 300:
+                if may_move and (moved := _with_other_slash(self._url, response)):
+                    self._url = moved
+                    raise _Moved
+                raise HttpStatus(response.status)
+            if not isinstance(message, JSONRPCRequest):
+                return
+            if message.method == "initialize" and (session := response.headers.get(_SESSION)):
+                self.session_id = self._headers[_SESSION] = session
+            limit = MAX_LIST_BYTES if message.method == "tools/list" else self._limit
+            if not response.headers.get("content-type", "").lower().startswith(_EVENTS):
+                reply = self._parse(await _read(response, limit, _MAX_REPLY_BYTES), message)
+                if not await self._pass_on(reply, message):
+                    raise NoReply("its reply holds no result")
+                return
+            events = EventReader(limit)
+            if await self._read_events(response, events, message):
+                return
+        await self._resume(events, message)
+
+    async def _pass_on(self, message: JSONRPCMessage, request: JSONRPCRequest | None) -> bool:
+        """Give a message to the SDK, and say whether it answers `request`."""
+        answers = False
+        if request and isinstance(message, JSONRPCResponse | JSONRPCError):
+            # An error may have no id. The result of another request is not this one's.
+            answers = isinstance(message, JSONRPCError) or str(message.id) == str(request.id)
+            if not answers:
+                return False
+            message.id = request.id
+        await self._deliver(message)
+        return answers
+
+    async def _read_events(
+        self, response: aiohttp.ClientResponse, events: EventReader, request: JSONRPCRequest | None
+    ) -> bool:
+        """Read until `request` is answered (True) or the stream ends."""
+        events.restart()
+        with suppress(aiohttp.ClientError):
+            async for chunk in response.content.iter_any():
+                for kind, payload in events.feed(chunk):
+                    if kind == "message" and await self._pass_on(
+                        self._parse(payload, request), request
+                    ):
+                        await _await_end(response)
+                        return True
+        return False
+
+    async def _resume(self, events: EventReader, request: JSONRPCRequest) -> None:
+        """Ask for the rest of a reply's stream. This does not send the request again."""
+        failures = 0
+        while events.last_id and failures < _RESUME_ATTEMPTS:
+            await asyncio.sleep(events.retry_seconds)
+            try:
+                if await self._get_events(events, request):
+                    return
+                failures = 0
+            except (NotSent, MCPError):
+                failures += 1
+        raise NoReply("the connection was lost")
+
+    async def _get_events(self, events: EventReader, request: JSONRPCRequest | None) -> bool:
+        headers = self._headers | ({"last-event-id": events.last_id} if events.last_id else {})
+        async with self._request("GET", self._url, headers) as response:
+            if response.content_type != _EVENTS:
+                raise HttpStatus(response.status)
+            return await self._read_events(response, events, request)
+
+    async def _listen(self) -> None:
+        """Read what the server says unasked, if it offers such a stream."""
+        events = EventReader(self._limit)
+        with suppress(NotSent, MCPError):
+            while True:
+                await self._get_events(events, None)
+                self.on_interruption()
+                await asyncio.sleep(events.retry_seconds)
+
+
+class LegacySse(_HttpTransport):
+    """The transport of 2024: every reply comes on one stream, which first says where to post."""
+
+    async def _open(self) -> None:
+        endpoint: asyncio.Future[URL] = asyncio.get_running_loop().create_future()
+        self._listener = asyncio.create_task(self._listen(endpoint))
+        self._endpoint = await endpoint
+
+    async def send(self, item: SessionMessage, /) -> None:
+        if getattr(item.message, "method", None) in (None, "notifications/cancelled"):
+            self._notify(partial(self._post, item.message))
+        else:
+            await self._post(item.message)
+
+    async def _post(self, message: JSONRPCMessage) -> None:
+        async with self._request("POST", self._endpoint, self._headers, message) as response:
+            if response.status >= 300:
+                raise HttpStatus(response.status)
+            await _await_end(response)
+
+    async def _listen(self, endpoint: asyncio.Future[URL]) -> None:
+        events = EventReader(max(self._limit, MAX_LIST_BYTES))
+        try:
+            async with self._request("GET", self._url, self._headers) as response:
+                async for chunk in response.content.iter_any():
+                    for kind, payload in events.feed(chunk):
+                        if kind == "message":
+                            await self._deliver(self._parse(payload))
+                        elif kind == "endpoint" and not endpoint.done():
+                            endpoint.set_result(self._on_same_origin(payload.text()))
+            raise NoReply("its event stream ended")
+        except (NotSent, MCPError) as error:
+            if not endpoint.done():
+                endpoint.set_exception(error)
+        finally:
+            self._inbox.close()
+
+    def _on_same_origin(self, location: str) -> URL:
+        with suppress(ValueError):
+            url = self._url.join(URL(location))
+            if url.origin() == self._url.origin():
+                return url
+        raise NoReply("it names an endpoint on another origin")
+
+
+class _Moved(Exception):
+    pass
+
+
+def _with_other_slash(url: URL, response: aiohttp.ClientResponse) -> URL | None:
+    """The only redirect that we follow: any other could lead out of what the policy allows."""
+    path = url.raw_path
+    other = path.removesuffix("/") if path.endswith("/") else f"{path}/"
+    location = response.headers.get("location", "").partition("?")[0]
+    if response.status in (307, 308) and location.endswith(other):
+        return url.with_path(other, encoded=True, keep_query=True)
+    return None
+
+
+async def _read(response: aiohttp.ClientResponse, keep: int, stop_after: int) -> Payload:
+    payload = Payload(keep)
+    while payload.size <= stop_after and (chunk := await response.content.readany()):
+        payload.add(chunk)
+    return payload
+
+
+async def _error_in(response: aiohttp.ClientResponse) -> ErrorData | None:
+    payload = await _read(response, _MAX_ERROR_BYTES, _MAX_ERROR_BYTES)
+    try:
+        return ErrorData.model_validate(payload.json()["error"])
+    except (ValueError, RecursionError, LookupError, TypeError):
+        return None
+
+
+async def _await_end(response: aiohttp.ClientResponse) -> None:
+    """Give a body a moment to end: only then can its socket be used again."""
+    if not response.content.is_eof():
+        with suppress(TimeoutError, aiohttp.ClientError):
+            async with asyncio.timeout(0.02):
+                await response.content.wait_eof()

@@ -1,0 +1,217 @@
+"""The one pipeline that every call goes through, whichever provider runs it.
+
+    step       method   event
+    gate       judge    batch_judged
+    approval   ask      approval_asked     the response ends, and a later one carries the answer
+    claim      claim    dispatched         committed before anything is sent
+    dispatch   send
+    result     _take    call_returned      or result_received, if it may be too long
+    fit        fit      call_returned
+
+`decide` names the next step from the log alone, so a call can be picked up at any of them after a
+crash. Nothing here loops or retries.
+
+A check of a call before it is sent belongs between `judge` and `ask`, as a step of its own in
+`decide`. A check of a result belongs at the top of `_take`, which is the last point before the
+result is logged. A call that has to pause belongs in `_send`: its provider would return that in
+place of a result, and the response would end as it does for an approval.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+from msgspec import json
+
+from orchestrator import clock
+from orchestrator.calls.approvals import claim_key, fingerprint, result_of_holder
+from orchestrator.calls.provider import CallContext, Provider, Returned
+from orchestrator.calls.providers import list_all
+from orchestrator.calls.result_budget import ResultBudget
+from orchestrator.concurrency.waiting import together
+from orchestrator.core import events as ev
+from orchestrator.core import gate, results
+from orchestrator.core.access import Caller
+from orchestrator.core.decide import choose
+from orchestrator.core.display import approval_request, listed_labels
+from orchestrator.core.items import Item
+from orchestrator.core.problems import Problem
+from orchestrator.core.state import CallState
+from orchestrator.core.toolbox import Toolbox
+from orchestrator.log.follower import Follower
+from orchestrator.log.journal import Journal
+from orchestrator.log.store import Store
+from orchestrator.models.catalog import Catalog
+from orchestrator.safety.schemas import violation, without_stalling
+
+
+@dataclass(slots=True)
+class Claimed:
+    """A batch whose dispatches are committed."""
+
+    ours: list[CallState] = field(default_factory=list)
+    held_elsewhere: list[tuple[CallState, str]] = field(default_factory=list)  # and by whom
+
+
+class Pipeline:
+    """The calls of one response."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        past: list[Item],
+        providers: Mapping[str, Provider],
+        caller: Caller,
+        *,
+        catalog: Catalog,
+        store: Store,
+        follower: Follower,
+    ) -> None:
+        self._journal = journal
+        self._state = journal.state
+        self._past = past
+        self._providers = providers
+        self._caller = caller
+        self._catalog = catalog
+        self._store = store
+        self._follower = follower
+        self._resent: set[str] = set()  # calls of repeatable tools that an earlier worker sent
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        """Not to be read until every provider has listed its tools."""
+        state = self._state
+        return Toolbox(state.request, self._past + state.request.input, state.listed)
+
+    async def list_tools(self, labels: list[str]) -> None:
+        shown = listed_labels(self._past + self._state.request.input)
+        listings = await list_all({label: self._providers[label] for label in labels})
+        for label, tools in listings.items():
+            asking = next((tool.name for tool in tools if tool.needs_approval), None)
+            if asking and not self._state.requested.rules.can_ask:
+                why = f"{asking!r} of MCP server {label!r} needs approval, which this API lacks."
+                raise Problem(f"{why} Use /v1/responses.", param="mcp_servers")
+            listed = ev.ToolsListed(
+                at=clock.now(), server=label, shown=label not in shown, content=ev.Listing(tools)
+            )
+            # A stream opens with its first output, so that errors until then can be HTTP errors.
+            self._journal.append_unhurried(listed)
+
+    async def judge(self) -> None:
+        state = self._state
+        choice = choose(state, self.toolbox, summarising=state.generations[-1].started.summarising)
+        verdict_now = partial(gate.judge, state, self.toolbox, choice, violation)
+        verdict = await without_stalling(verdict_now)
+        if state.stop:  # it may have come while the gate worked in a thread
+            verdict = verdict_now()
+        self._journal.append(verdict)
+
+    def ask(self, call: CallState) -> None:
+        digest = self._store.keyring.digest(fingerprint(approval_request(self._state, call)))
+        self._journal.append(ev.ApprovalAsked(call=call.slot, digest=digest))
+
+    async def claim(self, calls: list[CallState]) -> Claimed:
+        """Commit each call's dispatch. If the response is stopped meanwhile, none is to be sent."""
+        claimed = Claimed()
+        for call in calls:
+            tool = self.toolbox.served(call.ruling.server, call.text.name)
+            if tool is None:
+                self._close_unsent(call, "The tool is not offered now.")
+                continue
+            event = ev.Dispatched(
+                at=clock.now(),
+                call=call.slot,
+                server=tool.server,
+                tool=tool.own_name,
+                repeatable=tool.repeatable,
+            )
+            holder = None
+            if call.dispatched:
+                self._resent.add(call.slot)
+            if call.approval_id and not call.dispatched:
+                holder = await self._journal.claim(claim_key(call.approval_id), event)
+            else:
+                self._journal.append(event)
+            if holder:
+                claimed.held_elsewhere.append((call, holder))
+            else:
+                claimed.ours.append(call)
+        await self._journal.committed()
+        if not self._state.stop:
+            return claimed
+        for call in claimed.ours:
+            self._close_unsent(call, "The response was stopped first.")
+        return Claimed()
+
+    async def send(self, claimed: Claimed) -> None:
+        """Run the calls at the same time. Each result is logged as it comes."""
+        budget = self._budget(len(claimed.ours))
+        sending = [partial(self._send, call, budget) for call in claimed.ours]
+        copying = [partial(self._copy, call, holder) for call, holder in claimed.held_elsewhere]
+        await together(sending + copying)
+
+    async def fit(self, calls: list[CallState]) -> None:
+        """For results whose own fitting was cut short by a stop or a crash."""
+        budget = self._budget(len(calls))
+        await together(partial(self._fit, call, budget) for call in calls)
+
+    async def _send(self, call: CallState, budget: ResultBudget | None) -> None:
+        assert call.index is not None
+        item_id = self._state.output[call.index].id or ""
+        context = CallContext(item_id, self._caller.tenant, self._caller.traceparent)
+        provider = self._providers[call.ruling.server]
+        returned = await provider.call(call.text.name, json.decode(call.text.arguments), context)
+        await self._take(call, returned, budget)
+
+    async def _take(self, call: CallState, returned: Returned, budget: ResultBudget | None) -> None:
+        if budget is None or budget.take_if_small(returned.result) or returned.outcome == "not_run":
+            return self._close(call, returned)
+        self._log(ev.ResultReceived, call, returned)  # first, since counting its tokens is slow
+        await self._fit(call, budget)
+
+    async def _fit(self, call: CallState, budget: ResultBudget | None) -> None:
+        event = call.received
+        assert event is not None
+        whole = Returned(event.outcome, event.content, event.size, event.recorded_in)
+        self._close(call, await budget.fit(whole) if budget else whole)
+
+    async def _copy(self, call: CallState, holder: str) -> None:
+        """If the holder did not run the call, it stays open here, and is claimed again."""
+        assert call.approval_id is not None
+        returned = await result_of_holder(
+            call.approval_id, holder, self._caller, self._follower, self._store
+        )
+        if returned:
+            self._close(call, returned)
+
+    def _close_unsent(self, call: CallState, why: str) -> None:
+        self._close(call, Returned("not_run", results.not_sent(f"Not run. {why}")))
+
+    def _close(self, call: CallState, returned: Returned) -> None:
+        sent_before = call.slot in self._resent
+        if returned.outcome == "not_run" and sent_before:
+            why = "The call was interrupted, and could not be sent again."
+            returned = Returned("unknown", results.outcome_unknown(why))
+        self._log(ev.CallReturned, call, returned)
+
+    def _log(
+        self, kind: type[ev.ResultReceived | ev.CallReturned], call: CallState, returned: Returned
+    ) -> None:
+        event = kind(
+            at=clock.now(),
+            call=call.slot,
+            outcome=returned.outcome,
+            size=returned.size,
+            recorded_in=returned.recorded_in,
+            content=returned.result,
+        )
+        self._journal.append_result(event)
+
+    def _budget(self, calls: int) -> ResultBudget | None:
+        """None if the model's context length is not known."""
+        model = self._catalog.find(self._state.requested.model)
+        if model is None or not model.context_length:
+            return None
+        return ResultBudget(model, self._state, self._past, calls)

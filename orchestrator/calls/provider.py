@@ -1,0 +1,55 @@
+"""What the call pipeline needs from a source of tools.
+
+MCP servers and Python functions are providers. Another kind implements `Provider`, and is either
+handed in with the order or made from a request's tool in `providers.py`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from orchestrator.core.events import CallResult, Outcome
+from orchestrator.core.tools import ListedTool
+
+PYTHON = "python"  # the label of the SDK's own functions
+
+
+class CallContext(Struct, frozen=True):
+    item_id: str  # of the item that shows the call
+    tenant: str
+    traceparent: str | None = None
+
+
+class Returned(Struct, frozen=True):
+    outcome: Outcome
+    result: CallResult
+    size: int | None = None  # of the whole result in bytes, if it had to be cut
+    recorded_in: str | None = None  # nothing was called: the result is that response's
+
+
+class Provider(Protocol):
+    """One response's hold on a source of tools."""
+
+    @property
+    def display(self) -> str:
+        """Which kind of item shows its calls: a key of `core.display.DISPLAYS`."""
+
+    async def list_tools(self) -> list[ListedTool]:
+        """The tools that this response is offered. Raises a Problem that names the provider."""
+
+    async def call(self, name: str, arguments: dict[str, Any], context: CallContext) -> Returned:
+        """Send the call at most once. Every fault is a result, within a deadline.
+
+        The outcome is `not_run` only if the tool cannot have run.
+        """
+
+    def release(self) -> None:
+        """The response has ended, or has left this process."""
+
+
+def cut(text: bytes, size: int, limit: int) -> str:
+    """As much of a result as the limit allows, and a note for the model."""
+    note = f"[Cut: the result has {size} bytes, and the limit is {limit}.]"
+    return f"{text[:limit].decode(errors='ignore')}\n{note}"

@@ -1,0 +1,40 @@
+"""From a request's tools to the providers that run them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from orchestrator.calls.mcp.pool import McpPool
+from orchestrator.calls.provider import Provider
+from orchestrator.concurrency.waiting import together
+from orchestrator.core.access import Caller
+from orchestrator.core.tools import ListedTool, McpTool, ToolSpec
+
+
+class Providers:
+    def __init__(self, pool: McpPool) -> None:
+        self._pool = pool
+
+    def for_tools(
+        self, tools: Sequence[ToolSpec], caller: Caller, given: Mapping[str, Provider]
+    ) -> dict[str, Provider]:
+        """By label, with no I/O yet. Those that are `given` take the place of a tool's own."""
+        providers = dict(given)
+        for index, tool in enumerate(tools):
+            if isinstance(tool, McpTool) and tool.server_label not in given:
+                providers[tool.server_label] = self.for_tool(tool, caller, f"tools[{index}]")
+        return providers
+
+    def for_tool(self, tool: McpTool, caller: Caller, param: str) -> Provider:
+        """Raises a 400 that names `param` if the caller may not use it."""
+        return self._pool.server(tool, caller.tenant, keyless=caller.key_id is None, param=param)
+
+
+async def list_all(providers: Mapping[str, Provider]) -> dict[str, list[ListedTool]]:
+    listings = await together(provider.list_tools for provider in providers.values())
+    return dict(zip(providers, listings, strict=True))
+
+
+def release_all(providers: Mapping[str, Provider]) -> None:
+    for provider in providers.values():
+        provider.release()

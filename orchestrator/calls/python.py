@@ -1,0 +1,208 @@
+"""Python functions as tools. They pass the same gate and the same log as an MCP server's."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import logging
+import math
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
+from functools import partial
+from typing import Annotated, Any, cast
+
+import anyio
+import docstring_parser
+from anyio import to_thread
+from msgspec import json
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_json
+
+from orchestrator.calls.provider import CallContext, Returned, cut
+from orchestrator.concurrency.waiting import cancelled_once
+from orchestrator.core.events import DEFAULT_DISPLAY, CallResult
+from orchestrator.core.problems import Problem
+from orchestrator.core.results import not_sent, outcome_unknown, tool_error
+from orchestrator.core.tools import ListedTool
+from orchestrator.settings import Settings
+
+# The item id of the call that is running. An agent that a tool runs is linked to it.
+current_call: ContextVar[str | None] = ContextVar("current_call", default=None)
+
+_NAME = re.compile(r"[\w-]{1,64}")
+# Not a content-free logger: it is the program's own code, whose author needs the message.
+_logger = logging.getLogger(__name__)
+
+
+class Untitled(GenerateJsonSchema):
+    """A field's title only repeats its name, and costs tokens in every prompt."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Tool:
+    """A typed function, sync or async, that a model may call.
+
+    An agent takes plain functions too. Wrap one to rename it or to have its calls approved.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., object],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        needs_approval: bool = False,
+    ) -> None:
+        inner = function.func if isinstance(function, partial) else function
+        self.function = function
+        self.name: str = name or getattr(inner, "__name__", type(inner).__name__)
+        if not _NAME.fullmatch(self.name):
+            raise Problem(
+                f"{self.name!r} cannot name a tool. Pass Tool(function, name=...), "
+                "with up to 64 letters, digits, _ and -."
+            )
+        if not isinstance(description, str | None):
+            raise Problem(f"The description of the tool {self.name!r} must be text.")
+        if not isinstance(needs_approval, bool):
+            raise Problem(
+                f"needs_approval of the tool {self.name!r} must be True or False. "
+                "To decide call by call, pass True, and a callback as the agent's approve=."
+            )
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise Problem(f"The tool {self.name!r} is a generator. Return its whole result.")
+        docstring = docstring_parser.parse(inspect.getdoc(inner) or "")
+        try:
+            self._parameters = _offered(function)
+            self._arguments = _model(self._parameters, docstring)
+            schema = self._arguments.model_json_schema(schema_generator=Untitled)
+        except (NameError, ValueError, PydanticUserError) as error:
+            raise Problem(
+                f"The signature of the tool {self.name!r} gives no JSON schema: "
+                f"{str(error).splitlines()[0].split('. ')[0]}. Use types that pydantic knows, "
+                "and bind other arguments with functools.partial."
+            ) from error
+        del schema["title"]
+        self.listed = ListedTool(
+            self.name,
+            {"type": "object"} | schema,
+            description or (docstring.description or "").strip() or None,
+            needs_approval=needs_approval,
+        )
+
+    def bound(self, arguments: dict[str, Any]) -> Callable[[], object]:
+        """The function with a model's arguments, converted. Raises ValidationError."""
+        values = self._arguments.model_validate_json(json.encode(arguments))
+        positional = []
+        named = {}
+        for field, parameter in self._parameters.items():
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                positional.append(getattr(values, field))
+            elif field in values.model_fields_set or isinstance(parameter.default, FieldInfo):
+                named[parameter.name] = getattr(values, field)
+        return partial(self.function, *positional, **named)
+
+
+def _offered(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    """By field name, which differs because pydantic reserves names such as `json` and `_id`."""
+    fixed = function.keywords if isinstance(function, partial) else {}  # not the model's to set
+    parameters = inspect.signature(function, eval_str=True).parameters.values()
+    return {
+        f"p{index}": each
+        for index, each in enumerate(parameters)
+        if each.name not in fixed and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    }
+
+
+def _model(
+    parameters: dict[str, inspect.Parameter], docstring: docstring_parser.Docstring
+) -> type[BaseModel]:
+    described = {each.arg_name: each.description for each in docstring.params}
+    fields: dict[str, Any] = {}
+    for field, each in parameters.items():
+        kind: Any = Any if each.annotation is each.empty else each.annotation
+        text = described.get(each.name)
+        if text:
+            kind = Annotated[kind, Field(description=text)]
+        default = ... if each.default is each.empty else each.default
+        fields[field] = (Annotated[kind, Field(alias=each.name)], default)
+    return create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
+
+
+class PythonTools:
+    """The provider of an agent's functions."""
+
+    display = DEFAULT_DISPLAY
+
+    def __init__(self, tools: Iterable[Tool], settings: Settings) -> None:
+        self._settings = settings
+        self._tools: dict[str, Tool] = {}
+        for tool in tools:
+            if self._tools.setdefault(tool.name, tool) is not tool:
+                raise Problem(f"Two tools are named {tool.name!r}. Rename one: Tool(f, name=...).")
+
+    async def list_tools(self) -> list[ListedTool]:
+        return [tool.listed for tool in self._tools.values()]
+
+    async def call(self, name: str, arguments: dict[str, Any], context: CallContext) -> Returned:
+        seconds = self._settings.tool_timeout_seconds
+        token = current_call.set(context.item_id)
+        try:
+            with anyio.move_on_after(seconds):
+                return await self._run(self._tools[name], arguments)
+            why = f"It ran past tool_timeout_seconds ({seconds:g})."
+            return Returned("unknown", outcome_unknown(why))
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise  # otherwise it is the tool's own: it awaited something that was cancelled
+            _logger.info("tool %s raised", name, exc_info=error)
+            return self._returned(f"{type(error).__name__}: {error}".rstrip(": "), failed=True)
+        finally:
+            current_call.reset(token)
+
+    def release(self) -> None:
+        pass
+
+    async def _run(self, tool: Tool, arguments: dict[str, Any]) -> Returned:
+        try:
+            call = tool.bound(arguments)
+        except ValidationError as error:
+            why = f"Not run: the arguments are not valid. {faults(error)}"
+            return Returned("not_run", not_sent(why))
+        value = await call_users_function(call)
+        if not isinstance(value, str):
+            try:
+                value = to_json(value, fallback=str).decode()
+            except ValueError:  # it has run, so it must not look as if it had failed
+                value = repr(value)
+        return self._returned(value, failed=False)
+
+    def _returned(self, text: str, *, failed: bool) -> Returned:
+        data = text.encode(errors="replace")
+        limit = self._settings.max_result_bytes
+        size = len(data) if len(data) > limit else None
+        text = cut(data, size, limit) if size else data.decode()
+        if failed:
+            return Returned("error", CallResult(error=tool_error(text)), size)
+        return Returned("ok", CallResult(output=text), size)
+
+
+async def call_users_function(call: Callable[[], object]) -> object:
+    """A sync function gets a thread of its own, since it may be waiting for another tool."""
+    if inspect.iscoroutinefunction(call):
+        return await cancelled_once(call)
+    unlimited = anyio.CapacityLimiter(math.inf)
+    value = await to_thread.run_sync(call, abandon_on_cancel=True, limiter=unlimited)
+    if inspect.isawaitable(value):
+        return await cancelled_once(lambda: cast(Awaitable[object], value))
+    return value
+
+
+def faults(error: ValidationError) -> str:
+    places = ((".".join(map(str, each["loc"])), each["msg"]) for each in error.errors()[:5])
+    return "; ".join(f"{place}: {why}" if place else why for place, why in places)

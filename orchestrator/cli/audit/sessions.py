@@ -1,0 +1,179 @@
+"""Commands that read sessions: sessions, show, replay, prompt, reparse and rerun."""
+
+import asyncio
+import sys
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli.audit.proof import checkpoint, export, public_key, verify
+from orchestrator.cli.audit.source import (
+    Json,
+    Source,
+    open_existing,
+    open_source,
+    print_json,
+    write,
+)
+from orchestrator.cli.options import ENGINE_SETTINGS, with_settings
+from orchestrator.cli.terminal import inert
+from orchestrator.core.problems import Problem
+from orchestrator.settings import Settings
+
+Generation = Annotated[int, typer.Option(min=1, help="Which generation, counted from 1.")]
+
+
+def register(app: typer.Typer) -> None:
+    proving = (verify, export, checkpoint, public_key)
+    for command in (sessions, show, replay, prompt, *proving, reparse, rerun):
+        app.command(rich_help_panel="Audit")(command)
+
+
+@with_settings("database")
+def sessions(
+    settings: Settings,
+    since: Annotated[str | None, typer.Option(help="A time in UTC, or an age like 12h.")] = None,
+    until: Annotated[str | None, typer.Option(help="The same, for the other end.")] = None,
+    tenant: str | None = None,
+    model: str | None = None,
+    status: Annotated[str | None, typer.Option(help="Such as completed or failed.")] = None,
+    tool: Annotated[str | None, typer.Option(help="It dispatched this tool.")] = None,
+    refused: Annotated[bool, typer.Option("--refused", help="It had a refused batch.")] = False,
+    unknown: Annotated[bool, typer.Option("--unknown", help="An outcome is unknown.")] = False,
+    after: Annotated[str | None, typer.Option(help="The last id of the page before.")] = None,
+    limit: int = 20,
+    as_json: Json = False,
+) -> None:
+    """List and search sessions, newest first."""
+    from orchestrator.api.body import convert
+    from orchestrator.audit.inspect.search import Filters, search
+    from orchestrator.cli.audit.text import print_sessions
+
+    values = (since, until, tenant, model, status, tool, refused, unknown, after, limit)
+    filters = convert(dict(zip(Filters.__struct_fields__, values, strict=True)), Filters)
+
+    async def run() -> None:
+        async with open_existing(settings) as reader:
+            found = await search(reader, filters)
+        (print_json if as_json else print_sessions)(found)
+
+    asyncio.run(run())
+
+
+@with_settings("database")
+def show(
+    settings: Settings,
+    session: Source,
+    full: Annotated[bool, typer.Option("--full", help="Do not shorten long text.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show a session's timeline: raw text, calls, verdicts, approvals and results."""
+    from orchestrator.audit.inspect.timeline import timeline
+    from orchestrator.cli.audit.text import print_timeline
+
+    async def run() -> None:
+        async with open_source(settings, session) as (logs, key):
+            found = await timeline(logs, key)
+        print_json(found) if as_json else print_timeline(found, full=full)
+
+    asyncio.run(run())
+
+
+@with_settings("database")
+def replay(
+    settings: Settings,
+    session: Source,
+    sse: Annotated[bool, typer.Option("--sse", help="The bytes that a client streamed.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="The response object.")] = False,
+    until: Annotated[
+        int | None, typer.Option(min=0, help="Stop after this event, as `show` numbers them.")
+    ] = None,
+) -> None:
+    """Replay a response from the log, with no engine or tool."""
+    from orchestrator.api.responses.replay import replay_stream
+    from orchestrator.api.responses.view import response_object
+    from orchestrator.audit.inspect.replay import outline, replay_state
+
+    if sse and as_json:
+        raise Problem("Give --sse or --json, not both.")
+
+    async def run() -> None:
+        async with open_source(settings, session) as (logs, key):
+            if sse:
+                async for frames in replay_stream(logs, key, until):
+                    write(frames)
+            elif as_json:
+                print_json(response_object(await replay_state(logs, key, until)))
+            else:
+                print(inert("\n".join(outline(await replay_state(logs, key, until)))))
+
+    asyncio.run(run())
+
+
+@with_settings("database")
+def prompt(
+    settings: Settings, session: Source, generation: Generation = 1, as_json: Json = False
+) -> None:
+    """Print what the model saw. Exit 1 if that does not match the logged hash."""
+    from orchestrator.audit.inspect.generations import prompt_of
+
+    async def run() -> bool:
+        async with open_source(settings, session) as (logs, key):
+            found = await prompt_of(logs, key, generation)
+        print_json(found) if as_json else write(found.text.encode())
+        verdict = "matches" if found.matches else "DOES NOT match"
+        print(f"\nThis {verdict} the logged hash, {inert(found.hash)}.", file=sys.stderr)
+        return found.matches
+
+    raise typer.Exit(0 if asyncio.run(run()) else 1)
+
+
+@with_settings("database")
+def reparse(
+    settings: Settings,
+    session: Source,
+    format: Annotated[str | None, typer.Option(help="Read it as another format.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List what today's parser would make differently of a response. Exit 1 if anything."""
+    from orchestrator.audit.inspect.reparse import reparse as parse_again
+    from orchestrator.cli.audit.text import print_reparsed
+
+    async def run() -> bool:
+        async with open_source(settings, session) as (logs, key):
+            found = await parse_again(logs, key, format)
+        (print_json if as_json else print_reparsed)(found)
+        return bool(found.differences)
+
+    raise typer.Exit(1 if asyncio.run(run()) else 0)
+
+
+@with_settings("database", *ENGINE_SETTINGS, "allow_mcp")
+def rerun(
+    settings: Settings,
+    response: Annotated[str, typer.Argument(metavar="ID", help="A response's id.")],
+    generation: Generation = 1,
+    model: Annotated[str | None, typer.Option(help="Another model.")] = None,
+    instructions: Annotated[str | None, typer.Option(help="Other instructions.")] = None,
+    live_tools: Annotated[
+        bool, typer.Option("--live-tools", help="Really send calls that have no recorded result.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Fork a response at a generation, with tool results from the record, and compare."""
+    from orchestrator.audit.inspect.replay import replay_state
+    from orchestrator.audit.inspect.rerun import Fork
+    from orchestrator.audit.inspect.rerun import rerun as run_again
+    from orchestrator.cli.audit.text import print_rerun
+    from orchestrator.core.access import Caller
+    from orchestrator.runtime.wiring import open_services
+
+    async def run() -> None:
+        async with open_existing(settings) as reader:
+            caller = Caller((await replay_state(reader, response, 0)).requested.tenant)
+        async with open_services(settings) as services:
+            fork = Fork(generation, model, instructions, live_tools)
+            found = await run_again(services, response, fork, caller)
+        (print_json if as_json else print_rerun)(found)
+
+    asyncio.run(run())

@@ -1,0 +1,109 @@
+"""Waiting for work that runs in other tasks. Those have ended when the wait has."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, Generic, TypeVar
+
+import anyio
+
+T = TypeVar("T")
+Work = Callable[[], Coroutine[Any, Any, T]]
+
+CLEAN_UP_SECONDS = 5.0  # for work under `cancelled_once`, from its cancellation
+
+
+class _Attempt(Generic[T]):
+    """Work in a task of its own, whose value or error is kept for another task to take."""
+
+    _value: T
+
+    def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
+        self._work = work
+        self._error: BaseException | None = None
+        self.succeeded = False
+
+    async def run(self, kept_errors: type[BaseException]) -> None:
+        try:
+            self._value = await self._work()
+            self.succeeded = True
+        except kept_errors as error:
+            self._error = error
+
+    def raise_error(self) -> None:
+        if self._error is not None:
+            try:
+                raise self._error
+            finally:
+                self._error = None  # its traceback holds this object, and so the work's content
+
+    def result(self) -> T:
+        self.raise_error()
+        return self._value
+
+
+async def together(works: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
+    """Run at the same time. All of them end before the first error, if any, is raised."""
+    wanted = list(works)
+    if len(wanted) < 2:
+        return [await work() for work in wanted]
+    attempts = [_Attempt(work) for work in wanted]
+    async with anyio.create_task_group() as group:
+        for attempt in attempts:
+            group.start_soon(attempt.run, Exception)
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    return [attempt.result() for attempt in attempts]
+
+
+async def until_first_ends(work: Work[None], other: Work[None]) -> None:
+    """Run `work` in this task and `other` beside it. Whichever ends first cancels the other."""
+    attempts = [_Attempt(work), _Attempt(other)]
+
+    async def run(attempt: _Attempt[None]) -> None:
+        await attempt.run(Exception)
+        group.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(run, attempts[1])
+        await run(attempts[0])
+    for attempt in attempts:
+        attempt.raise_error()
+
+
+async def cancelled_once(work: Callable[[], Awaitable[T]]) -> T:
+    """Run `work` so that a cancellation reaches it once, and it then has time to clean up.
+
+    If it returns a value all the same, the caller gets that, and is cancelled at its next wait.
+    """
+    attempt = _Attempt(work)
+    scope = anyio.CancelScope(shield=True)
+    ended = anyio.Event()
+    working: asyncio.Task[Any] | None = None
+
+    async def run() -> None:
+        nonlocal working
+        working = asyncio.current_task()
+        with scope:
+            await attempt.run(BaseException)
+        ended.set()
+
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    try:
+        async with anyio.create_task_group() as group:
+            group.start_soon(run)
+            try:
+                await ended.wait()
+            finally:
+                if working is None:  # it has not begun
+                    scope.cancel()
+                elif not ended.is_set():
+                    scope.deadline = anyio.current_time() + CLEAN_UP_SECONDS
+                    if not working.cancelling():  # an event loop that ends cancels every task
+                        working.cancel()
+    except anyio.get_cancelled_exc_class():
+        scope_was_cancelled = anyio.current_effective_deadline() == -math.inf
+        if not (attempt.succeeded and scope_was_cancelled):
+            raise
+    return attempt.result()

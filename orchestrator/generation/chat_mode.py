@@ -1,0 +1,120 @@
+"""A generation in chat mode, where the engine parses and holds its own grammars back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from orchestrator.core.events import Continuation
+from orchestrator.core.gate import NOT_JSON, decoded
+from orchestrator.core.toolbox import Toolbox
+from orchestrator.core.tools import Schema
+from orchestrator.engine import CallFragment, ChatRequest, Chunks, Ending, EngineError, Grammar
+from orchestrator.generation.recorder import Read, Recorder, new_request_id
+from orchestrator.parsing import Prose
+from orchestrator.safety.schemas import violation, without_stalling
+
+
+class ChatOutput:
+    def __init__(self, recorder: Recorder, toolbox: Toolbox) -> None:
+        self._recorder, self._toolbox = recorder, toolbox
+        self._prose = Prose()
+        self._calls: dict[int, list[CallFragment]] = {}
+        self._held: list[Chunks] | None = None  # text that may have to be written again
+        self.ending: Ending | None = None
+
+    async def run(self, request: ChatRequest, schema: Schema | None) -> None:
+        ending = await self._run(request, schema)
+        lost = ending and ending.reported == "tool_calls" and not (ending.error or self._calls)
+        if ending and lost and request.tool_choice == "auto":
+            why = (
+                "The engine reported a tool call and sent none. Check its parser, or use raw mode."
+            )
+            error = EngineError(why, status=502, code="engine_error")
+            ending = replace(ending, finish="error", error=error)
+        self.ending = ending
+
+    async def _run(self, request: ChatRequest, schema: Schema | None) -> Ending | None:
+        recorder = self._recorder
+        if schema is None or request.tool_choice == "required":
+            return await recorder.run(request, self._take)
+        if request.tool_choice == "auto" and request.tools:
+            # Given tools and a schema together, engines forbid every call. So the schema is used
+            # only if the model makes no call and then answers with something else.
+            held = self._held = []
+            ending = await recorder.run(request, self._take)
+            text = "".join(text for part in held for text in part.texts)
+            if not ending or ending.finish != "stop" or self._calls:
+                return ending
+            if await without_stalling(partial(_fits, text, schema)):
+                return ending
+            limit = request.max_tokens and request.max_tokens - recorder.output_tokens
+            if limit is not None and limit <= 0:
+                return ending
+            self._held = None
+            recorder.continued("grammar", Continuation(discarded=text))
+            identity = new_request_id()
+            request = replace(request, tool_choice="none", max_tokens=limit, request_id=identity)
+        return await recorder.run(replace(request, grammar=Grammar(json_schema=schema)), self._take)
+
+    def close(self, ending: Ending | None) -> None:
+        self._release()
+        self._recorder.finished(
+            ending, self._parsed(ending is not None and ending.finish == "stop")
+        )
+
+    def _take(self, read: Read) -> bool:
+        for kind, parts in groupby(read, type):
+            if kind is CallFragment:
+                self._take_fragments([part for part in parts if type(part) is CallFragment])
+                continue
+            for part in parts:
+                assert type(part) is Chunks
+                if self._held is not None and part.channel == "text":
+                    self._held.append(part)
+                else:
+                    self._emit(part)
+        return False
+
+    def _take_fragments(self, fragments: list[CallFragment]) -> None:
+        self._release()
+        self._prose.call()
+        for fragment in fragments:
+            self._calls.setdefault(fragment.index, []).append(fragment)
+        texts = [text for f in fragments for text in (f.name, f.arguments) if text]
+        self._recorder.call_fragments(texts)
+
+    def _release(self) -> None:
+        held, self._held = self._held, None
+        for part in held or ():
+            self._emit(part)
+
+    def _emit(self, part: Chunks) -> None:
+        prose, chunks = self._prose, part.texts
+        channel = part.channel
+        assert channel != "raw"
+        if prose.passes(channel, chunks[-1]):
+            return self._recorder.unchanged(channel, chunks, part.logprobs)
+        pieces, rest = prose.push(channel, chunks[0]), chunks[1:]
+        if pieces == [(channel, chunks[0])] and prose.passes(channel, chunks[-1]):
+            return self._recorder.unchanged(channel, chunks, part.logprobs)
+        for chunk in rest:
+            pieces += prose.push(channel, chunk)
+        self._recorder.parsed(chunks, pieces, part.logprobs, channel)
+
+    def _parsed(self, clean: bool) -> Iterator[tuple[str, str, bool]]:
+        for fragments in self._calls.values():
+            name = "".join(fragment.name for fragment in fragments)
+            arguments = "".join(fragment.arguments for fragment in fragments)
+            tool = self._toolbox.by_name.get(name)
+            if clean and not arguments.strip() and tool and not tool.takes_arguments:
+                arguments = "{}"
+            yield name, arguments, bool(name) and decoded(arguments) is not NOT_JSON
+
+
+def _fits(text: str, schema: Schema) -> bool:
+    value = decoded(text)
+    return value is not NOT_JSON and violation(schema, value) is None

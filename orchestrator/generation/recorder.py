@@ -1,0 +1,145 @@
+"""Reading a generation's engine requests into events, and keeping count of their tokens."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+
+from orchestrator import clock
+from orchestrator.core import events as ev
+from orchestrator.core.items import Logprob
+from orchestrator.core.request import Request
+from orchestrator.engine import (
+    CallFragment,
+    ChatRequest,
+    Chunks,
+    Ending,
+    Engine,
+    RawRequest,
+    Sampling,
+)
+from orchestrator.generation.job import GenerationJob
+from orchestrator.parsing import Channel, Piece
+
+Read = list[Chunks | CallFragment]
+
+
+def sampling_of(request: Request) -> Sampling:
+    return Sampling(
+        request.temperature,
+        request.top_p,
+        request.top_k,
+        request.min_p,
+        request.presence_penalty,
+        request.frequency_penalty,
+        request.repetition_penalty,
+        request.seed,
+        request.stop,
+        request.top_logprobs or 0 if request.wants_logprobs else None,
+    )
+
+
+def new_request_id() -> str:
+    return os.urandom(16).hex()
+
+
+class Recorder:
+    """One generation. It is one engine request, unless a grammar has to wait for its moment."""
+
+    def __init__(self, turn: GenerationJob, engine: Engine, estimated_input: int) -> None:
+        self._turn, self._engine = turn, engine
+        self._estimated_input = estimated_input
+        self._input: tuple[int, int] | None = None  # the prompt's tokens, and how many were cached
+        self._accepted = False
+        self._chunks = 0
+        self._reasoning_chunks = 0
+        self._reported_reasoning = 0
+        self.output_tokens = 0
+        self.carried = 0  # about how many tokens of output the next request's prompt holds
+
+    async def run(
+        self, request: RawRequest | ChatRequest, take: Callable[[Read], bool]
+    ) -> Ending | None:
+        """Give `take` each read. If it returns True the request is aborted, and has no ending."""
+        turn, chunks = self._turn, 0
+        stream = await self._engine.generate(request)
+        try:
+            if not self._accepted:
+                self._accepted = True
+                turn.accepted()
+            while True:
+                parts = await stream.read()
+                for part in parts:
+                    chunks += len(part.texts) if type(part) is Chunks else 1
+                if parts and take(parts):
+                    return None
+                if stream.ending:
+                    return stream.ending
+                if chunks:
+                    turn.pacer.pace(stream)
+        finally:
+            turn.pacer.forget(stream)
+            stream.close()
+            usage = stream.ending.usage if stream.ending else None
+            self._chunks += chunks
+            self.output_tokens += usage.output_tokens if usage else chunks
+            if usage and self._input is None:
+                tokens = max(usage.input_tokens - self.carried, 0)
+                self._input = tokens, min(usage.cached_tokens, tokens)
+            self._reported_reasoning = usage.reasoning_tokens if usage else 0
+
+    def unchanged(self, channel: Channel, raw: list[str], logprobs: list[Logprob]) -> None:
+        if channel == "reasoning":
+            self._reasoning_chunks += len(raw)
+        self._turn.append(
+            ev.DeltasReceived(channel=channel, content=ev.Deltas(raw, None, logprobs))
+        )
+
+    def parsed(
+        self,
+        raw: list[str],
+        pieces: list[Piece],
+        logprobs: list[Logprob],
+        channel: Channel | None = None,
+    ) -> None:
+        if pieces and pieces == [(pieces[0][0], text) for text in raw]:
+            return self.unchanged(pieces[0][0], raw, logprobs)
+        self._reasoning_chunks += min(sum(piece[0] == "reasoning" for piece in pieces), len(raw))
+        deltas = ev.Deltas(raw, pieces, logprobs)
+        self._turn.append(ev.DeltasReceived(channel=channel, content=deltas))
+
+    def call_fragments(self, raw: list[str]) -> None:
+        self._turn.append(ev.DeltasReceived(channel="call", content=ev.Deltas(raw)))
+
+    def continued(self, reason: str, content: ev.Continuation) -> None:
+        self._turn.append(ev.GenerationContinued(at=clock.now(), reason=reason, content=content))
+
+    def finished(self, ending: Ending | None, calls: Iterable[tuple[str, str, bool]]) -> None:
+        """Close the generation. It has no `ending` if it was cancelled."""
+        append = self._turn.append
+        for name, arguments, complete in calls:
+            append(ev.CallParsed(complete=complete, content=ev.CallText(name, arguments)))
+        failure, content = None, ev.FinishContent()
+        if ending and (error := ending.error):
+            failure = error.failure
+            content = ev.FinishContent(error.message)
+        elif ending and ending.stop_sequence:
+            content = ev.FinishContent(stop_sequence=ending.stop_sequence)
+        append(
+            ev.GenerationFinished(
+                at=clock.now(),
+                finish=ending.finish if ending else "cancelled",
+                reported=ending.reported if ending else None,
+                usage=self._usage(),
+                failure=failure,
+                content=content,
+            )
+        )
+
+    def _usage(self) -> ev.Usage:
+        if not self._chunks and self._input is None:
+            return ev.Usage()
+        tokens, cached = self._input or (self._estimated_input, 0)
+        share = self._reasoning_chunks / self._chunks if self._chunks else 0
+        reasoning = self._reported_reasoning or round(self.output_tokens * share)
+        return ev.Usage(tokens, self.output_tokens, cached, reasoning)

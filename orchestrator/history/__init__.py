@@ -1,0 +1,1 @@
+"""What came before a response: sessions and conversations, and their erasure."""

@@ -1,0 +1,89 @@
+"""Making, editing and reading conversations. Every edit is an event."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from orchestrator import clock
+from orchestrator.core.access import Caller
+from orchestrator.core.conversation import Conversation
+from orchestrator.core.events import (
+    VERSION,
+    ConversationContent,
+    ConversationEdited,
+    ConversationOpened,
+    Requested,
+)
+from orchestrator.core.items import Item
+from orchestrator.core.problems import not_found
+from orchestrator.history.sessions import Sessions, is_shown
+from orchestrator.log.reader import Reader
+from orchestrator.log.store import Store
+
+# Makes a client's items whole, given the history before them.
+Resolve = Callable[[list[Item], Sequence[Item], Caller], Awaitable[list[Item]]]
+
+
+class Conversations:
+    def __init__(self, store: Store, reader: Reader, sessions: Sessions, resolve: Resolve) -> None:
+        self._store = store
+        self._reader = reader
+        self._sessions = sessions
+        self._resolve = resolve
+
+    async def create(
+        self, caller: Caller, items: list[Item], metadata: dict[str, str]
+    ) -> Conversation:
+        at = clock.now()
+        content = ConversationContent(metadata, await self._resolve(items, [], caller))
+        opened = ConversationOpened(
+            version=VERSION,
+            id=clock.new_id("conv", at),
+            at=at,
+            tenant=caller.tenant,
+            content=content,
+        )
+        await self._store.append(opened.id, opened)
+        return Conversation([opened])
+
+    async def get(self, conversation_id: str, caller: Caller) -> Conversation:
+        return await self._sessions.conversation(conversation_id, caller)
+
+    async def items(self, conversation: Conversation) -> list[Item]:
+        members = await self._sessions.members(conversation)
+
+        def of_response(key: str) -> list[Item]:
+            state = members.get(key)
+            return state.input_items() + state.output if state and is_shown(state) else []
+
+        return conversation.items(of_response)
+
+    async def add(
+        self, conversation: Conversation, items: list[Item], caller: Caller
+    ) -> list[Item]:
+        """Return the items as stored, with their ids."""
+        added = await self._resolve(items, [], caller)
+        edited = await self.edit(conversation, ConversationContent(added=added))
+        return edited.last_added
+
+    async def edit(self, conversation: Conversation, edit: ConversationContent) -> Conversation:
+        """Return the conversation as it stood straight after the edit."""
+        event = ConversationEdited(at=clock.now(), content=edit)
+        seq = await self._store.append(conversation.id, event)
+        if seq is None:
+            raise not_found("conversation", conversation.id)
+        return Conversation((await self._reader.events(conversation.id))[: seq + 1])
+
+    async def join(self, conversation_id: str, requested: Requested) -> bool:
+        """Make a response a member. False if the conversation has been erased."""
+        joined = ConversationEdited(at=requested.at, joined=requested.id)
+        return await self._store.append(conversation_id, joined) is not None
+
+    async def rejoin(self, requested: Requested) -> None:
+        """For a takeover: its worker may have stopped between its first commit and joining."""
+        view = requested.conversation
+        if view is None:
+            return
+        members = Conversation(await self._reader.events(view.id)).responses
+        if requested.id not in members and not await self.join(view.id, requested):
+            raise not_found("conversation", view.id, "conversation")

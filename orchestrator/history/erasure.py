@@ -1,0 +1,57 @@
+"""Erasing logs, and dropping from memory what any process has erased, and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import anyio
+
+from orchestrator.core.access import Caller
+from orchestrator.history.cache import HistoryCache
+from orchestrator.log.database import DatabaseUnavailable
+from orchestrator.log.reader import Reader
+from orchestrator.log.store import Store
+from orchestrator.safety.schemas import forget_schemas
+
+_POLL_SECONDS = 1
+
+
+class Eraser:
+    def __init__(
+        self, store: Store, reader: Reader, cache: HistoryCache, *, only_hide: bool
+    ) -> None:
+        self._store = store
+        self._reader = reader
+        self._cache = cache
+        self._only_hide = only_hide
+        self._seen: int | None = None  # the stamp of the last erasure that `watch` has acted on
+
+    async def erase(self, log_ids: Sequence[str], caller: Caller) -> None:
+        roots = await self._reader.roots(log_ids)
+        try:
+            await self._store.erase(log_ids, "request", caller.key_id, keep_content=self._only_hide)
+        finally:  # some may be erased even if it fails
+            self._forget(roots)
+        await self._store.scrub()
+
+    async def watch(self) -> None:
+        while True:
+            with suppress(DatabaseUnavailable):
+                await self._catch_up()
+            await anyio.sleep(_POLL_SECONDS)
+
+    async def _catch_up(self) -> None:
+        if self._seen is None:
+            self._seen = await self._reader.last_erasure()
+        while True:
+            stamp, roots = await self._reader.erased_after(self._seen)
+            if not roots:
+                return
+            self._forget(roots)
+            self._seen = stamp
+
+    def _forget(self, roots: Mapping[str, str]) -> None:
+        """`roots` has each erased log's id, and the id of its session or conversation."""
+        self._cache.forget(set(roots.values()))
+        forget_schemas(roots.keys())

@@ -1,0 +1,176 @@
+"""The history before a response: its ancestors' items, or its conversation's.
+
+A history is read for a caller, who gets nothing that has been deleted. With no caller it is read
+for an audit, which also gets what `keep_unstored` has only hidden.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from msgspec import Struct, json
+from msgspec.structs import replace
+
+from orchestrator.core.access import Caller
+from orchestrator.core.conversation import Conversation
+from orchestrator.core.events import ConversationView, Requested
+from orchestrator.core.items import Item
+from orchestrator.core.problems import Problem, not_found
+from orchestrator.core.state import State, with_ids
+from orchestrator.history.cache import ENTRY_BYTES, HistoryCache, ReadConversation, Session
+from orchestrator.log.reader import Logs
+from orchestrator.log.rows import unpack
+
+
+class Past(Struct, frozen=True):
+    """The history that a response begins with."""
+
+    items: list[Item] = []
+    size: int = 0
+    as_of: int = 0  # see `HistoryCache`
+
+    def extended(self, state: State, head: bytes, size: int) -> Session:
+        """The session of the response, once it has ended."""
+        root = state.requested.root or state.id
+        items = self.items + state.history()
+        return Session(state.id, root, state.ownership, head, items, self.size + size, self.as_of)
+
+
+class Sessions:
+    def __init__(self, logs: Logs, cache: HistoryCache) -> None:
+        self._logs = logs
+        self._cache = cache
+
+    def empty(self) -> Past:
+        return Past(as_of=self._cache.erasures)
+
+    async def continued(self, response_id: str, caller: Caller) -> Session:
+        """The session that a caller's `previous_response_id` names."""
+        session = self._cache.get(response_id)
+        if (
+            isinstance(session, Session)
+            and caller.sees(session.ownership)
+            # Another replica may have erased part of it a moment ago.
+            and not await self._logs.has_erasure(session.root)
+            and not self._cache.is_stale(session)
+        ):
+            return session
+        session = await self._load(response_id, caller)
+        while self._cache.is_stale(session):
+            session = await self._load(response_id, caller)
+        self._cache.keep(session)
+        return session
+
+    async def confirmed(self, session: Session) -> Session | None:
+        """A session that a connection has held, or None if a part of it has been erased since."""
+        if not self._cache.is_stale(session):
+            return session
+        as_of = self._cache.erasures
+        return None if await self._logs.has_erasure(session.root) else replace(session, as_of=as_of)
+
+    async def before(self, requested: Requested, caller: Caller | None) -> list[Item]:
+        """The history that a logged response began with."""
+        if requested.parent:
+            return (await self._load(requested.parent, caller)).items
+        return await self._read_by(requested.conversation, caller)
+
+    async def conversation(self, conversation_id: str, caller: Caller) -> Conversation:
+        read = self._read_so_far(conversation_id)
+        if conversation_id.startswith("conv_"):
+            async for page in self._logs.pages(conversation_id, len(read.events)):
+                read.events += [event for row in page for event in unpack(row)]
+                read.size += sum(len(row.content or b"") for row in page)
+        found = Conversation(read.events) if read.events else None
+        if found is None or not caller.sees(found.ownership):
+            raise not_found("conversation", conversation_id, "conversation")
+        self._cache.keep(read)
+        return found
+
+    async def members(self, conversation: Conversation) -> dict[str, State]:
+        """A conversation's responses that have ended."""
+        read = self._read_so_far(conversation.id)
+        if read.members and await self._logs.has_erasure(conversation.id):
+            read.members = {}
+            read.size = 0
+        unread = [key for key in conversation.responses if key not in read.members]
+        for key, stored in (await self._logs.load_many(unread)).items():
+            if stored.state.ended:
+                read.members[key] = stored.state
+                read.size += stored.size + ENTRY_BYTES
+        self._cache.keep(read)
+        return read.members
+
+    async def view(self, conversation_id: str, caller: Caller) -> tuple[ConversationView, Past]:
+        """What a new response reads, and the reference by which it can be read again."""
+        while True:
+            begun = self._read_so_far(conversation_id)
+            conversation = await self.conversation(conversation_id, caller)
+            members = await self.members(conversation)
+            if not self._cache.is_stale(begun):
+                break
+        skipped = [key for key in conversation.responses if not is_shown(members.get(key))]
+        view = ConversationView(conversation.id, conversation.events, skipped)
+        items = _history(conversation, members, skipped)
+        return view, Past(items, len(json.encode(items)) if items else 0, begun.as_of)
+
+    def _read_so_far(self, conversation_id: str) -> ReadConversation:
+        """A copy, which the reader may add to."""
+        known = self._cache.get(conversation_id)
+        read = ReadConversation(conversation_id, self._cache.erasures)
+        if isinstance(known, ReadConversation):
+            read.events = known.events.copy()
+            read.members = known.members.copy()
+            read.size = known.size
+        return read
+
+    async def _read_by(self, view: ConversationView | None, caller: Caller | None) -> list[Item]:
+        if view is None:
+            return []
+        conversation = Conversation((await self._logs.events(view.id))[: view.events])
+        members = await self.members(conversation)
+        gone = [key for key, member in members.items() if _is_gone(member, caller)]
+        return _history(conversation, members, [*view.skipped, *gone])
+
+    async def _load(self, response_id: str, caller: Caller | None) -> Session:
+        as_of = self._cache.erasures
+        lineage = await self._logs.lineage(response_id)
+        loaded = await self._logs.load_many(lineage)
+        tip = loaded.get(response_id)
+        if tip is None or (caller and not caller.sees(tip.state.ownership)):
+            raise _unusable(f"No stored response with id {response_id!r}.")
+        if tip.final_hash is None:
+            why = f"Response {response_id!r} is still running. Wait for its end, or cancel it."
+            raise _unusable(why, "previous_response_in_progress")
+        states = [loaded[key].state for key in lineage]
+        for state in states:
+            if _is_gone(state, caller):
+                why = f"This session cannot be continued: its response {state.id!r} was erased."
+                raise _unusable(why, "previous_response_erased")
+        items = await self._read_by(states[0].requested.conversation, caller)
+        items += [item for state in states[:-1] for item in state.history()]
+        size = sum(stored.size for stored in loaded.values())
+        return Past(items, 0, as_of).extended(tip.state, tip.final_hash, size)
+
+
+def is_shown(member: State | None) -> bool:
+    """An early failure was an HTTP error: its client will send the same input again."""
+    return member is not None and not member.failed_early and not member.ownership.hidden
+
+
+def _is_gone(state: State, caller: Caller | None) -> bool:
+    if caller:
+        return not caller.sees(state.ownership)
+    return state.erased is not None and not state.erased.content_kept
+
+
+def _unusable(message: str, code: str = "previous_response_not_found") -> Problem:
+    return Problem(message, code=code, param="previous_response_id")
+
+
+def _history(
+    conversation: Conversation, members: dict[str, State], left_out: Collection[str]
+) -> list[Item]:
+    skipped = set(left_out)
+    return conversation.items(
+        lambda key: [] if key in skipped else with_ids(members[key].history(), key)
+    )

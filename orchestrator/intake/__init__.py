@@ -1,0 +1,1 @@
+"""From a caller's order to an admitted request, or a refusal."""

@@ -1,0 +1,154 @@
+"""Turning an order into the first event of a response, or refusing it. Nothing is written."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec import json
+from msgspec.structs import replace
+
+from orchestrator import clock
+from orchestrator.calls.provider import Provider
+from orchestrator.calls.providers import Providers
+from orchestrator.core.events import VERSION, RequestContent, Requested, Rules
+from orchestrator.core.problems import Problem
+from orchestrator.history.cache import Session
+from orchestrator.history.sessions import Past, Sessions
+from orchestrator.intake.approvals import Approvals
+from orchestrator.intake.checks import check_limits, check_options, check_outputs
+from orchestrator.intake.credentials import Credentials, redacted
+from orchestrator.intake.idempotency import with_digests
+from orchestrator.intake.inputs import Inputs
+from orchestrator.intake.order import Api, Order
+from orchestrator.log.keyring import Keyring
+from orchestrator.models.catalog import Catalog
+from orchestrator.models.model import Model
+from orchestrator.safety.schemas import checking_for, without_stalling
+from orchestrator.settings import Settings
+
+
+@dataclass(slots=True, frozen=True)
+class Admitted:
+    requested: Requested
+    model: Model
+    past: Past
+    providers: dict[str, Provider]
+    credentials: bytes | None  # encrypted, for whoever takes a background response over
+    extra_bytes: int  # what it holds that its caller's connection does not account for
+
+
+class Admission:
+    def __init__(
+        self,
+        settings: Settings,
+        keyring: Keyring,
+        catalog: Catalog,
+        providers: Providers,
+        sessions: Sessions,
+        inputs: Inputs,
+        approvals: Approvals,
+    ) -> None:
+        self._settings = settings
+        self._keyring = keyring
+        self._catalog = catalog
+        self._providers = providers
+        self._sessions = sessions
+        self._inputs = inputs
+        self._approvals = approvals
+
+    async def admit(self, order: Order) -> Admitted:
+        request = order.request
+        caller = order.caller
+        model = await self._catalog.model(request.model)
+        providers = self._providers.for_tools(request.tools, caller, order.providers)
+        at = clock.now()
+        response_id = clock.new_id("resp", at)
+        check_options(order)
+        with checking_for(response_id):
+            await without_stalling(partial(check_limits, request, self._settings))
+
+        parent = None
+        view = None
+        past = self._sessions.empty()
+        if request.previous_response_id is not None:
+            parent = await self._parent(order, request.previous_response_id)
+            past = Past(parent.items, parent.size, parent.as_of)
+        elif request.conversation is not None:
+            view, past = await self._sessions.view(request.conversation, caller)
+
+        content = await self._content(order, past, providers)
+        requested = Requested(
+            version=VERSION,
+            id=response_id,
+            at=at,
+            tenant=caller.tenant,
+            model=model.name,
+            api=order.api.name,
+            purpose=order.purpose,
+            actor=caller.key_id,
+            parent=parent.id if parent else None,
+            parent_head=parent.head if parent else None,
+            root=parent.root if parent else view.id if view else None,
+            conversation=view,
+            called_by=order.called_by,
+            stored=request.store or self._settings.keep_unstored,
+            visible=request.store,
+            background=request.background,
+            rules=self._rules(order.api),
+            providers={label: provider.display for label, provider in providers.items()},
+            content=content,
+        )
+        if order.idempotency_key:
+            requested = with_digests(requested, order, self._keyring)
+        credentials = None
+        if request.background:
+            credentials = Credentials(caller, request.servers).encrypt(self._keyring, response_id)
+        extra_bytes = past.size
+        if request.background or content.request.input != request.input:  # references filled in
+            extra_bytes += len(json.encode(content.request))
+        return Admitted(requested, model, past, providers, credentials, extra_bytes)
+
+    async def _parent(self, order: Order, response_id: str) -> Session:
+        held = order.held
+        if held is None or held.id != response_id or not held.ownership.hidden:
+            return await self._sessions.continued(response_id, order.caller)
+        if order.request.store:
+            why = "A stored response cannot continue an unstored one. Set store to false."
+            raise Problem(why, param="store")
+        return held
+
+    async def _content(
+        self, order: Order, past: Past, providers: dict[str, Provider]
+    ) -> RequestContent:
+        caller = order.caller
+        items = await self._inputs.resolve(order.request.input, past.items, caller)
+        request = replace(order.request, input=items)
+        if request.previous_response_id is not None:
+            check_outputs(items, past.items)
+        approvals = []
+        if order.purpose == "respond":
+            approvals = await self._approvals.verified(items, past.items, providers, caller)
+        encrypts = (
+            "reasoning.encrypted_content" in request.include
+            or order.purpose == "compact"
+            or request.context_management
+        )
+        return RequestContent(
+            redacted(request) if request.tools else request,
+            list(order.ignored_tools),
+            self._inputs.new_envelope(caller) if encrypts else None,
+            approvals,
+        )
+
+    def _rules(self, api: Api) -> Rules:
+        settings = self._settings
+        return Rules(
+            max_iterations=settings.max_iterations,
+            repair_attempts=settings.repair_attempts,
+            engine_retries=settings.engine_retries,
+            max_takeovers=settings.max_takeovers,
+            reasoning_events=settings.reasoning_events,
+            objects_only=api.objects_only,
+            can_ask=api.can_ask,
+        )

@@ -1,0 +1,58 @@
+"""What is committed before a response runs: its idempotency key and its place in a conversation."""
+
+from __future__ import annotations
+
+import anyio
+
+from orchestrator import clock
+from orchestrator.core import events as ev
+from orchestrator.core.problems import not_found
+from orchestrator.history.conversations import Conversations
+from orchestrator.history.erasure import Eraser
+from orchestrator.intake.idempotency import claim_key
+from orchestrator.intake.order import Order
+from orchestrator.log import database
+from orchestrator.log.database import DatabaseUnavailable
+from orchestrator.log.follower import Follower, StoredFeed
+from orchestrator.log.journal import Journal
+from orchestrator.log.store import Store
+
+
+class FirstCommit:
+    def __init__(
+        self, store: Store, follower: Follower, conversations: Conversations, eraser: Eraser
+    ) -> None:
+        self._store = store
+        self._follower = follower
+        self._conversations = conversations
+        self._eraser = eraser
+
+    async def make(self, journal: Journal, order: Order) -> StoredFeed | None:
+        """If the request is a repeat, return the feed of the first. It must then not run."""
+        requested = journal.state.requested
+        if not requested.idempotency_key and not requested.conversation:
+            return None
+        try:
+            with anyio.fail_after(database.OUTAGE_SECONDS):
+                first = None
+                if requested.idempotency_key:
+                    first = await claim_key(journal, order, self._store, self._follower)
+                if requested.conversation and not first:
+                    await self._join(journal, requested.conversation.id, order)
+                return first
+        except (TimeoutError, DatabaseUnavailable):
+            problem = DatabaseUnavailable("commits are failing")
+            if requested.background and not requested.idempotency_key:
+                problem.should_retry = False  # it may be on disk, and is then run
+            raise problem from None
+
+    async def _join(self, journal: Journal, conversation_id: str, order: Order) -> None:
+        await journal.committed()
+        if await self._conversations.join(conversation_id, journal.state.requested):
+            return
+        # It was deleted just now. Left open, the response would be taken over and run.
+        journal.append(ev.StopRequested(at=clock.now(), cause="cancel"))
+        journal.append(ev.Ended(at=clock.now(), status="cancelled", ended_by="cancel"))
+        await journal.committed()
+        await self._eraser.erase([journal.state.id], order.caller)
+        raise not_found("conversation", conversation_id, "conversation")

@@ -1,0 +1,37 @@
+"""What every way in hands to the runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from orchestrator.calls.provider import Provider
+from orchestrator.core.access import Caller
+from orchestrator.core.request import Request
+from orchestrator.history.cache import Session
+
+
+@dataclass(slots=True, frozen=True)
+class Api:
+    """What the runtime has to know of the API that an order came through."""
+
+    name: str
+    no_input: str = "`input` is required."  # the error for a request that has none
+    objects_only: bool = False  # it can show a call's arguments only as a JSON object
+    can_ask: bool = True  # it can show a request for approval
+
+
+@dataclass(slots=True, frozen=True)
+class Order:
+    """A request, with what its API adds."""
+
+    request: Request
+    caller: Caller = field(default_factory=Caller)
+    api: Api = Api("responses")
+    purpose: Literal["respond", "compact", "hold"] = "respond"
+    ignored_tools: Sequence[str] = ()
+    idempotency_key: str | None = None
+    called_by: str | None = None
+    providers: Mapping[str, Provider] = field(default_factory=dict)  # the caller's own, by label
+    held: Session | None = None  # the parent, where a connection holds its unstored history

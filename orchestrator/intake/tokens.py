@@ -1,0 +1,18 @@
+"""Counting the tokens of an order's prompt, with nothing run or logged."""
+
+from __future__ import annotations
+
+from orchestrator.calls.providers import list_all, release_all
+from orchestrator.core.toolbox import Toolbox
+from orchestrator.generation.generate import count_tokens
+from orchestrator.intake.admission import Admitted
+
+
+async def prompt_tokens(admitted: Admitted) -> int:
+    try:
+        listed = await list_all(admitted.providers)
+    finally:
+        release_all(admitted.providers)
+    request = admitted.requested.content.request
+    history = admitted.past.items + request.input
+    return await count_tokens(admitted.model, request, history, Toolbox(request, history, listed))

@@ -1,0 +1,1 @@
+"""Which models exist, and which engine a generation goes to."""

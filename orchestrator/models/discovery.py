@@ -1,0 +1,268 @@
+"""Choosing raw or chat mode for a model, from its settings, its files and its engine."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import anyio
+import msgspec.structs
+from anyio import to_thread
+
+from orchestrator.core.problems import Problem
+from orchestrator.engine import ChatRequest, Engine, EngineError, EngineUnavailable, ModelCard
+from orchestrator.models.model import Model, Replica
+from orchestrator.parsing import Format, get_format, recognise
+from orchestrator.prompting.control import ControlTokens, tokens_in_template
+from orchestrator.prompting.dialect import SAMPLE_TOOLS, Dialect, Probe, sample_round
+from orchestrator.prompting.files import ModelFiles, read_model_files
+from orchestrator.prompting.template import Template, load_template
+from orchestrator.settings import EngineSettings
+
+_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+_ENGINE = "the engine"
+_ADDED_BY_ENGINES = {"strict", "defer_loading", "false", "False", "null", "None"}  # to tools
+_HUB_SECONDS = 5  # for a lookup that nobody asked for
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the operator's settings name, read and checked before any engine is asked."""
+
+    settings: EngineSettings
+    format: Format | None
+    template: Template | None
+    files: ModelFiles | None
+
+
+async def read_settings(settings: EngineSettings) -> Given:
+    try:
+        format = get_format(settings.format) if settings.format else None
+    except ValueError as error:
+        raise Problem(str(error), param="format") from error
+    template = files = None
+    if path := settings.chat_template:
+        try:
+            template = load_template(path.read_text(encoding="utf-8"))
+        except (OSError, UnicodeError) as error:
+            why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+            message = f"Cannot read the chat template {path}: {why}."
+            raise Problem(message, param="chat_template") from error
+    if settings.tokenizer:
+        read = partial(read_model_files, settings.tokenizer)
+        files = await to_thread.run_sync(read, abandon_on_cancel=True)
+        if files.tokenizer:  # if it cannot load, say so now and not to some later request
+            await to_thread.run_sync(files.tokenizer.encode, ["a"], abandon_on_cancel=True)
+    return Given(settings, format, template, files)
+
+
+async def describe(name: str, card: ModelCard, engines: list[Replica], given: Given) -> Model:
+    """Work out how to call a model. Raises a Problem if raw mode is demanded and impossible."""
+    settings = given.settings
+    engine = next((replica for replica in engines if replica.healthy), engines[0]).engine
+    model = Model(
+        name=name,
+        engine_model=card.id,
+        engines=engines,
+        context_length=settings.context_length or card.context_length,
+        images=card.images if settings.images is None else settings.images,
+        format=given.format,
+        template_kwargs=settings.template_kwargs,
+    )
+    wants_raw = settings.mode != "chat" and engine.capabilities.raw
+    files, source = await _find_files(card, engine, given, download=wants_raw)
+    model.template = given.template
+    if not model.template and files.template:
+        with suppress(Problem):  # the engine's own renderer may be more lenient
+            model.template = load_template(files.template)
+    _learn(model, files, given, model.template.source if model.template else "")
+    sample = None
+    if wants_raw and not given.template:
+        # We render only with a template that we can trust to be the one that the engine uses.
+        guessed = not (given.files or source == _ENGINE)
+        if guessed or not model.takes_tools or not model.template:
+            sample = await _engine_sample(model, engine)
+        if sample and "zzpurpose" in sample and not _renders_alike(model, sample):
+            model.template = None
+            _learn(model, files, given, sample)
+
+    if settings.mode == "chat":
+        model.why = "set by --mode chat"
+    elif obstacle := _obstacle(model, engine, sample, settings):
+        if settings.mode == "raw":
+            raise Problem(f"Raw mode is not possible for {name!r}. {obstacle}", param="mode")
+        model.why = obstacle
+    else:
+        assert model.format is not None
+        how = "set by --format" if given.format else "recognised"
+        by = f"template from {source}" if model.template else "the engine renders the prompt"
+        model.mode, model.why = "raw", f"{by}; format {model.format.name}, {how}"
+        model.why += _warnings(model, engine)
+        _learn_thinking(model, model.format)
+    return model
+
+
+async def _find_files(
+    card: ModelCard, engine: Engine, given: Given, *, download: bool
+) -> tuple[ModelFiles, str]:
+    """The model's files as far as they can be had, and where the template is from."""
+    files, source = given.files, given.settings.tokenizer
+    served = None
+    if engine.capabilities.raw and not (files and (files.template or given.template)):
+        served = await engine.chat_template()
+    if files is None and served is None and card.source and engine.capabilities.raw:
+        source = card.source
+        is_folder = await anyio.Path(source).is_dir()
+        if is_folder or _HUB_ID.fullmatch(source):
+            read = partial(read_model_files, source, download=download and not given.template)
+            with suppress(Problem), anyio.move_on_after(_HUB_SECONDS):
+                files = await to_thread.run_sync(read, abandon_on_cancel=True)
+    files = files or ModelFiles()
+    if served and not files.template:
+        tokens = {name: token for name, token in served[1].items() if token}
+        files = replace(files, template=served[0], special_tokens=tokens | files.special_tokens)
+        source = _ENGINE
+    path: Path | None = given.settings.chat_template
+    return files, str(path or source)
+
+
+async def _engine_sample(model: Model, engine: Engine) -> str | None:
+    """A prompt with a call in it, as the engine renders it, if it can."""
+    if not (engine.capabilities.renders and engine.capabilities.tokenizes):
+        return None
+    request = ChatRequest(
+        model=model.engine_model,
+        request_id="0" * 32,
+        max_tokens=1,
+        messages=sample_round(),
+        tools=SAMPLE_TOOLS,
+        template_kwargs=model.template_kwargs,
+    )
+    try:
+        prompt = await engine.render(request)
+        if not isinstance(prompt, str):
+            prompt = await engine.detokenize(model.engine_model, prompt)
+    except EngineUnavailable:
+        raise  # no reason to settle on chat mode for good
+    except EngineError:
+        return None
+    return prompt
+
+
+def _renders_alike(model: Model, sample: str) -> bool:
+    if not model.template or not model.takes_tools:
+        return False
+    ours = _probe(model, model.template).render(sample_round(), model.dialect)
+    differences = set(re.findall(r"\w+", ours)) ^ set(re.findall(r"\w+", sample))
+    return differences <= _ADDED_BY_ENGINES
+
+
+def _learn(model: Model, files: ModelFiles, given: Given, template_or_prompt: str) -> None:
+    model.format = given.format or recognise(template_or_prompt)
+    _learn_tokens(model, files, template_or_prompt)
+    _learn_dialect(model, given.settings)
+    # A template may assemble its tags, which then show only in a prompt.
+    probe = _probe(model, model.template) if model.template else None
+    sample = probe.render(sample_round(), model.dialect) if probe else ""
+    found = model.format or recognise(sample)
+    fitted = found and found.fitted_to(template_or_prompt + sample)
+    if fitted != model.format:
+        model.format = fitted
+        _learn_tokens(model, files, template_or_prompt + sample)
+        _learn_dialect(model, given.settings)
+    # Engines leave this token in the text, and neither the format nor the files may name it.
+    if probe and fitted and (end := probe.end_of_turn(model.dialect)):
+        model.end_tokens += () if end in (*fitted.markers, *model.end_tokens) else (end,)
+
+
+def _learn_tokens(model: Model, files: ModelFiles, template_or_prompt: str) -> None:
+    named = files.special_tokens | {
+        name: token
+        for name, token in model.template_kwargs.items()
+        if name.endswith("_token") and isinstance(token, str)
+    }
+    read = model.template.variables if model.template else frozenset()
+    model.special_tokens = {
+        name: named.get(name, "") for name in (*named, "bos_token", "eos_token") if name in read
+    }
+    model.bos_token = named.get("bos_token") or None
+    model.end_tokens = tuple(filter(None, [named.get("eos_token")]))
+    model.tokenizer = files.tokenizer
+    markup = {*(model.format.markers if model.format else ()), *named.values()}
+    markup |= tokens_in_template(template_or_prompt)
+    if added := files.added_tokens:
+        # Markup that the vocabulary lacks is plain text already.
+        markup = {
+            token
+            for token, special in added.items()
+            if special or token in markup or (token[:1] in "<[" and token in template_or_prompt)
+        }
+    model.control = ControlTokens(markup)
+
+
+def _learn_dialect(model: Model, settings: EngineSettings) -> None:
+    numbered = model.format.name == "kimik2" if model.format else "kimi-k2" in model.name.lower()
+    dialect = Dialect(late_system=settings.late_system_messages)
+    if model.template:
+        probe = _probe(model, model.template)
+        dialect = probe.dialect(settings.late_system_messages)
+    model.takes_tools = not model.template or probe.takes_tools(dialect)
+    model.dialect = msgspec.structs.replace(dialect, numbered_ids=numbered)
+    model.chat_dialect = msgspec.structs.replace(
+        model.dialect,
+        string_arguments=False,
+        reasoning_key="reasoning_content",
+        reasoning_or_text=False,
+    )
+
+
+def _learn_thinking(model: Model, format: Format) -> None:
+    """A format may have markers for reasoning that this model of its family never writes."""
+    if not format.reasoning:
+        return
+    if model.template is None:
+        model.thinks = True
+        return
+    source = model.template.source
+    # A template may build a marker from its parts, so any of its words will do.
+    words = [w for m in format.reasoning_closes for w in re.findall(r"[A-Za-z_]{5,}", m) or [m]]
+    model.thinks = any(marker in source for marker in format.reasoning_closes) or any(
+        re.search(rf"""["'<|\[/]{word}["'>|\]:]""", source) for word in words
+    )
+    probe = _probe(model, model.template)
+    model.after_thinking = probe.gap_after(format.reasoning.close, model.dialect)
+
+
+def _probe(model: Model, template: Template) -> Probe:
+    return Probe(template, model.special_tokens | model.template_kwargs)
+
+
+def _obstacle(
+    model: Model, engine: Engine, sample: str | None, settings: EngineSettings
+) -> str | None:
+    """Why raw mode cannot be used, and the way out."""
+    if not engine.capabilities.raw:
+        return f"A {engine.kind} engine has no raw completions endpoint that we can use."
+    if model.template is None and "zzpurpose" not in (sample or ""):
+        return "No usable template was found. Pass --tokenizer or --chat-template for raw mode."
+    if model.format is None:
+        return "The template's format for calls is not recognised. Pass --format for raw mode."
+    if model.template and not _probe(model, model.template).renders():
+        return "The chat template fails on a plain question. Pass another with --chat-template."
+    if not model.takes_tools and settings.mode == "auto":
+        return "The chat template cannot show tools. For raw mode, pass another."
+    return None
+
+
+def _warnings(model: Model, engine: Engine) -> str:
+    unknown = [name for name, token in model.special_tokens.items() if not token]
+    if engine.capabilities.adds_bos and "bos_token" in unknown:
+        unknown.remove("bos_token")
+    if not unknown:
+        return ""
+    return (
+        f"; {' and '.join(unknown)} unknown and left empty: pass --tokenizer if the model has one"
+    )

@@ -1,0 +1,64 @@
+"""Cancelling a response wherever it runs, and deleting, which has to cancel first."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import anyio
+
+from orchestrator.core.access import Caller
+from orchestrator.core.conversation import Conversation
+from orchestrator.core.problems import Problem
+from orchestrator.core.state import State
+from orchestrator.history.erasure import Eraser
+from orchestrator.history.responses import StoredResponses
+from orchestrator.history.sessions import Sessions
+from orchestrator.log.leases import Leases
+from orchestrator.log.reader import Reader
+from orchestrator.runtime.worker import Worker
+
+
+@dataclass(slots=True, frozen=True)
+class Cancellation:
+    worker: Worker
+    leases: Leases
+    reader: Reader
+    responses: StoredResponses
+    sessions: Sessions
+    eraser: Eraser
+    lease_seconds: float
+
+    async def cancel(self, response_id: str, caller: Caller) -> State:
+        feed = await self.responses.follow(response_id, caller)
+        if feed.state.ended:
+            return feed.state
+        await self.leases.request_cancel(response_id)
+        if response_id in self.worker.running:
+            self.worker.running[response_id].stop("cancel")
+        # If its worker is dead, it ends when another has taken over.
+        with anyio.move_on_after(2 * self.lease_seconds + 5):
+            while await feed.read():
+                pass
+            return feed.state
+        why = f"Response {response_id} is marked as cancelled, but has not ended yet."
+        raise Problem(why, status=503, code="cancel_pending", retry_after=1)
+
+    async def delete(self, response_id: str, caller: Caller) -> None:
+        await self.cancel(response_id, caller)
+        await self.eraser.erase([response_id], caller)
+
+    async def delete_conversation(self, conversation_id: str, caller: Caller) -> None:
+        members = (await self.sessions.conversation(conversation_id, caller)).responses
+        await self._cancel_all(members, caller)
+        await self.eraser.erase([*members, conversation_id], caller)
+        # Others may have joined meanwhile. From now on none can.
+        erased = Conversation(await self.reader.events(conversation_id))
+        late = erased.responses[len(members) :]
+        if late:
+            await self._cancel_all(late, caller)
+            await self.eraser.erase(late, caller)
+
+    async def _cancel_all(self, response_ids: list[str], caller: Caller) -> None:
+        for key, stored in (await self.reader.load_many(response_ids)).items():
+            if not stored.state.ended:
+                await self.cancel(key, caller)

@@ -1,0 +1,141 @@
+"""The two ways in which a response comes to run here: from an order, or from a lost worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from cryptography.exceptions import InvalidTag
+
+from orchestrator import clock
+from orchestrator.calls.provider import Provider
+from orchestrator.calls.providers import Providers
+from orchestrator.core import events as ev
+from orchestrator.core.access import Caller
+from orchestrator.core.problems import Problem, shutting_down
+from orchestrator.core.state import State
+from orchestrator.history.cache import HistoryCache, Session
+from orchestrator.history.conversations import Conversations
+from orchestrator.history.sessions import Past, Sessions
+from orchestrator.intake.admission import Admission
+from orchestrator.intake.capacity import Capacity
+from orchestrator.intake.credentials import Credentials
+from orchestrator.intake.first_commit import FirstCommit
+from orchestrator.intake.order import Order
+from orchestrator.log.database import DatabaseUnavailable
+from orchestrator.log.journal import Position
+from orchestrator.log.keyring import Keyring
+from orchestrator.log.leases import Orphan
+from orchestrator.log.reader import Reader
+from orchestrator.log.writer import Writer
+from orchestrator.runtime.feed import Feed
+from orchestrator.runtime.response import Observer, RunningResponse
+from orchestrator.runtime.worker import Worker
+
+OnEnd = Callable[[Session], None]
+
+
+@dataclass(slots=True, frozen=True)
+class Launcher:
+    worker: Worker
+    writer: Writer
+    capacity: Capacity
+    admission: Admission
+    first_commit: FirstCommit
+    cache: HistoryCache
+    observers: Sequence[Observer]
+
+    def check_room(self, tenant: str) -> None:
+        if self.worker.draining:
+            raise shutting_down("Try another.")
+        if self.writer.is_stalled:
+            raise DatabaseUnavailable("commits are failing")
+        self.capacity.check_place(tenant)
+
+    async def start(self, order: Order, on_end: OnEnd | None) -> Feed:
+        self.check_room(order.caller.tenant)
+        place = self.capacity.take_place(order.caller.tenant)
+        try:
+            admitted = await self.admission.admit(order)
+            if admitted.extra_bytes:
+                place.share.grow(admitted.extra_bytes)
+            requested = admitted.requested
+            response = RunningResponse(
+                self.writer,
+                State(requested),
+                order.caller,
+                admitted.past,
+                admitted.providers,
+                self.observers,
+                on_end=partial(self._keep, requested.parent) if requested.visible else on_end,
+                credentials=admitted.credentials,
+            )
+            with self.worker.about_to_run(requested.id):
+                first = await self.first_commit.make(response.journal, order)
+            if first:
+                place.free()
+                return first
+            if self.worker.draining and not response.journal.seq:
+                raise shutting_down("Try another.")
+            self.worker.launch(response, place)
+        except BaseException:
+            place.free()
+            raise
+        return response.feed
+
+    def _keep(self, parent: str | None, session: Session) -> None:
+        self.cache.keep(session, parent)
+
+
+@dataclass(slots=True, frozen=True)
+class Takeover:
+    worker: Worker
+    writer: Writer
+    capacity: Capacity
+    reader: Reader
+    keyring: Keyring
+    providers: Providers
+    sessions: Sessions
+    conversations: Conversations
+    observers: Sequence[Observer]
+
+    async def take_over(self, orphan: Orphan) -> None:
+        """A foreground response has lost its caller, so `decide` will only close it."""
+        stored = await self.reader.load(orphan.id)
+        if stored is None or stored.state.ended:
+            return
+        state = stored.state
+        requested = state.requested
+        caller = Caller(requested.tenant, requested.actor)
+        past = Past()
+        providers: dict[str, Provider] = {}
+        obstacle: Problem | None = None
+        try:
+            await self.conversations.rejoin(requested)
+            if requested.background and not orphan.cancel_requested:
+                credentials = Credentials.decrypt(self.keyring, state.id, orphan.credentials or b"")
+                caller = credentials.caller
+                providers = self.providers.for_tools(credentials.servers, caller, {})
+                past = Past(await self.sessions.before(requested, caller))
+        except InvalidTag:
+            obstacle = Problem("Its credentials were encrypted with a secret that is gone.")
+        except DatabaseUnavailable:
+            raise
+        except Problem as problem:
+            obstacle = problem
+
+        position = Position(stored.seq, stored.head)
+        response = RunningResponse(
+            self.writer, state, caller, past, providers, self.observers, position=position
+        )
+        response.journal.append(ev.TakenOver(at=clock.now(), worker=response.journal.worker))
+        if orphan.cancel_requested:
+            response.stop("cancel")
+        elif obstacle:
+            response.fail(obstacle)
+        place = self.capacity.take_place(caller.tenant)
+        place.share.resize(stored.size)
+        self.worker.launch(response, place)
+        if requested.background:
+            response.feed.leave()  # nobody reads it, so it would only gather changes

@@ -1,0 +1,142 @@
+"""The one loop: ask `decide` for the next step, take it, and append what happened.
+
+A step that waits for an engine or a tool can be interrupted. The others are short, and always run
+to their end. An exception in any step becomes a stop, so that the response still ends in order.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import anyio
+from msgspec.structs import replace
+
+from orchestrator import clock
+from orchestrator.calls.pipeline import Pipeline
+from orchestrator.core import decide as steps
+from orchestrator.core import events as ev
+from orchestrator.core.access import Caller
+from orchestrator.generation.generate import generate
+from orchestrator.generation.job import GenerationJob
+from orchestrator.generation.pacer import Pacer
+from orchestrator.log.database import DatabaseUnavailable
+from orchestrator.log.follower import Follower
+from orchestrator.log.journal import JournalLost
+from orchestrator.log.store import Store
+from orchestrator.models.catalog import Catalog
+from orchestrator.runtime.response import RunningResponse
+
+_OUTAGE_PAUSE_SECONDS = 0.5
+
+
+@dataclass(slots=True, frozen=True)
+class SharedByLoops:
+    catalog: Catalog
+    store: Store
+    follower: Follower
+    pacer: Pacer
+    _salts: dict[str, str] = field(default_factory=dict)
+
+    def cache_salt(self, caller: Caller) -> str | None:
+        """Keeps tenants apart in an engine's prefix cache. Without keys there is one tenant."""
+        if caller.key_id is None:
+            return None
+        tenant = caller.tenant
+        if tenant not in self._salts:
+            self._salts[tenant] = self.store.keyring.digest(b"cache " + tenant.encode())
+        return self._salts[tenant]
+
+
+class Loop:
+    def __init__(self, response: RunningResponse, shared: SharedByLoops) -> None:
+        self._response = response
+        self._shared = shared
+        self._state = response.state
+        self._journal = response.journal
+        self._past = response.past.items
+        self._calls = Pipeline(
+            response.journal,
+            self._past,
+            response.providers,
+            response.caller,
+            catalog=shared.catalog,
+            store=shared.store,
+            follower=shared.follower,
+        )
+
+    async def run(self) -> None:
+        """Until the response has ended or been handed over, and that is committed."""
+        state = self._state
+        while not state.ended and not state.handed_over and not self._journal.lost:
+            stopped = state.stop is not None
+            try:
+                await self._take(steps.decide(state, self._past, clock.now()))
+            except JournalLost:
+                raise
+            except Exception as error:
+                if stopped:
+                    raise  # closing it is what fails, so another try would too
+                await self._survive(error)
+        await self._journal.committed()
+
+    async def _take(self, step: steps.Step) -> None:
+        response = self._response
+        match step:
+            case steps.Record():
+                self._journal.append(step.event)
+            case steps.Judge():
+                await self._calls.judge()
+            case steps.Ask():
+                self._calls.ask(step.call)
+            case steps.Fit():
+                await self._calls.fit(step.calls)
+            case _ if response.handing_over:  # the steps below would begin something new
+                self._journal.append(ev.HandedOver(at=clock.now()))
+            case steps.Generate():
+                with response.interruptible():
+                    await self._generate(step)
+            case steps.ListTools():
+                with response.interruptible():
+                    await self._calls.list_tools(step.labels)
+            case steps.Dispatch():
+                claimed = await self._calls.claim(step.calls)
+                with response.interruptible(calling=True):
+                    await self._calls.send(claimed)
+
+    async def _survive(self, error: Exception) -> None:
+        state = self._state
+        outage = isinstance(error, DatabaseUnavailable)
+        if outage and state.requested.background and not state.stop:
+            with self._response.interruptible():
+                await anyio.sleep(_OUTAGE_PAUSE_SECONDS)
+        else:
+            self._response.fail(error)
+
+    async def _generate(self, step: steps.Generate) -> None:
+        state = self._state
+        shared = self._shared
+        toolbox = self._calls.toolbox
+        toolbox.check_choice(state.request)
+        if state.takeovers:  # what stopped its worker may have restarted the engines too
+            await shared.catalog.until_ready(state.requested.model, doubting=step.attempt > 0)
+        job = GenerationJob(
+            step=step,
+            request=state.request,
+            history=self._past + state.history(),
+            toolbox=toolbox,
+            choice=steps.choose(state, toolbox, summarising=step.summarising),
+            session=state.request.prompt_cache_key or state.requested.root or state.id,
+            cache_salt=shared.cache_salt(self._response.caller),
+            pacer=shared.pacer,
+            append=self._append_generated,
+            keep_template=shared.store.keep_template,
+            accepted=self._response.note_accepted,
+        )
+        await generate(await shared.catalog.model(state.requested.model), job)
+
+    def _append_generated(self, event: ev.Event) -> None:
+        if self._response.handing_over and type(event) is ev.GenerationFinished:
+            # Nobody cancelled it: the next worker generates it again.
+            interrupted = event.finish == "cancelled" and not self._state.stop
+            event = replace(event, finish="abandoned") if interrupted else event
+        self._journal.append(event)

@@ -1,0 +1,156 @@
+"""Making a process's parts, starting its chores, and closing them in the opposite order."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+import anyio
+
+from orchestrator.calls.mcp.pool import McpPool
+from orchestrator.calls.providers import Providers
+from orchestrator.concurrency.tasks import Tasks, open_tasks
+from orchestrator.generation.pacer import Pacer
+from orchestrator.history.cache import HistoryCache
+from orchestrator.history.conversations import Conversations
+from orchestrator.history.erasure import Eraser
+from orchestrator.history.responses import StoredResponses
+from orchestrator.history.sessions import Sessions
+from orchestrator.intake.admission import Admission
+from orchestrator.intake.approvals import Approvals
+from orchestrator.intake.capacity import Capacity
+from orchestrator.intake.first_commit import FirstCommit
+from orchestrator.intake.inputs import Inputs
+from orchestrator.log.api_keys import KnownKeys
+from orchestrator.log.follower import Follower
+from orchestrator.log.leases import Leases, OwnLease, hold_lease
+from orchestrator.log.reader import Reader
+from orchestrator.log.retention import Retention
+from orchestrator.log.store import Store, keyring_for, open_reader
+from orchestrator.log.writer import Writer
+from orchestrator.models.catalog import Catalog
+from orchestrator.runtime.cancellation import Cancellation
+from orchestrator.runtime.facade import Runtime
+from orchestrator.runtime.launcher import Launcher, Takeover
+from orchestrator.runtime.loop import SharedByLoops
+from orchestrator.runtime.readiness import Readiness
+from orchestrator.runtime.recovery import Recovery
+from orchestrator.runtime.response import Observer
+from orchestrator.runtime.worker import Worker
+from orchestrator.settings import Settings
+
+
+@dataclass(slots=True, frozen=True)
+class Services:
+    """What the ways in use. Responses are run through `runtime`; the others need no loop."""
+
+    settings: Settings
+    runtime: Runtime
+    catalog: Catalog
+    providers: Providers
+    responses: StoredResponses
+    conversations: Conversations
+    sessions: Sessions
+    reader: Reader
+    store: Store
+    keys: KnownKeys
+    capacity: Capacity
+    lease: OwnLease
+    tasks: Tasks
+
+
+@asynccontextmanager
+async def open_services(
+    settings: Settings,
+    *,
+    serves: bool = False,
+    observers: Sequence[Observer] = (),
+    on_commit: Callable[[float], None] | None = None,
+) -> AsyncIterator[Services]:
+    """With `serves`, it checks keys, prunes, and carries on other workers' background responses.
+
+    `on_commit` is told how many seconds each commit took.
+    """
+    async with AsyncExitStack() as stack:
+        reader = await stack.enter_async_context(open_reader(settings.database))
+        database = reader.database
+        keyring = keyring_for(settings, database)
+        store = Store(database, keyring)
+        await store.enrol_secret()
+        catalog = await stack.enter_async_context(Catalog(settings))
+        providers = Providers(await stack.enter_async_context(McpPool(settings)))
+        leases = Leases(database, settings.lease_seconds)
+        lease = await stack.enter_async_context(hold_lease(leases))
+        writer = Writer(database, keyring, lease, on_commit)
+        stack.push_async_callback(writer.close)
+        follower = Follower(reader, settings.lease_seconds)
+        stack.callback(follower.close)
+        tasks = await stack.enter_async_context(open_tasks())
+
+        cache = HistoryCache()
+        sessions = Sessions(reader, cache)
+        responses = StoredResponses(reader, follower)
+        inputs = Inputs(reader, keyring, settings.max_body_bytes)
+        conversations = Conversations(store, reader, sessions, inputs.resolve)
+        eraser = Eraser(store, reader, cache, only_hide=settings.keep_unstored)
+
+        capacity = Capacity(settings)
+        approvals = Approvals(reader, keyring)
+        admission = Admission(settings, keyring, catalog, providers, sessions, inputs, approvals)
+        first_commit = FirstCommit(store, follower, conversations, eraser)
+
+        shared = SharedByLoops(catalog, store, follower, Pacer(settings.max_tick_ms / 1000))
+        worker = Worker(settings, tasks, writer, leases, shared)
+        takeover = Takeover(
+            worker, writer, capacity, reader, keyring, providers, sessions, conversations, observers
+        )
+        recovery = Recovery(
+            leases, lease, worker, takeover, lease_seconds=settings.lease_seconds, serves=serves
+        )
+        runtime = Runtime(
+            admission,
+            Launcher(worker, writer, capacity, admission, first_commit, cache, observers),
+            Cancellation(
+                worker, leases, reader, responses, sessions, eraser, settings.lease_seconds
+            ),
+            Readiness(worker, writer, recovery, catalog, tasks),
+            worker,
+            follower,
+        )
+
+        tasks.start_chore("commit", writer.keep_committing)
+        tasks.start_chore("follow the log", follower.keep_polling)
+        tasks.start_chore("keep time", worker.keep_time)
+        tasks.start_chore("renew the lease", recovery.keep_lease)
+        tasks.start_chore("recover", recovery.watch)
+        tasks.start_chore("watch erasures", eraser.watch)
+        stack.push_async_callback(_stop_responses, worker)
+        keys = KnownKeys(database)
+        if serves:
+            await keys.open(settings.api_key.get_secret_value() if settings.api_key else "")
+            tasks.start_chore("watch keys", keys.watch)
+        if serves and settings.retention_days:
+            retention = Retention(store, settings.retention_days)
+            tasks.start_chore("prune", retention.keep_pruning, vital=False)
+
+        yield Services(
+            settings=settings,
+            runtime=runtime,
+            catalog=catalog,
+            providers=providers,
+            responses=responses,
+            conversations=conversations,
+            sessions=sessions,
+            reader=reader,
+            store=store,
+            keys=keys,
+            capacity=capacity,
+            lease=lease,
+            tasks=tasks,
+        )
+
+
+async def _stop_responses(worker: Worker) -> None:
+    with anyio.CancelScope(shield=True):  # `drain` has deadlines of its own
+        await worker.drain(0)

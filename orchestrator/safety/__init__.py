@@ -1,0 +1,1 @@
+"""Checks of what others wrote: schemas, network addresses and images."""
