@@ -124,3 +124,28 @@ def test_an_approval_that_ran_twice_is_found(raw, tables, scratch):
         raw["approved again"],
         "It dispatches an approval that another response holds.",
     ) in found
+
+
+STOP = ev.StopRequested(at=1, cause="cancel")
+
+
+def stopped_before_its_verdict(events):
+    at = next(n for n, event in enumerate(events) if isinstance(event, ev.BatchJudged))
+    return [*events[:at], STOP, *events[at:]]
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "problems"),
+    [
+        ("client call", 1, []),
+        ("client call", 2, ["The verdict is `passed`, though the response was stopped."]),
+        ("forced", 1, ["A call is dispatched after the response was stopped."]),
+    ],
+)
+def test_a_stop_could_overtake_the_gate_in_format_1_but_no_call_is_sent_after_it(
+    raw, tables, scratch, name, version, problems
+):
+    change = in_turn(stopped_before_its_verdict, every(ev.Requested, version=version))
+    rewrite(tables, raw[name], change)
+    findings = scratch.verify(tables).findings
+    assert [each.problem for each in findings if "stopped" in each.problem] == problems

@@ -1,0 +1,90 @@
+"""What is deleted enters no later prompt or cache, and what is not deleted stays cached."""
+
+import openai
+import pytest
+
+from orchestrator.core.access import Caller
+from orchestrator.safety import schemas
+from orchestrator.testing import Reply
+from tests.support.mcp_server import Shop
+from tests.support.server import wait_until
+
+
+@pytest.fixture(autouse=True)
+def _engine_answers(engine):
+    engine.respond(lambda _: Reply("Fine."))
+
+
+def ask(server, text, **options):
+    return server.client.responses.create(input=text, **options).id
+
+
+def strict(description):
+    schema = {"type": "object", "description": description}
+    return {"type": "function", "name": "f", "parameters": schema, "strict": True}
+
+
+def test_deleting_responses_does_not_make_tools_be_listed_again(serve, tools, monkeypatch):
+    listings, list_tools = [], Shop.list_tools
+    monkeypatch.setattr(Shop, "list_tools", lambda shop: listings.append(1) or list_tools(shop))
+    server = serve()
+    for _ in range(4):
+        ask(server, "Stays", tools=[tools.spec])
+        server.client.responses.delete(ask(server, "Goes"))
+    assert len(listings) == 1
+
+
+@pytest.mark.parametrize("elsewhere", [False, True], ids=["here", "on another replica"])
+def test_a_deletion_drops_only_its_own_session_and_schemas(serve, database, elsewhere):
+    server = serve(database=database)
+    cache = server.runtime._launcher.cache
+    stays = ask(server, "Stays", tools=[strict("that-stays")])
+    root = ask(server, "Goes", tools=[strict("that-goes")])
+    tip = ask(server, "And so does this", previous_response_id=root)
+    assert cache.get(tip)
+    (serve(database=database) if elsewhere else server).client.responses.delete(root)
+    wait_until(lambda: not cache.get(tip))
+    wait_until(lambda: b"that-goes" not in b"".join(schemas._cache._entries))
+    assert cache.get(stays) and b"that-stays" in b"".join(schemas._cache._entries)
+
+
+@pytest.mark.parametrize("keep_unstored", [False, True])
+def test_a_deleted_member_is_in_no_prompt_that_continues_a_later_one(serve, engine, keep_unstored):
+    server = serve(keep_unstored=keep_unstored)
+    conversation = server.client.conversations.create().id
+    deleted = ask(server, "a-secret", conversation=conversation)
+    later = ask(server, "a-question", conversation=conversation)
+    server.client.responses.delete(deleted)
+    ask(server, "More", previous_response_id=later)
+    assert "a-question" in engine.prompts[-1] and "a-secret" not in engine.prompts[-1]
+
+
+def delete_after_the_next_read(server, response_id):
+    reader = server.services.reader
+    load_many = reader.load_many
+
+    async def overtaken(ids):
+        reader.load_many = load_many
+        loaded = await load_many(ids)
+        await server.runtime.delete(response_id, Caller())
+        return loaded
+
+    reader.load_many = overtaken
+
+
+def test_a_session_that_is_deleted_while_it_is_read_is_neither_used_nor_cached(serve, engine):
+    first = ask(serve(), "a-secret")
+    server = serve()
+    delete_after_the_next_read(server, first)
+    with pytest.raises(openai.BadRequestError, match="No stored response"):
+        ask(server, "More", previous_response_id=first)
+    assert len(engine.prompts) == 1 and server.runtime._launcher.cache.get(first) is None
+
+
+def test_a_member_that_is_deleted_while_its_conversation_is_read_is_left_out(serve, engine):
+    server = serve()
+    conversation = server.client.conversations.create().id
+    delete_after = ask(server, "a-secret", conversation=conversation)
+    delete_after_the_next_read(server, delete_after)
+    ask(server, "More", conversation=conversation)
+    assert "a-secret" not in engine.prompts[-1]

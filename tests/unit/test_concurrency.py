@@ -1,0 +1,111 @@
+"""The rule for tasks and cancellation."""
+
+import asyncio
+from contextvars import ContextVar
+
+import anyio
+import pytest
+
+from orchestrator.concurrency.tasks import open_tasks
+from orchestrator.concurrency.waiting import cancelled_once, together, until_first_ends
+
+
+async def fail():
+    raise KeyError("as it is")
+
+
+async def test_tasks_serve_a_cancelled_block_until_it_has_been_left():
+    asked, answered, ended = anyio.Event(), anyio.Event(), []
+
+    async def serve():
+        try:
+            await asked.wait()
+            answered.set()
+            await anyio.sleep_forever()
+        finally:
+            ended.append(True)
+
+    with anyio.CancelScope() as scope:
+        async with open_tasks() as tasks:
+            tasks.start("serve", serve)
+            scope.cancel()
+            try:
+                await anyio.sleep_forever()
+            finally:
+                with anyio.fail_after(10, shield=True):
+                    await anyio.sleep(0.01)
+                    asked.set()
+                    await answered.wait()
+    assert scope.cancelled_caught and ended
+
+
+async def test_a_blocks_error_is_raised_as_it_is_and_a_tasks_error_stops_nothing(caplog):
+    with pytest.raises(ZeroDivisionError):
+        async with open_tasks() as tasks:
+            tasks.start("doomed", fail)
+            await anyio.wait_all_tasks_blocked()
+            raise ZeroDivisionError
+    assert "task='doomed'" in caplog.text
+
+
+async def test_only_a_task_of_one_caller_gets_that_callers_context():
+    who, seen = ContextVar("who", default=None), []
+
+    async def look():
+        seen.append(who.get())
+
+    async with open_tasks() as tasks:
+        who.set("ada")
+        tasks.start("own", look)
+        tasks.start_shared("shared", look)
+        await anyio.wait_all_tasks_blocked()
+    assert seen == ["ada", None]
+
+
+async def test_work_done_together_ends_before_its_first_error_is_raised():
+    ended = []
+
+    async def slow():
+        await anyio.sleep(0.01)
+        ended.append(True)
+
+    with pytest.raises(KeyError, match="as it is"):
+        await together([fail, slow])
+    assert ended
+
+
+@pytest.mark.parametrize("works", [(fail, anyio.sleep_forever), (anyio.sleep_forever, fail)])
+async def test_whichever_ends_first_cancels_the_other(works):
+    with pytest.raises(KeyError, match="as it is"):
+        await until_first_ends(*works)
+
+
+async def test_a_value_that_cancelled_work_still_returns_is_kept():
+    async def stubborn():
+        try:
+            await anyio.sleep_forever()
+        except asyncio.CancelledError:
+            await anyio.sleep(0.01)
+            return "kept"
+
+    with anyio.move_on_after(0.01) as scope:
+        value = await cancelled_once(stubborn)
+        await anyio.sleep_forever()
+    assert (value, scope.cancelled_caught) == ("kept", True)
+
+
+async def test_work_cannot_swallow_the_cancellation_of_its_callers_task():
+    began = anyio.Event()
+
+    async def stubborn():
+        began.set()
+        try:
+            await anyio.sleep_forever()
+        except asyncio.CancelledError:
+            return "swallowed"
+
+    caller = asyncio.create_task(cancelled_once(stubborn))
+    await began.wait()
+    caller.cancel()
+    await asyncio.wait([caller])
+    assert caller.cancelled()
