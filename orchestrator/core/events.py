@@ -142,6 +142,8 @@ class Requested(_Event, tag="requested", frozen=True, kw_only=True):
     background: bool = False
     idempotency_key: str | None = None  # keyed digests of the key and of the body
     body_digest: str | None = None
+    retry_digest: str | None = None  # keyed, of the caller and the request: a retry has the same
+    continues: str | None = None  # the earlier attempt at this request, whose work it copies
     rules: Rules = Rules()
     providers: dict[str, str] = {}  # each one's label, and the name of its display
     content: RequestContent = RequestContent()
@@ -230,6 +232,7 @@ class GenerationFinished(_Event, tag="generation_finished", frozen=True, kw_only
     finish: Finish
     reported: str | None = None  # the engine's own word
     usage: Usage = Usage()
+    recorded_in: str | None = None  # the earlier attempt that generated it
     failure: Failure | None = None
     content: FinishContent = FinishContent()
 
@@ -308,7 +311,7 @@ class CallReturned(_Event, tag="call_returned", frozen=True, kw_only=True):
     call: str
     outcome: Outcome
     size: int | None = None  # of the whole result in bytes, if it had to be cut
-    recorded_in: str | None = None  # the response that ran it: a repeated approval, or a re-run
+    recorded_in: str | None = None  # the response that ran it, if this one did not
     content: CallResult = CallResult()
 
 

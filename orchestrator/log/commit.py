@@ -26,6 +26,7 @@ class Entry(NamedTuple):
     summary: Summary | None  # with its first and last rows
     tags: set[str]
     claim: str | None
+    marks: Sequence[str] = ()  # keys for `claims` that no other response can want
 
 
 class Unwritable(Exception):
@@ -49,11 +50,11 @@ _ON_END = "ON CONFLICT (id) DO UPDATE SET " + ", ".join(
 
 
 @cache
-def _postgres_statement(summaries: bool, tags: bool, claims: bool) -> str:
+def _postgres_statement(summaries: bool, tags: bool, claims: bool, marks: bool) -> str:
     """Parts with nothing to write are left out: each costs Postgres time even when empty."""
     # A takeover deletes the lease, so it waits for this lock, and later commits find no lease.
     parts = ["lease AS (SELECT FROM leases WHERE worker = $1 FOR KEY SHARE)"]
-    numbers = iter(range(3, 6))
+    numbers = iter(range(3, 7))
     unclaimed = ""
     if claims:
         wanted = f"unnest(${next(numbers)}::claims[])"
@@ -77,6 +78,11 @@ def _postgres_statement(summaries: bool, tags: bool, claims: bool) -> str:
             f"tagged AS (INSERT INTO tags SELECT * FROM unnest(${next(numbers)}::tags[])"
             " WHERE response_id IN (SELECT log_id FROM written) ON CONFLICT DO NOTHING)"
         )
+    if marks:
+        parts.append(
+            f"marked AS (INSERT INTO claims SELECT * FROM unnest(${next(numbers)}::claims[])"
+            " WHERE response_id IN (SELECT log_id FROM written) ON CONFLICT DO NOTHING)"
+        )
     return f"WITH {', '.join(parts)} SELECT array(SELECT log_id FROM written)"
 
 
@@ -89,8 +95,9 @@ class _Postgres:
         summaries = [entry.summary for entry in entries if entry.summary]
         tags = [(tag, entry.row.log_id) for entry in entries for tag in entry.tags]
         claims = [(entry.claim, entry.row.log_id) for entry in entries if entry.claim]
-        statement = _postgres_statement(bool(summaries), bool(tags), bool(claims))
-        extras = [part for part in (claims, summaries, tags) if part]
+        marks = [(mark, entry.row.log_id) for entry in entries for mark in entry.marks]
+        statement = _postgres_statement(bool(summaries), bool(tags), bool(claims), bool(marks))
+        extras = [part for part in (claims, summaries, tags, marks) if part]
         try:
             if self._connection is None:
                 self._connection = await self._connect()
@@ -149,7 +156,7 @@ class _Sqlite:
             run("BEGIN IMMEDIATE")
             if not run("SELECT 1 FROM leases WHERE worker = ?", [worker]).fetchall():
                 return written
-            for row, summary, tags, claim in entries:
+            for row, summary, tags, claim, marks in entries:
                 claiming = "INSERT OR IGNORE INTO claims VALUES (?, ?)"
                 if claim and not run(claiming, [claim, row.log_id]).rowcount:
                     continue
@@ -159,6 +166,8 @@ class _Sqlite:
                         run(_UPSERT_SUMMARY, summary)
                     for tag in tags:
                         run("INSERT OR IGNORE INTO tags VALUES (?, ?)", [tag, row.log_id])
+                    for mark in marks:
+                        run(claiming, [mark, row.log_id])
         return written
 
     async def close(self) -> None:

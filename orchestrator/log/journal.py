@@ -23,6 +23,7 @@ from orchestrator.core.events import CallReturned, Dispatched, Event, ResultRece
 from orchestrator.core.fold import apply
 from orchestrator.core.problems import Problem
 from orchestrator.core.state import State
+from orchestrator.log.attempts import marks_of
 from orchestrator.log.commit import Entry
 from orchestrator.log.keyring import Keyring
 from orchestrator.log.lookup import summarise, tags_of
@@ -161,7 +162,9 @@ class Journal:
         row = pack(state.id, self.seq, self.head, events, stored=stored, sealed_by=sealed_by)
         listed = self.seq == 0 or state.ended
         summary = summarise(state, self.worker, self.credentials) if listed else None
-        return Entry(row, summary, tags_of(events), self._claim.key if self._claim else None)
+        claim = self._claim.key if self._claim else None
+        marks = marks_of(state.requested) if self.seq == 0 else []
+        return Entry(row, summary, tags_of(events), claim, marks)
 
     def settle(self, entry: Entry) -> None:
         event_count, change_count = self._cut
