@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import base64
 import re
 
 import aiohttp
+import anyio
 from yarl import URL
 
 from orchestrator.core.problems import Problem
@@ -27,13 +27,11 @@ _SIGNATURE = re.compile(
 async def fetch_image(url: str) -> str:
     """The image at a public https URL, as a data URL."""
     try:
-        async with (
-            asyncio.timeout(FETCH_SECONDS),
-            aiohttp.ClientSession(
-                connector=connector(Reach.PUBLIC), headers=_HEADERS, auto_decompress=False
-            ) as http,
-        ):
-            image = await _download(http, URL(url))
+        async with aiohttp.ClientSession(
+            connector=connector(Reach.PUBLIC), headers=_HEADERS, auto_decompress=False
+        ) as http:
+            with anyio.fail_after(FETCH_SECONDS):
+                image = await _download(http, URL(url))
     except TimeoutError:
         raise _refusal(f"it took more than {FETCH_SECONDS:g} s") from None
     except aiohttp.ClientConnectorError as error:
@@ -42,7 +40,8 @@ async def fetch_image(url: str) -> str:
         raise _refusal("its URL is not valid") from None
     except (aiohttp.ClientError, OSError):
         raise _refusal("the connection was lost") from None
-    if not (signature := _SIGNATURE.match(image)):
+    signature = _SIGNATURE.match(image)
+    if not signature:
         raise _refusal("it is not a PNG, JPEG, GIF or WebP file")
     return f"data:image/{signature.lastgroup};base64,{base64.b64encode(image).decode()}"
 

@@ -20,6 +20,9 @@ from orchestrator.core.tools import Schema
 MAX_PATTERN_LENGTH = 8192
 
 _MAX_UNROLLED = 20_000
+_PART_STEPS = 3  # for a schema or a keyword
+_PATTERN_STEPS = 100
+_CHARACTER_STEPS = 10  # of a pattern
 _TYPES = {
     spelling: name
     for name, others in {
@@ -63,13 +66,13 @@ class _Malformed(Exception):
 
 
 class Graph:
-    """`step` is called for each piece of work, and raises when there has been too much."""
+    """`spend` is told the steps of each piece of work, and raises when there has been too much."""
 
-    def __init__(self, schema: Schema, step: Callable[[], None]) -> None:
+    def __init__(self, schema: Schema, spend: Callable[[int], None]) -> None:
         self.faults: list[str] = []
         self.pattern_atoms = 0
         self._schema = schema
-        self._step = step
+        self._spend = spend
         self._nodes: dict[int, Node] = {}
         self._named: dict[str, Schema] | None = None
         self._unfilled: list[tuple[Node, Schema]] = []
@@ -77,12 +80,12 @@ class Graph:
         while self._unfilled:
             self._fill(*self._unfilled.pop())
         if any("keyPatterns" in node for node in self._nodes.values()):
-            # The validator could only work this out by matching with no time limit.
+            # The validator does not work out which keys a pattern has evaluated.
             for node in self._nodes.values():
                 node.pop("unevaluatedProperties", None)
 
     def _node(self, schema: Any) -> Node:
-        self._step()
+        self._spend(_PART_STEPS)
         if schema is False:
             return _NOTHING
         if schema is True or schema is None or schema == []:  # PHP writes an empty object so
@@ -98,7 +101,7 @@ class Graph:
 
     def _fill(self, node: Node, schema: Schema) -> None:
         for keyword, value in _modernised(schema).items():
-            self._step()
+            self._spend(_PART_STEPS)
             try:
                 for name, constraint in self._constraints(keyword, value):
                     node[name] = node.get(name, []) + constraint if name == "allOf" else constraint
@@ -109,7 +112,7 @@ class Graph:
             for keyword, null in (("type", "null"), ("enum", None)):
                 if keyword in node:
                     node[keyword] = [*node[keyword], null]
-        # Last, so that the steps which they retrace have been counted.
+        # Last, so that a plainer error is the first one.
         for keyword in ("unevaluatedItems", "unevaluatedProperties"):
             if keyword in node:
                 node[keyword] = node.pop(keyword)
@@ -146,10 +149,14 @@ class Graph:
             yield keyword, True
 
     def _pattern(self, pattern: str) -> regex.Pattern[str]:
-        self._step()
+        self._spend(_PATTERN_STEPS + _CHARACTER_STEPS * min(len(pattern), MAX_PATTERN_LENGTH))
         pattern = pattern.replace("[^]", r"[\s\S]")  # JavaScript's "any character"
-        if len(pattern) > MAX_PATTERN_LENGTH or (atoms := _unrolled(pattern)) > _MAX_UNROLLED:
+        if len(pattern) > MAX_PATTERN_LENGTH:
             raise _Malformed("is too large")
+        atoms = _unrolled(pattern)
+        if atoms > _MAX_UNROLLED:
+            raise _Malformed("is too large")
+        self._spend(atoms // 2)
         self.pattern_atoms += atoms
         if _FOREIGN_SYNTAX.search(pattern):
             raise _Malformed("may not hold comments, POSIX classes or the flags x and V")
@@ -177,7 +184,7 @@ class Graph:
         if self._named is None:
             self._named, unseen = {}, list[Any]([self._schema])
             while unseen:
-                self._step()
+                self._spend(_PART_STEPS)
                 if isinstance(value := unseen.pop(), list):
                     unseen += value
                 elif isinstance(value, dict):
