@@ -112,7 +112,7 @@ class Ending(Struct, frozen=True):
     reported: str | None = None
     usage: Usage | None = None
     stop_sequence: str | None = None
-    error: EngineError | None = None  # with "error": an error event, an abort, a broken stream
+    error: Problem | None = None  # with "error": an error event, an abort, a broken stream
 
 
 class EngineError(Problem):
@@ -129,6 +129,10 @@ class EngineUnavailable(EngineError):
     @property
     def transient(self) -> bool:
         return True
+
+
+class EngineBusy(EngineUnavailable):
+    """It is up, and has turned a request away because it has too many."""
 
 
 class Stream(Protocol):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import base64
+from contextlib import suppress
 from typing import Any, TypeVar
 
+import anyio
 import msgspec
 from yarl import URL
 
@@ -19,6 +20,7 @@ T = TypeVar("T")
 _LOOKUP_SECONDS = 10  # for a GET, which never waits for the model
 _LARGEST_REPLY = 64 << 20
 _LARGEST_ERROR = 64 << 10
+_BUSY = (429, 529)  # not 503, which is also how an engine that is down answers a health check
 
 
 class Client:
@@ -32,7 +34,8 @@ class Client:
             pair = f"{address.user or ''}:{address.password or ''}"
             login = base64.b64encode(pair.encode()).decode()
             headers["Authorization"] = f"Basic {login}"
-        if api_key := (api_key or "").strip():
+        api_key = (api_key or "").strip()
+        if api_key:
             if not api_key.isprintable():
                 raise EngineError("The engine API key has a control character in it. Check it.")
             headers["Authorization"] = f"Bearer {api_key}"
@@ -47,42 +50,64 @@ class Client:
 
     async def open(self, path: str, body: object = None) -> Connection:
         """POST `body`, or GET without one. Returns once the head of a 200 is here."""
-        seconds, head = self._patience(body), self._heads.get(path) or self._head(path)
-        if body is None:
-            head, data = b"GET %b\r\n" % head, b""
-        else:
-            data = msgspec.json.encode(body)
-            head = b"POST %bContent-Length: %d\r\n\r\n" % (head, len(data))
-        try:
-            connection = await self._pool.send(head, data, seconds)
-        except OSError as error:
-            raise self._lost(error, seconds) from None
+        connection = await self._send(path, body)
         if connection.status == 200:
             return connection
-        status, wait = connection.status, connection.retry_after
-        raise self._refusal(status, wait, await self._read(connection, _LARGEST_ERROR, seconds))
+        status = connection.status
+        wait = connection.retry_after
+        data = await self._read(connection, _LARGEST_ERROR, self._patience(body))
+        raise self._refusal(status, wait, data)
 
     async def fetch(self, path: str, shape: type[T], body: object = None) -> T:
-        data = await self._read(await self.open(path, body), _LARGEST_REPLY, self._patience(body))
+        connection = await self.open(path, body)
+        may_be_cut = not connection.has_length
+        data = await self._read(connection, _LARGEST_REPLY, self._patience(body))
         try:
             return msgspec.json.decode(data, type=shape)
         except UNREADABLE as error:
+            if may_be_cut and "truncated" in str(error):
+                raise self._lost(OSError(0, "it closed the connection"), 0) from None
             raise failures.broken(
                 f"{self.url}{path} did not answer as an engine does ({error}). Check the URL."
             ) from None
 
-    async def answers(self, path: str, body: object = None) -> bool:
-        """Whether a route gives a 200, and soon."""
-        try:
-            async with asyncio.timeout(_LOOKUP_SECONDS):
-                await self._read(await self.open(path, body), _LARGEST_REPLY, _LOOKUP_SECONDS)
-        except (EngineError, TimeoutError):
-            return False
-        return True
+    async def is_up(self, path: str) -> bool:
+        """Whether a health route passes. An engine that is too busy for it is up."""
+        return await self._status(path, None) in (200, *_BUSY)
+
+    async def offers(self, path: str, body: object = None) -> bool:
+        """Whether a route gives a 200. Raises EngineError if the engine is too busy to tell."""
+        status = await self._status(path, body)
+        if status in _BUSY:
+            raise self._refusal(status, "", b"")
+        return status == 200
 
     async def close(self) -> None:
         self._pool.close()
-        await asyncio.sleep(0)  # transports close their sockets in the loop's next turn
+        await anyio.lowlevel.cancel_shielded_checkpoint()  # the loop closes the sockets meanwhile
+
+    async def _send(self, path: str, body: object) -> Connection:
+        seconds = self._patience(body)
+        head = self._heads.get(path) or self._head(path)
+        if body is None:
+            data = b""
+            head = b"GET %b\r\n" % head
+        else:
+            data = msgspec.json.encode(body)
+            head = b"POST %bContent-Length: %d\r\n\r\n" % (head, len(data))
+        try:
+            return await self._pool.send(head, data, seconds)
+        except OSError as error:
+            raise self._lost(error, seconds) from None
+
+    async def _status(self, path: str, body: object) -> int | None:
+        """None if no whole reply comes soon."""
+        with suppress(EngineError), anyio.move_on_after(_LOOKUP_SECONDS):
+            connection = await self._send(path, body)
+            status = connection.status
+            await self._read(connection, _LARGEST_REPLY, _LOOKUP_SECONDS)
+            return status
+        return None
 
     def _patience(self, body: object) -> float:
         return min(self.timeout, _LOOKUP_SECONDS) if body is None else self.timeout
@@ -96,8 +121,11 @@ class Client:
         """The body, cut short after `limit` bytes."""
         data = bytearray()
         try:
-            async with asyncio.timeout(seconds):
-                while len(data) < limit and (part := await connection.read()):
+            with anyio.fail_after(seconds):
+                while len(data) < limit:
+                    part = await connection.read()
+                    if not part:
+                        break
                     data += part
         except OSError as error:
             raise self._lost(Silence() if type(error) is TimeoutError else error, seconds) from None

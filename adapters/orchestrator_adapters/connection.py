@@ -2,6 +2,11 @@
 
 An engine sends each token as an HTTP chunk of its own. A general client runs Python for every
 chunk, which would be a third of all that a token costs us. Here the parser appends them to a list.
+
+How this works. The event loop calls `data_received`, which feeds the parser and wakes the one task
+that waits in `send` or `read`. A failure is kept, and raised only once all that came before it has
+been read. A reply is complete when the parser says so or, if it declared no length, when the engine
+closes. One timer serves every wait, so that a read costs no timer of its own.
 """
 
 from __future__ import annotations
@@ -10,6 +15,7 @@ import asyncio
 import ssl
 from typing import cast
 
+import anyio
 import httptools
 
 _CONNECT_SECONDS = 5
@@ -29,7 +35,9 @@ class Connection(asyncio.Protocol):
         self.status = 0
         self.retry_after = ""
         self.heard = False  # has any byte of this reply come?
-        self._idle, self._alive = idle, alive
+        self.has_length = False  # if not, a cut reply looks just like a whole one
+        self._idle = idle
+        self._alive = alive
         self._loop = asyncio.get_running_loop()
         self._body: list[bytes] = []
         self.on_body = self._body.append
@@ -44,10 +52,18 @@ class Connection(asyncio.Protocol):
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0.0
 
+    async def start_tls(self, context: ssl.SSLContext, host: str) -> None:
+        secured = await self._loop.start_tls(self._socket, self, context, server_hostname=host)
+        if secured is None:
+            raise OSError(0, "it closed the connection")
+        self._transport = secured
+
     async def send(self, head: bytes, body: bytes, patience: float) -> None:
         """Return once the reply's head is here. Every wait ends after `patience` seconds."""
-        self.status, self.retry_after, self._patience = 0, "", patience
-        self.heard = self._complete = self._released = False
+        self.status = 0
+        self.retry_after = ""
+        self._patience = patience
+        self.heard = self.has_length = self._complete = self._released = False
         self._transport.write(head + body)  # not writelines: asyncio may never drain an empty part
         while not self.status:
             await self._wait()
@@ -64,12 +80,14 @@ class Connection(asyncio.Protocol):
         return data
 
     def pause(self) -> None:
+        # The socket is paused, and never TLS. Paused TLS goes on reading into a buffer of its own,
+        # which uvloop throws away if the engine closes without close_notify.
         if not self._complete and not self._fault:
-            self._transport.pause_reading()
+            self._socket.pause_reading()
 
     def resume(self) -> None:
         if not self._fault:
-            self._transport.resume_reading()
+            self._socket.resume_reading()
 
     def release(self, *, linger: bool = False) -> None:
         """Closing a connection whose reply is unfinished is what aborts a generation."""
@@ -103,7 +121,8 @@ class Connection(asyncio.Protocol):
             self._deadline = None
 
     def _wake(self) -> None:
-        waiter, self._waiter = self._waiter, None
+        waiter = self._waiter
+        self._waiter = None
         if waiter is not None and not waiter.done():
             waiter.set_result(None)
 
@@ -112,7 +131,8 @@ class Connection(asyncio.Protocol):
         if self._timer is None or deadline < self._timer_at:
             if self._timer:
                 self._timer.cancel()
-            self._timer, self._timer_at = self._loop.call_at(deadline, self._check), deadline
+            self._timer = self._loop.call_at(deadline, self._check)
+            self._timer_at = deadline
 
     def _check(self) -> None:
         self._timer = None
@@ -126,7 +146,8 @@ class Connection(asyncio.Protocol):
     # Called by the transport and the parser.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self._socket = cast(asyncio.Transport, transport)
+        self._transport = self._socket  # until TLS is put on top
         self._alive.add(self)
 
     def data_received(self, data: bytes) -> None:
@@ -148,17 +169,25 @@ class Connection(asyncio.Protocol):
         self._wake()
 
     def connection_lost(self, error: Exception | None) -> None:
-        # A reply that declares no length ends with its connection.
-        self._complete |= bool(self.status) and not self._reusable and error is None
+        closed_by_engine = error is None and self._fault is None
+        if self.status and not self.has_length and closed_by_engine:
+            self._complete = True
         self.close(error if isinstance(error, OSError) else OSError(0, "it closed the connection"))
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if len(name) == 11 and name.lower() == b"retry-after":
+        name = name.lower()
+        if name == b"content-length":
+            self.has_length = True
+        elif name == b"transfer-encoding":
+            self.has_length = b"chunked" in value.lower()
+        elif name == b"retry-after":
             self.retry_after = value.decode("latin-1")
 
     def on_headers_complete(self) -> None:
-        if (status := self._parser.get_status_code()) >= 200:
-            self.status, self._reusable = status, self._parser.should_keep_alive()
+        status = self._parser.get_status_code()
+        if status >= 200:
+            self.status = status
+            self._reusable = self._parser.should_keep_alive()
 
     def on_message_complete(self) -> None:
         self._complete = bool(self.status)
@@ -166,7 +195,8 @@ class Connection(asyncio.Protocol):
 
 class Pool:
     def __init__(self, host: str, port: int, *, tls: bool) -> None:
-        self._host, self._port = host, port
+        self._host = host
+        self._port = port
         self._tls = ssl.create_default_context() if tls else None
         self._idle: dict[Connection, None] = {}
         self._alive: set[Connection] = set()
@@ -191,8 +221,14 @@ class Pool:
             connection.close()
 
     async def _connect(self) -> Connection:
-        async with asyncio.timeout(_CONNECT_SECONDS):
+        with anyio.fail_after(_CONNECT_SECONDS):
             _, connection = await asyncio.get_running_loop().create_connection(
-                lambda: Connection(self._idle, self._alive), self._host, self._port, ssl=self._tls
+                lambda: Connection(self._idle, self._alive), self._host, self._port
             )
+            if self._tls:
+                try:
+                    await connection.start_tls(self._tls, self._host)
+                except BaseException:
+                    connection.close()
+                    raise
         return connection

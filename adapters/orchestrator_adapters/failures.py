@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from orchestrator.engine import EngineError, EngineUnavailable
+from orchestrator.engine import EngineBusy, EngineError, EngineUnavailable
 
 _LONGEST_MESSAGE = 1000
 _OVERFLOW = re.compile(r"context[ _](length|size|window)|maximum model length", re.IGNORECASE)
@@ -63,9 +63,7 @@ def refusal(
         return unavailable(f"The engine is unavailable: {said}", retry_after)
     if status in (429, 503, 529):
         message = f"The engine is overloaded: {said}"
-        return EngineUnavailable(
-            message, status=503, code="engine_overloaded", retry_after=retry_after
-        )
+        return EngineBusy(message, status=503, code="engine_overloaded", retry_after=retry_after)
     if status in (408, 504):
         return EngineUnavailable(f"The engine timed out: {said}", status=504, code="engine_timeout")
     if _OVERFLOW.search(labels):

@@ -14,7 +14,7 @@ class Generic(RemoteEngine):
     sampling = OPENAI_SAMPLING
 
     async def probe(self) -> None:
-        if await self._client.answers("/api/version"):  # Ollama
+        if await self._client.offers("/api/version"):  # Ollama
             self.reasoning_key = "reasoning"
 
     def _conversation(self, request: ChatRequest) -> Body:

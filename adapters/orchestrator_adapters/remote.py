@@ -104,7 +104,7 @@ class RemoteEngine:
         return list(self._cards.values())
 
     async def healthy(self) -> bool:
-        return await self._client.answers(self.health_route)
+        return await self._client.is_up(self.health_route)
 
     async def generate(self, request: RawRequest | ChatRequest) -> Stream:
         client = self._client
@@ -139,7 +139,7 @@ class RemoteEngine:
     async def _probe_tokenizer(self, route: str) -> None:
         """Old versions lack the route, and a proxy may not pass it on."""
         body = {"model": next(iter(self._cards), ""), "prompt": "a"}
-        if not await self._client.answers(route, body):
+        if not await self._client.offers(route, body):
             self.capabilities = msgspec.structs.replace(
                 self.capabilities, renders=False, tokenizes=False
             )

@@ -7,15 +7,19 @@ from orchestrator_adapters import failures
 from orchestrator_adapters.connection import Connection, Silence
 from orchestrator_adapters.transcript import Output, Transcript
 
+_BROKE = "The connection to the engine broke during the generation."
+
 
 class HttpStream:
     def __init__(self, connection: Connection, transcript: Transcript, timeout: float) -> None:
         self.ending: Ending | None = None
         self._connection: Connection | None = connection  # once released, it may be another's
-        self._transcript, self._timeout = transcript, timeout
+        self._transcript = transcript
+        self._timeout = timeout
 
     async def read(self) -> Output:
-        transcript, connection = self._transcript, self._connection
+        transcript = self._transcript
+        connection = self._connection
         output: Output = []
         while not output and transcript.ending is None:
             try:
@@ -25,13 +29,14 @@ class HttpStream:
             except Silence:
                 transcript.end(failures.silent(self._timeout))
             except OSError:
-                message = "The connection to the engine broke during the generation."
-                transcript.end(failures.unavailable(message))
+                transcript.end(failures.unavailable(_BROKE))
             else:
                 if data:
                     output = transcript.feed(data)
-                else:
+                elif connection.has_length:
                     transcript.end()
+                else:  # the engine closed, so only a finish reason tells that it did not die
+                    transcript.end(failures.unavailable(_BROKE))
         if transcript.ending is not None:
             self.ending = transcript.ending
             self._release(linger=self.ending.error is None)
@@ -49,6 +54,7 @@ class HttpStream:
         self._release(linger=False)
 
     def _release(self, *, linger: bool) -> None:
-        connection, self._connection = self._connection, None
+        connection = self._connection
+        self._connection = None
         if connection:
             connection.release(linger=linger)

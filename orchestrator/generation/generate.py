@@ -10,9 +10,10 @@ from orchestrator import clock
 from orchestrator.core import events as ev
 from orchestrator.core.decide import Generate
 from orchestrator.core.items import Item
+from orchestrator.core.problems import Problem, server_fault
 from orchestrator.core.request import Request
 from orchestrator.core.toolbox import Toolbox
-from orchestrator.engine import ChatRequest, Ending, EngineError, RawRequest, Sampling
+from orchestrator.engine import ChatRequest, Ending, EngineBusy, EngineError, RawRequest, Sampling
 from orchestrator.generation.chat_mode import ChatOutput
 from orchestrator.generation.drafting import BYTES_PER_TOKEN, Draft, Drafter
 from orchestrator.generation.job import GenerationJob
@@ -33,7 +34,7 @@ async def generate(model: Model, turn: GenerationJob) -> None:
     """Append a generation's events. Once started it is always finished, even if cancelled."""
     step, request = turn.step, turn.request
     replica = model.replica_for(turn.session)
-    if step.attempt and (len(model.engines) == 1 or not replica.healthy):
+    if step.attempt and (len(model.engines) == 1 or replica.busy or not replica.healthy):
         await anyio.sleep(
             min(_FIRST_BACKOFF_SECONDS * 4 ** (step.attempt - 1), _LONGEST_BACKOFF_SECONDS)
         )
@@ -104,10 +105,7 @@ async def generate(model: Model, turn: GenerationJob) -> None:
     except EngineError as error:
         ending = _failed(error, model, replica)
     except Exception:
-        fault = EngineError(
-            "The server failed during a generation.", status=500, code="server_error"
-        )
-        ending = Ending("error", error=fault)
+        ending = Ending("error", error=server_fault())
         raise
     finally:
         output.close(ending)
@@ -158,7 +156,10 @@ def _chat_request(
     )
 
 
-def _failed(error: EngineError, model: Model, replica: Replica) -> Ending:
-    if error.transient and len(model.engines) > 1:
-        replica.healthy = False  # until it passes a health check, so that the retry goes elsewhere
+def _failed(error: Problem, model: Model, replica: Replica) -> Ending:
+    """Mark the replica, so that a retry goes elsewhere."""
+    if isinstance(error, EngineBusy):
+        replica.note_busy()
+    elif error.transient and len(model.engines) > 1:
+        replica.healthy = False  # until it passes a health check
     return Ending("error", error=error)

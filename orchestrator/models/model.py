@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, Literal
@@ -15,6 +16,8 @@ from orchestrator.prompting.dialect import Dialect
 from orchestrator.prompting.files import Tokenizer
 from orchestrator.prompting.template import Template
 
+_BUSY_SECONDS = 2.0  # for which other replicas are preferred to one that has turned a request away
+
 
 @dataclass(slots=True)
 class Replica:
@@ -22,6 +25,14 @@ class Replica:
 
     engine: Engine
     healthy: bool = True
+    busy_until: float = 0.0  # by the monotonic clock
+
+    @property
+    def busy(self) -> bool:
+        return self.busy_until > time.monotonic()
+
+    def note_busy(self) -> None:
+        self.busy_until = time.monotonic() + _BUSY_SECONDS
 
 
 @dataclass(slots=True, kw_only=True)
@@ -59,13 +70,15 @@ class Model:
     def replica_for(self, session: str) -> Replica:
         """The same healthy engine for a session on every worker, so that its prefix cache is warm.
 
-        With rendezvous hashing, losing an engine moves only that engine's sessions.
+        With rendezvous hashing, losing an engine moves only that engine's sessions. A busy engine
+        is passed over. If all are busy, the one that said so longest ago is taken.
         """
         if len(self.engines) == 1:
             return self.engines[0]
 
-        def rank(replica: Replica) -> tuple[bool, bytes]:
+        def rank(replica: Replica) -> tuple[bool, float, bytes]:
             key = f"{session} {replica.engine.url}".encode()
-            return replica.healthy, blake2b(key, digest_size=8).digest()
+            busy_until = replica.busy_until if replica.busy else 0.0
+            return replica.healthy, -busy_until, blake2b(key, digest_size=8).digest()
 
         return max(self.engines, key=rank)

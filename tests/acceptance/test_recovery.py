@@ -202,7 +202,7 @@ def test_a_response_that_is_taken_over_waits_for_an_engine(serve, engine, down, 
     engine.respond(lambda _: Reply("Done."))
     with Proxy(engine.url) as way:
         if down == "from the start":
-            monkeypatch.setattr("orchestrator.models.catalog._CHECK_SECONDS", 0.3)
+            monkeypatch.setattr("orchestrator.models.replica_group._CHECK_SECONDS", 0.3)
             way.refusing = True
             response_id = crashed(serve, 1)
             survivor = serve(engine=way.url)

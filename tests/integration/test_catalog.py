@@ -9,6 +9,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.engine import ModelCard
 from orchestrator.models.catalog import Catalog
 from orchestrator.models.discovery import describe, read_settings
+from orchestrator.models.replica_group import ReplicaGroup
 from orchestrator.settings import Settings
 from orchestrator.testing import CHATML, Reply, ScriptedEngine
 from tests.support.generating import Run, catalog_of
@@ -132,7 +133,7 @@ async def test_sessions_keep_to_one_engine_and_only_a_lost_engines_sessions_move
 
 
 async def test_health_checks_notice_an_engine_going_and_coming_back(monkeypatch):
-    monkeypatch.setattr("orchestrator.models.catalog._CHECK_SECONDS", 0.01)
+    monkeypatch.setattr("orchestrator.models.replica_group._CHECK_SECONDS", 0.01)
     with ScriptedEngine("generic") as engine:
         async with catalog_of(engine) as catalog:
             with anyio.fail_after(10):
@@ -204,3 +205,31 @@ async def test_an_end_token_that_only_the_template_names_is_not_part_of_the_answ
     engine.says(["Hello", "<|over|>"])
     async with catalog_of(engine, chat_template=path) as catalog:
         assert (await Run(await catalog.model(None))).text == "Hello"
+
+
+async def test_a_watcher_that_fails_is_logged_and_restarted(monkeypatch, caplog):
+    monkeypatch.setattr("orchestrator.models.replica_group._CHECK_SECONDS", 0.01)
+    examine = ReplicaGroup._examine
+
+    async def fail_once(*_):
+        monkeypatch.setattr(ReplicaGroup, "_examine", examine)
+        engine.api_key = "locked"
+        raise RuntimeError("unforeseen")
+
+    with ScriptedEngine("generic") as engine:
+        async with catalog_of(engine) as catalog:
+            monkeypatch.setattr(ReplicaGroup, "_examine", fail_once)
+            with anyio.fail_after(10):
+                while catalog.ready:
+                    await anyio.sleep(0.005)
+    assert "a chore failed, and is restarted" in caplog.text
+
+
+async def test_no_task_outlives_a_catalog_that_is_cancelled(engine, dead_url):
+    before = set(anyio.get_running_tasks())
+    with anyio.CancelScope() as scope:
+        async with catalog_of(engine, models={"down": {"engine": dead_url}}):
+            assert set(anyio.get_running_tasks()) > before
+            scope.cancel()
+            await anyio.sleep_forever()
+    assert scope.cancelled_caught and set(anyio.get_running_tasks()) == before

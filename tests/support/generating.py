@@ -58,8 +58,9 @@ def template_variant(folder, *, opens_thinking=False, thinks=True, prefix=""):
 class Run:
     """One generation, and what the fold makes of its events."""
 
-    def __init__(self, model, input="Hi", step=None, session="session", **fields):
+    def __init__(self, model, input="Hi", step=None, session="session", pacer=None, **fields):
         self.model, self.events, self.template = model, [], None
+        self.accepted = False
         self.request = request = request_of(input, **fields)
         toolbox = Toolbox(request, request.input, {})
         self.turn = GenerationJob(
@@ -70,10 +71,10 @@ class Run:
             choice=toolbox.choice(request, first=True),
             session=session,
             cache_salt=None,
-            pacer=Pacer(0),
+            pacer=pacer or Pacer(0),
             append=self.events.append,
             keep_template=self._keep,
-            accepted=lambda: None,
+            accepted=self._accept,
         )
 
     def __await__(self):
@@ -83,6 +84,9 @@ class Run:
         await generate(self.model, self.turn)
         assert self.rebuilt.matches
         return self
+
+    def _accept(self):
+        self.accepted = True
 
     async def _keep(self, source):
         self.template = source
@@ -99,6 +103,10 @@ class Run:
     @property
     def started(self):
         return self.events[0]
+
+    @property
+    def ended(self):
+        return bool(self.of(ev.GenerationFinished))
 
     @property
     def finished(self):

@@ -1,0 +1,134 @@
+"""Engines that die, fall silent or are busy, and what is made of each."""
+
+from contextlib import ExitStack
+
+import anyio
+import openai
+import pytest
+
+from orchestrator.core.decide import Generate
+from orchestrator.engine import EngineUnavailable
+from orchestrator.models.catalog import Catalog
+from orchestrator.settings import Settings
+from orchestrator.testing import Reply, ScriptedEngine
+from orchestrator_adapters import connect
+from orchestrator_adapters.client import Client
+from tests.support.generating import Run, catalog_of
+from tests.support.manual_engine import CHUNKED, CLOSING, ManualEngine, OpenStream
+from tests.support.server import wait_until
+from tests.support.streams import closing
+
+framings = pytest.mark.parametrize(
+    "headers",
+    [CHUNKED, CLOSING + CHUNKED, CLOSING + b"Content-Length: 9999\r\n", CLOSING],
+    ids=["kept alive", "chunked", "sized", "until closed"],
+)
+endings = pytest.mark.parametrize(
+    ("dies", "status"), [(True, 503), (False, 504)], ids=["dies", "falls silent"]
+)
+
+
+@framings
+@endings
+async def test_a_stream_that_breaks_off_is_worth_another_try(headers, dies, status):
+    with ManualEngine(headers, on_stream=OpenStream.close if dies else id) as engine:
+        async with catalog_of(engine) as catalog:
+            model = await catalog.model(None)
+            # Not as a setting, which would rush the start-up too.
+            model.engines[0].engine._client.timeout = 9 if dies else 0.2
+            failure = (await Run(model)).finished.failure
+    assert (failure.status, failure.transient) == (status, True)
+
+
+@framings
+@endings
+async def test_so_is_a_whole_reply_that_breaks_off(headers, dies, status):
+    def begin(stream):
+        stream.send(b'{"tokens": [1, ')
+        if dies:
+            stream.close()
+
+    with ManualEngine(headers, on_stream=begin) as engine:
+        async with closing(Client(engine.url, None, 9 if dies else 0.2)) as client:
+            with pytest.raises(EngineUnavailable) as raised:
+                await client.fetch("/v1/chat/completions", dict, {})
+    assert raised.value.status == status
+
+
+def test_a_client_does_not_notice_that_an_engine_died_before_its_first_word(serve):
+    def answer(stream):
+        if len(engine.streams) > 1:
+            stream.finish("Hello")
+        stream.close()
+
+    with ManualEngine(CLOSING + CHUNKED, on_stream=answer) as engine:
+        assert serve(engine=engine.url).client.responses.create(input="Hi").output_text == "Hello"
+        assert len(engine.streams) == 2
+
+
+@pytest.mark.parametrize("status", [429, 503, 529])
+def test_the_server_is_healthy_while_every_replica_is_busy(serve, status):
+    with ScriptedEngine() as first, ScriptedEngine() as second:
+        for engine in (first, second):
+            engine.respond(lambda body: Reply("Too many requests.", status=status))
+        server = serve(engine=[first.url, second.url], engine_retries=1)
+        model = server.call(server.services.catalog.model(None))
+        wait_until(lambda: all(replica.healthy for replica in model.engines) and model.engines[1:])
+        with pytest.raises(openai.APIStatusError, match="overloaded"):
+            server.client.with_options(max_retries=0).responses.create(input="Hi")
+        assert (len(first.requests), len(second.requests)) == (1, 1)
+        assert server.http.get("/health").status_code == 200
+
+
+async def test_retries_go_round_busy_replicas_and_the_session_then_returns_home():
+    with ExitStack() as stack:
+        engines = [stack.enter_context(ScriptedEngine()) for _ in range(2)]
+        for engine in engines:
+            engine.respond(lambda body: Reply("Too many requests.", status=429))
+        async with Catalog(Settings(engine=[engine.url for engine in engines])) as catalog:
+            model = await catalog.model(None)
+            with anyio.fail_after(10):
+                while sum(replica.healthy for replica in model.engines) < 2:
+                    await anyio.sleep(0.005)
+            home = model.replica_for("session")
+            runs = [await Run(model, step=Generate(None, attempt=min(n, 1))) for n in range(4)]
+            at_home = [run.started.engine == home.engine.url for run in runs]
+            assert at_home == [True, False, True, False]
+            await Run(model)
+            assert model.replica_for("session") is not home
+            with anyio.fail_after(10):
+                while model.replica_for("session") is not home:
+                    await anyio.sleep(0.02)
+
+
+@pytest.mark.parametrize("status", [429, 529])
+async def test_a_health_check_that_is_turned_away_as_one_too_many_is_passed(status):
+    with ManualEngine() as engine:
+        async with catalog_of(engine) as catalog:
+            engine.statuses["/v1/models"] = status  # the health route of a generic engine
+            with anyio.fail_after(10):
+                await catalog.until_ready("manual", doubting=True)
+            assert catalog.ready
+
+
+async def test_a_health_check_that_gets_a_bare_503_is_failed():
+    with ManualEngine() as server:
+        async with closing(await connect(server.url)) as engine:
+            server.statuses["/v1/models"] = 503
+            assert not await engine.healthy()
+
+
+async def test_an_engine_that_is_too_busy_to_list_its_models_is_not_down():
+    with ManualEngine() as engine:
+        async with catalog_of(engine, engine_kind="trtllm") as catalog:
+            engine.statuses["/v1/models"] = 429
+            await anyio.sleep(1.05)  # a listing is kept for a second
+            assert [model.name for model in await catalog.models()] == ["manual"]
+            assert catalog.ready
+
+
+async def test_a_busy_engine_is_not_taken_to_lack_a_route():
+    with ManualEngine() as engine:
+        engine.statuses["/tokenize"] = 429
+        with pytest.raises(EngineUnavailable, match="overloaded"):
+            await connect(engine.url, kind="vllm")
