@@ -218,7 +218,9 @@ def _can_shorten(state: State, last: Generation) -> bool:
         return False
     if state.request.truncation != "auto" and not last.started.summarising:
         return False
-    earlier = state.generations[-2] if len(state.generations) > 1 else None
+    # A transient failure says nothing of the prompt's length, so look past it.
+    before = reversed(state.generations[:-1])
+    earlier = next((g for g in before if not (g.failure and g.failure.transient)), None)
     return not (
         earlier and _overflowed(earlier) and earlier.started.dropped == last.started.dropped
     )
