@@ -56,7 +56,8 @@ def _offered(headers: dict[bytes, bytes]) -> list[bytes]:
     """Some clients send both headers, one of them with a placeholder."""
     scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
     offered = [token.strip()] if token and scheme.lower() == b"bearer" else []
-    if other := headers.get(b"x-api-key"):
+    other = headers.get(b"x-api-key")
+    if other:
         offered.append(other)
     return offered
 
@@ -66,7 +67,8 @@ def _require_local(scope: Scope, headers: dict[bytes, bytes]) -> None:
 
     The addresses are checked too: an app that mounts ours may listen anywhere.
     """
-    server, client = (scope.get("server") or [""])[0], (scope.get("client") or [""])[0]
+    server = (scope.get("server") or [""])[0]
+    client = (scope.get("client") or [""])[0]
     origin = headers.get(b"origin")
     if _is_remote(server) or _is_remote(client):
         what = "from another machine"

@@ -24,14 +24,16 @@ _MISSING = re.compile(r"missing required field `(\w+)`")
 async def read_json(request: Request, settings: Settings, share: Share) -> Json:
     limit = settings.max_body_bytes
     declared = request.headers.get("content-length", "")
-    size, parts = int(declared) if declared.isdecimal() else 0, []
+    size = int(declared) if declared.isdecimal() else 0
+    parts = []
     if size <= limit:
         share.expect(size)  # only what arrives is counted, so a claim alone keeps nobody out
         size = 0
         try:
             with anyio.fail_after(settings.max_upload_seconds):
                 async for part in request.stream():
-                    if (size := size + len(part)) > limit:
+                    size += len(part)
+                    if size > limit:
                         break
                     share.grow(len(part))
                     parts.append(part)
@@ -50,10 +52,13 @@ async def read_json(request: Request, settings: Settings, share: Share) -> Json:
 
 def parse_json(data: bytes, settings: Settings, share: Share) -> Json:
     """Values are counted first: parsed, a body of tiny ones is dozens of times its size."""
-    max_nesting, max_values = settings.max_nesting, settings.max_json_values
+    max_nesting = settings.max_nesting
+    max_values = settings.max_json_values
     containers = data.count(b"{") + data.count(b"[")
     values = containers + data.count(b",")  # at most: some are in strings
-    if values > max_values and (values := _count_values(data, max_values)) > max_values:
+    if values > max_values:
+        values = _count_values(data, max_values)
+    if values > max_values:
         why = f"The request has more JSON values than max_json_values ({max_values})."
         raise Problem(why, status=413, code="request_too_large")
     share.grow(values * _VALUE_BYTES)
@@ -76,7 +81,8 @@ def _count_values(data: bytes, limit: int) -> int:
     """Brackets and commas outside strings. Past the limit, any number that is past it too."""
     unescaped = data.replace(b"\\\\", b"..").replace(b'\\"', b"..")
     marks = unescaped.translate(None, _UNMARKED)
-    if (quotes := marks.count(b'"')) > 4 * limit:  # a value and its key have four at most
+    quotes = marks.count(b'"')
+    if quotes > 4 * limit:  # a value and its key have four at most
         return quotes
     return sum(map(len, marks.split(b'"')[::2]))
 
@@ -100,7 +106,8 @@ def convert(value: Any, kind: type[T], at: str = "", *, strict: bool = True) -> 
     try:
         return msgspec.convert(value, kind, strict=strict)
     except msgspec.ValidationError as error:
-        place, absent = _PLACE.search(str(error)), _MISSING.search(str(error))
+        place = _PLACE.search(str(error))
+        absent = _MISSING.search(str(error))
         param = (at + (place[1] if place else "") + (f".{absent[1]}" if absent else "")).strip(".")
         if absent:
             raise missing(param) from None

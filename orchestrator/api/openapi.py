@@ -23,7 +23,8 @@ from orchestrator.core.tools import ToolSpec
 
 _COMPONENT = "#/components/schemas/{name}"
 _PATH_PARAMETER = re.compile(r"\{(\w+)(?::\w+)?\}")
-_STRING, _NULL = {"type": "string"}, {"type": "null"}
+_STRING = {"type": "string"}
+_NULL = {"type": "null"}
 
 
 def endpoint(endpoints: Sequence[Endpoint]) -> Endpoint:
@@ -120,7 +121,8 @@ def _widen_responses_request(schemas: _Schemas) -> None:
     def array(*options: Json) -> Json:
         return {"type": "array", "items": {"anyOf": list(options)}}
 
-    known, request = schemas.references, schemas.definition(Request)["properties"]
+    known = schemas.references
+    request = schemas.definition(Request)["properties"]
     message = holding(
         {
             "role": {"enum": ["user", "assistant", "system", "developer"]},

@@ -7,8 +7,10 @@ import sys
 
 import typer
 
-from orchestrator.cli import db, demo, doctor, keys, run, serve
+from orchestrator.cli import db, demo, keys, serve
 from orchestrator.cli.audit import sessions
+from orchestrator.cli.doctor import command as doctor_command
+from orchestrator.cli.run import command as run_command
 from orchestrator.cli.terminal import one_line
 from orchestrator.core.problems import Problem
 
@@ -21,8 +23,8 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(serve.serve)
-app.command()(run.run)
-app.command()(doctor.doctor)
+app.command()(run_command.run)
+app.command()(doctor_command.doctor)
 sessions.register(app)
 app.add_typer(keys.app, name="keys")
 app.add_typer(db.app, name="db")

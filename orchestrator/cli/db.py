@@ -68,7 +68,8 @@ def reindex(settings: Settings) -> None:
         print(f"Reindexed {done.responses:,} responses, and dropped {done.dropped:,} with no log.")
         return done.damaged
 
-    if damaged := asyncio.run(run()):
+    damaged = asyncio.run(run())
+    if damaged:
         print(inert(f"Left alone, since `verify` finds them damaged: {', '.join(damaged)}"))
         raise typer.Exit(1)
 

@@ -25,8 +25,8 @@ def demo(
     ] = None,
 ) -> None:
     """Watch a small model use a tool, then replay it. Needs no GPU, key or server."""
-    from orchestrator.cli.narrator import Narrator
-    from orchestrator.cli.run_turns import Turns
+    from orchestrator.cli.run.narrator import Narrator
+    from orchestrator.cli.run.turns import Turns
     from orchestrator.config import gather
     from orchestrator.log.database import Database
     from orchestrator.sdk.agent import Agent

@@ -7,10 +7,19 @@ from collections.abc import Sequence
 from msgspec import json
 
 from orchestrator.core import items as it
+from orchestrator.core.description import Kind, describe
 
 _CHARACTERS_PER_TOKEN = 4
 _IMAGE_CHARACTERS = 4000  # an image costs about as much as this text, whatever its bytes
 _MARKUP_CHARACTERS = 32
+_MEASURED_AS_TEXT: set[Kind] = {
+    "user",
+    "assistant",
+    "system",
+    "developer",
+    "server_call",
+    "result",
+}
 
 
 def tokens_since_summary(history: Sequence[it.Item]) -> float:
@@ -53,25 +62,13 @@ def compacted(history: Sequence[it.Item], summary: it.Compaction) -> list[it.Ite
 
 
 def _characters(item: it.Item) -> int:
-    match item:
-        case it.Message():
-            return _in_parts(item.content)
-        case it.FunctionCallOutput() | it.CustomToolCallOutput():
-            return len(item.output) if isinstance(item.output, str) else _in_parts(item.output)
-        case it.Reasoning():
-            return len(item.text) or sum(len(part.text) for part in item.summary)
-        case it.McpCall():
-            images = len(item.images or ()) * _IMAGE_CHARACTERS
-            return len(item.arguments) + len(item.result_text or "") + images
-        case it.McpListTools() | it.AdditionalTools() | it.ToolSearchOutput():
-            return 0  # tools stay in the prompt
-    return len(json.encode(item))
-
-
-def _in_parts(parts: Sequence[it.Part]) -> int:
-    return sum(
-        _IMAGE_CHARACTERS
-        if isinstance(part, it.InputImage)
-        else len(part.refusal if isinstance(part, it.Refusal) else part.text)
-        for part in parts
-    )
+    if type(item) is it.Reasoning:
+        return len(item.text) or sum(len(part.text) for part in item.summary)
+    described = describe(item)
+    if described.kind not in _MEASURED_AS_TEXT:
+        stays = described.kind in ("listing", "loaded_tools")  # tools stay in the prompt
+        return 0 if stays else len(json.encode(item))
+    size = len(described.result or "") + described.result_images * _IMAGE_CHARACTERS
+    for part in described.parts:
+        size += _IMAGE_CHARACTERS if part is None else len(part)
+    return size

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from orchestrator.core.access import Caller
+from orchestrator.core.ids import is_log_id
 from orchestrator.core.problems import not_found
 from orchestrator.core.state import State
 from orchestrator.log.follower import Follower, StoredFeed
@@ -10,9 +13,10 @@ from orchestrator.log.reader import Reader
 
 
 class StoredResponses:
-    def __init__(self, reader: Reader, follower: Follower) -> None:
+    def __init__(self, reader: Reader, follower: Follower, page_bytes: int) -> None:
         self._reader = reader
         self._follower = follower
+        self._page_bytes = page_bytes
 
     async def load(self, response_id: str, caller: Caller) -> State:
         """A response as far as it is committed."""
@@ -26,6 +30,37 @@ class StoredResponses:
         if not caller.sees(feed.state.ownership):
             raise not_found("response", response_id)
         return feed
+
+    async def page(
+        self,
+        caller: Caller,
+        *,
+        after: str | None,
+        limit: int,
+        oldest_first: bool,
+        reserve: Callable[[int], None],
+    ) -> tuple[list[State], bool]:
+        """Some of the caller's responses, and whether more follow.
+
+        `reserve` is told their size in bytes before they are read, and may refuse by raising.
+        """
+        if after is not None and not is_log_id(after):
+            raise not_found("response", after, "after")
+        reader = self._reader
+        found = await reader.visible_to(caller.tenant, after, limit + 1, oldest_first=oldest_first)
+        sizes = await reader.sizes(found)
+        # A page of large responses ends early, so that it is not much larger than one of them.
+        page = []
+        size = 0
+        for key in found[:limit]:
+            if size >= self._page_bytes:
+                break
+            page.append(key)
+            size += sizes.get(key, 0)
+        reserve(size)
+        loaded = await reader.load_many(page)
+        states = [loaded[key].state for key in page]
+        return [state for state in states if caller.sees(state.ownership)], len(found) > len(page)
 
     async def children(self, parent: State) -> list[str]:
         """The ids of those that continue one which the caller has read, newest first."""

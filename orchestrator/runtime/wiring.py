@@ -90,7 +90,7 @@ async def open_services(
 
         cache = HistoryCache()
         sessions = Sessions(reader, cache)
-        responses = StoredResponses(reader, follower)
+        responses = StoredResponses(reader, follower, settings.max_body_bytes)
         inputs = Inputs(reader, keyring, settings.max_body_bytes)
         conversations = Conversations(store, reader, sessions, inputs.resolve)
         eraser = Eraser(store, reader, cache, only_hide=settings.keep_unstored)

@@ -10,7 +10,8 @@ from typing import Self, TypedDict, Unpack
 
 import msgspec
 
-from orchestrator.audit.inspect.replay import replay, replay_state, undamaged
+from orchestrator.audit.damage import undamaged
+from orchestrator.audit.inspect.replay import replay, replay_state
 from orchestrator.audit.inspect.search import Filters, Listed, Status, search
 from orchestrator.config import gather
 from orchestrator.core import events as ev
@@ -113,6 +114,6 @@ class Log:
 async def run_states(logs: Logs, response_id: str) -> list[State]:
     """A response, after the ancestors that it carries on."""
     states = [await replay_state(logs, checked_id(response_id))]
-    while carries_on(states[-1]) and (parent := states[-1].requested.parent):
-        states.append(await replay_state(logs, parent))
+    while carries_on(states[-1]) and states[-1].requested.parent:
+        states.append(await replay_state(logs, states[-1].requested.parent))
     return states[::-1]

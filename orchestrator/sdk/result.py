@@ -71,7 +71,8 @@ class Result(Generic[Output]):
 
     def __init__(self, states: Sequence[State], parse: Callable[[str], Output]) -> None:
         last = states[-1]
-        self.id, self.status = last.id, last.status
+        self.id = last.id
+        self.status = last.status
         self.ended_by = last.ended.ended_by if last.ended else None
         self.items = [item for state in states for item in state.items()]
         self.usage = sum((state.usage for state in states), Usage())

@@ -86,11 +86,14 @@ def with_servers(
     settings: Settings, servers: Iterable[MCPServer]
 ) -> tuple[Settings, list[McpTool]]:
     """The settings with these servers configured, and what a request says to use them."""
-    configs, specs = dict(settings.mcp_servers), {}
+    configs = dict(settings.mcp_servers)
+    specs = {}
     for server in servers:
-        label, number = server._name, 1
+        label = server._name
+        number = 1
         while not server.label and (label in configs or label == PYTHON):
-            label = f"{server._name}_{(number := number + 1)}"
+            number += 1
+            label = f"{server._name}_{number}"
         if label in specs or label == PYTHON:
             raise Problem(f"The MCP server label {label!r} is taken. Pass another label=.")
         config = server._config or configs.get(label)
@@ -110,7 +113,8 @@ def with_servers(
 
 def _names(given: Iterable[str], argument: str) -> list[str]:
     names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if wrong := [name for name in names if not isinstance(name, str)]:
+    wrong = [name for name in names if not isinstance(name, str)]
+    if wrong:
         raise Problem(f"{_argument(argument)} takes the names of tools, not {wrong[0]!r}.")
     return names
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import to_builtins
 
+from orchestrator.core.events import CallResult, CallReturned, ResultReceived
 from orchestrator.core.ids import is_log_id
 from orchestrator.core.items import McpApprovalResponse, Reasoning
 from orchestrator.core.problems import Problem
@@ -20,7 +21,10 @@ from orchestrator.settings import EngineSettings
 from orchestrator.testing.engine import ScriptedEngine
 
 if TYPE_CHECKING:
+    from orchestrator.log.reader import Logs
     from orchestrator.sdk.agent import Agent
+
+Wholes = dict[str, CallResult]  # results by their call's slot, before any was cut to fit
 
 
 class Diverged(AssertionError):
@@ -51,41 +55,68 @@ async def rehearse(
     The agent's tools really run, and approvals are answered as they were. Nothing is added to its
     log. Raises Diverged where a call or an ending differs, and otherwise returns the last result.
     """
-    states = await _states(session, database or agent.settings.database)
+    recorded = await _recorded(session, database or agent.settings.database)
     result: Result[Output] | None = None
     with ScriptedEngine() as engine, TemporaryDirectory() as folder:
-        double = scripted(agent, engine, f"sqlite:///{folder}/log.db").replace(approve=None)
+        scratch = f"sqlite:///{folder}/log.db"
+        double = scripted(agent, engine, scratch).replace(approve=None)
         async with double:
-            for state in states:
+            for state, wholes in recorded:
                 engine.reset()
                 for generation in state.generations:
                     _queue(engine, state, generation)
                 result = await _respond(double, state, result)
-                _compare(Result([state], str), result, compare_outputs)
+                alike = await _same_before_the_cut(wholes, scratch, result.id)
+                _compare(Result([state], str), result, compare_outputs, alike)
     assert result is not None  # a session has a response
     return result
 
 
-async def _states(session: str | os.PathLike[str], database: str | None) -> list[State]:
+async def _recorded(
+    session: str | os.PathLike[str], database: str | None
+) -> list[tuple[State, Wholes]]:
     # Imported here, as a test that only scripts an engine needs no database code.
-    from orchestrator.audit.inspect.replay import replay_state
     from orchestrator.audit.verify.bundle import Bundle
     from orchestrator.log.store import open_reader
 
     if isinstance(session, str) and is_log_id(session):
         async with open_reader(database) as reader:
             lineage = await reader.lineage(session) or [session]
-            states = [await replay_state(reader, key) for key in lineage]
+            recorded = [await _read(reader, key) for key in lineage]
     else:
         bundle = Bundle(Path(session))
         lineage = await bundle.lineage(bundle.session)
         if bundle.faults or not lineage:
             raise Problem(f"{session} is not a session from `orchestrator export`, or is damaged.")
-        states = [await replay_state(bundle, key) for key in lineage]
-    for state in states:
+        recorded = [await _read(bundle, key) for key in lineage]
+    for state, _ in recorded:
         if state.stop or state.takeovers or not state.ended:
             raise Problem(f"{state.id} was stopped from outside, which cannot be rehearsed.")
-    return states
+    return recorded
+
+
+async def _read(logs: Logs, response_id: str) -> tuple[State, Wholes]:
+    from orchestrator.audit.inspect.replay import kept_events, replay_state
+
+    state = await replay_state(logs, response_id)
+    wholes: Wholes = {}
+    for event in await kept_events(logs, response_id):
+        if isinstance(event, ResultReceived | CallReturned):
+            wholes.setdefault(event.call, event.content)  # the first is the one that is not cut
+    return state, wholes
+
+
+async def _same_before_the_cut(then: Wholes, database: str, response_id: str) -> set[str]:
+    """The ids of today's calls whose tool returned what it did then.
+
+    Where a long result is cut depends on the model's context, which a script does not share.
+    """
+    from orchestrator.log.store import open_reader
+
+    async with open_reader(database) as reader:
+        state, now = await _read(reader, response_id)
+    indexes = [state.calls[slot].index for slot, whole in now.items() if then.get(slot) == whole]
+    return {state.output[index].id or "" for index in indexes if index is not None}
 
 
 def _queue(engine: ScriptedEngine, state: State, generation: Generation) -> None:
@@ -122,18 +153,22 @@ async def _respond(
     return await agent.run(items, session=before.id if before else None)
 
 
-def _compare(recorded: Result[Any], result: Result[Any], outputs: bool) -> None:
-    def told(call: Call | None) -> str:
+def _compare(recorded: Result[Any], result: Result[Any], outputs: bool, alike: set[str]) -> None:
+    def told(call: Call | None, with_output: bool) -> str:
         if call is None:
             return "no call"
-        said = f": {call.error or call.output!r}" if outputs and (call.error or call.output) else ""
+        output = call.error or call.output
+        said = f": {output!r}" if with_output and output else ""
         return f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)}) {call.status}{said}"
 
     def ending(each: Result[Any]) -> str:
         return f"{each.status}, ended by {each.ended_by}, {'an' if each.ok else 'no'} answer"
 
     pairs = zip_longest(recorded.calls + recorded.approvals, result.calls + result.approvals)
-    steps = [(told(then), told(now), now and now.error) for then, now in pairs]
+    steps = []
+    for old, new in pairs:
+        with_output = outputs and not (new and new.id in alike)
+        steps.append((told(old, with_output), told(new, with_output), new and new.error))
     for then, now, why in [*steps, (ending(recorded), ending(result), result.error)]:
         if then != now:
             because = f"\n  because:  {why}" if why and why not in now else ""

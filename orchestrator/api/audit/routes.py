@@ -54,7 +54,8 @@ class ReparseQuery(Struct):
 
 async def list_sessions(exchange: Exchange) -> ASGIApp:
     """List sessions, newest first."""
-    filters, caller = exchange.query(Filters), exchange.caller
+    filters = exchange.query(Filters)
+    caller = exchange.caller
     if not caller.auditor:
         if filters.tenant not in (None, caller.tenant):
             return json_reply(Found([], has_more=False))
@@ -70,7 +71,8 @@ async def show_session(exchange: Exchange) -> ASGIApp:
 
 async def replay_session(exchange: Exchange) -> ASGIApp:
     """The response or its stream, as a client got it, up to any event."""
-    query, (logs, key) = exchange.query(ReplayQuery), await _session(exchange)
+    query = exchange.query(ReplayQuery)
+    logs, key = await _session(exchange)
     if query.stream:
         return await _streamed(replay_stream(logs, key, query.until), "text/event-stream")
     return json_reply(response_object(await replay_state(logs, key, query.until)))
@@ -102,7 +104,8 @@ async def export_session(exchange: Exchange) -> ASGIApp:
 
 async def rerun_session(exchange: Exchange) -> ASGIApp:
     """Fork a response at a generation, with tool results from the record, and compare."""
-    fork, (_, key) = convert(await exchange.body(), Fork), await _session(exchange)
+    fork = convert(await exchange.body(), Fork)
+    _, key = await _session(exchange)
     return json_reply(await rerun(exchange.services, key, fork, exchange.caller))
 
 
@@ -126,7 +129,8 @@ async def public_keys(exchange: Exchange) -> ASGIApp:
 
 
 async def _session(exchange: Exchange) -> tuple[Logs, str]:
-    key, reader = exchange.path("id"), exchange.services.reader
+    key = exchange.path("id")
+    reader = exchange.services.reader
     if exchange.caller.auditor and is_log_id(key):
         return reader, key
     logs = TenantLogs(reader, exchange.caller)

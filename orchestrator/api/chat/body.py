@@ -53,7 +53,7 @@ class ToolCall(Struct):
     custom: CalledCustom | None = None
 
 
-class ChatMessage(Struct):
+class HistoryMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
     refusal: str | None = None
@@ -71,13 +71,13 @@ class FunctionDefinition(Struct):
     strict: bool | None = None
 
 
-class Grammar(Struct):
+class CustomGrammar(Struct):
     syntax: str
     definition: str
 
 
 class CustomFormat(Struct):
-    grammar: Grammar | None = None
+    grammar: CustomGrammar | None = None
 
 
 class CustomDefinition(Struct):
@@ -130,7 +130,7 @@ class ThinkingSwitch(Struct, forbid_unknown_fields=True):
 
 
 class ChatBody(SamplingOptions, frozen=True, kw_only=True):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    messages: Annotated[list[HistoryMessage], Meta(min_length=1)]
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None

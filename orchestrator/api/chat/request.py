@@ -65,8 +65,9 @@ def translate(body: wire.ChatBody) -> Request:
     )
 
 
-def _items(message: wire.ChatMessage, index: int) -> Iterator[it.Item]:
-    role, content = message.role, message.content
+def _items(message: wire.HistoryMessage, index: int) -> Iterator[it.Item]:
+    role = message.role
+    content = message.content
     if role == "assistant":
         yield from _assistant_items(message, index)
     elif content is None:
@@ -80,15 +81,18 @@ def _items(message: wire.ChatMessage, index: int) -> Iterator[it.Item]:
         yield it.FunctionCallOutput(call_id=message.tool_call_id, output=output)
 
 
-def _assistant_items(message: wire.ChatMessage, index: int) -> Iterator[it.Item]:
-    if thought := message.reasoning_content or message.reasoning:
+def _assistant_items(message: wire.HistoryMessage, index: int) -> Iterator[it.Item]:
+    thought = message.reasoning_content or message.reasoning
+    if thought:
         yield it.Reasoning(content=[it.ReasoningText(thought)])
-    if said := message.content or message.refusal:
+    said = message.content or message.refusal
+    if said:
         yield it.Message(role="assistant", content=_parts(said, it.OutputText))
     for position, call in enumerate(message.tool_calls or ()):
         if call.custom:
             yield it.CustomToolCall(call_id=call.id, name=call.custom.name, input=call.custom.input)
-        elif function := call.function:
+        elif call.function:
+            function = call.function
             arguments = function.arguments or "{}"
             yield it.FunctionCall(call_id=call.id, name=function.name, arguments=arguments)
         else:
@@ -120,8 +124,10 @@ def _tool(tool: wire.ChatFunction | wire.ChatCustom) -> FunctionTool | CustomToo
             parameters=function.parameters,
             strict=function.strict,
         )
-    custom, shape = tool.custom, None
-    if custom.format and (grammar := custom.format.grammar):
+    custom = tool.custom
+    shape = None
+    grammar = custom.format.grammar if custom.format else None
+    if grammar:
         shape = {"type": "grammar", "syntax": grammar.syntax, "definition": grammar.definition}
     return CustomTool(name=custom.name, description=custom.description, format=shape)
 
@@ -151,7 +157,8 @@ def _effort(body: wire.ChatBody) -> Effort | None:
 def _format(wanted: wire.ResponseFormat | None) -> TextFormat:
     if wanted is None or wanted.type != "json_schema":
         return TextFormat(type=wanted.type if wanted else "text")
-    if (named := wanted.json_schema) is None:
+    named = wanted.json_schema
+    if named is None:
         raise missing("response_format.json_schema")
     return TextFormat(
         type="json_schema",

@@ -45,14 +45,17 @@ class ChatView:
 
     def whole(self) -> Json:
         state = self._state
-        if problem := problem_of(state):
+        problem = problem_of(state)
+        if problem:
             raise problem
         said = [part for item in state.output if type(item) is Message for part in item.content]
         parts = [part for part in said if type(part) is OutputText]
-        text, calls = "".join(part.text for part in parts), self._calls()
+        text = "".join(part.text for part in parts)
+        calls = self._calls()
         content = text or (None if calls else "")
         message: Json = {"role": "assistant", "content": content, "refusal": None}
-        if thought := "".join(item.text for item in state.output if type(item) is Reasoning):
+        thought = "".join(item.text for item in state.output if type(item) is Reasoning)
+        if thought:
             message["reasoning_content"] = thought
         if calls:
             message["tool_calls"] = calls
@@ -109,7 +112,8 @@ class ChatView:
         return form
 
     def _last_frames(self, change: Concluded) -> list[bytes]:
-        if problem := problem_of(self._state):
+        problem = problem_of(self._state)
+        if problem:
             return [self.broken(problem)]
         frames = [
             self._chunk({"tool_calls": [{"index": index, **call}]})

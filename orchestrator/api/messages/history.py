@@ -52,7 +52,8 @@ def _turn_items(
             if turn.role != "assistant" and isinstance(block, _MODELS_OWN):
                 why = "Only an assistant message can hold thinking or a tool use."
                 raise Problem(why, param=f"messages[{index}].content")
-            if item := _item(block, results):
+            item = _item(block, results)
+            if item:
                 yield item
 
 

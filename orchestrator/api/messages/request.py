@@ -63,7 +63,8 @@ def _read(given: Json, kind: type[Body]) -> Body:
     body = convert(given, kind)
     for index, tool in enumerate(given.get("tools") or ()):
         # It may be meant to switch a tool off, so it must not be ignored.
-        if tool.get("type") == "mcp_toolset" and (unknown := tool.keys() - _TOOLSET_KEYS):
+        if tool.get("type") == "mcp_toolset" and not tool.keys() <= _TOOLSET_KEYS:
+            unknown = tool.keys() - _TOOLSET_KEYS
             raise unsupported(f"tools[{index}].{min(unknown)[:64]}", "Use `configs`.")
     return body
 
@@ -72,9 +73,11 @@ def _translate(body: wire.CountBody) -> Request:
     for index, edit in enumerate(body.context_management.edits if body.context_management else ()):
         if not (edit.type.startswith("clear_thinking") and edit.keep in ("all", {"type": "all"})):
             raise unsupported(f"context_management.edits[{index}]", "History is not edited here.")
-    config, choice = body.output_config or wire.OutputConfig(), body.tool_choice
+    config = body.output_config or wire.OutputConfig()
+    choice = body.tool_choice
     text = TextOptions()
-    if wanted := config.format or body.output_format:
+    wanted = config.format or body.output_format
+    if wanted:
         text = TextOptions(format=TextFormat(type="json_schema", schema=wanted.schema))
     omitted = body.thinking is not None and body.thinking.display == "omitted"
     tools = _tools(body)

@@ -56,7 +56,8 @@ class MessagesView:
             content += map(self._block, items)
             content += [_result(item) for item in items if type(item) is McpCall]
         message = self._message(content, state.usage)
-        if problem := problem_of(state):
+        problem = problem_of(state)
+        if problem:
             raise FailedMessage(problem, message)
         return message | self._stop()
 
@@ -116,7 +117,8 @@ class MessagesView:
     def _stop(self) -> Json:
         state = self._state
         assert state.ended is not None
-        ended_by, finished = state.ended.ended_by, state.generations[-1].finished
+        ended_by = state.ended.ended_by
+        finished = state.generations[-1].finished
         sequence = finished.content.stop_sequence if finished and ended_by == "answer" else None
         if sequence in state.request.stop:
             return {"stop_reason": "stop_sequence", "stop_sequence": sequence, "ended_by": ended_by}
@@ -137,7 +139,8 @@ class MessagesView:
         self._emit("content_block_stop", index=self._index)
 
     def _item_opened(self, index: int, item: Item) -> None:
-        if (batch := _batch(item)) != self._batch:
+        batch = _batch(item)
+        if batch != self._batch:
             self._batch = batch
             self._send_results()
         if isinstance(item, FunctionCall | McpCall):
@@ -174,7 +177,8 @@ class MessagesView:
                 return
 
     def _finished(self) -> None:
-        if problem := problem_of(self._state):
+        problem = problem_of(self._state)
+        if problem:
             return self._fail(problem)
         self._send_results()
         self._emit("message_delta", delta=self._stop(), usage=_usage(self._state.usage))

@@ -59,7 +59,8 @@ async def create_conversation(exchange: Exchange) -> ASGIApp:
     headers = exchange.http.headers
     bare = headers.get("content-length", "0") == "0" and "transfer-encoding" not in headers
     body = convert({} if bare else await exchange.body(), NewConversation)
-    items, metadata = read_items(body.items or [], "items"), body.metadata or {}
+    items = read_items(body.items or [], "items")
+    metadata = body.metadata or {}
     created = await exchange.services.conversations.create(exchange.caller, items, metadata)
     return json_reply(_object(created))
 

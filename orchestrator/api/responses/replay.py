@@ -16,5 +16,6 @@ async def replay_stream(
     view: ResponsesView | None = None
     async for state, changes in replay(logs, response_id, until):
         view = view or ResponsesView(state)
-        if frames := view.frames(changes):
+        frames = view.frames(changes)
+        if frames:
             yield b"".join(frames)

@@ -50,8 +50,8 @@ def read_request(body: Json) -> tuple[Request, list[str]]:
     if _nested(body, "prompt_cache_options", "prewarm"):
         raise unsupported("prompt_cache_options.prewarm", "Set `max_output_tokens` to 1.")
     ignored: list[str] = []
-    if isinstance(given := body.get("input"), str):
-        body["input"] = [{"role": "user", "content": given}]
+    if isinstance(body.get("input"), str):
+        body["input"] = [{"role": "user", "content": body["input"]}]
     if isinstance(body.get("input"), list):
         body["input"] = _tidy_items(body["input"], "input", ignored)
     if isinstance(body.get("tools"), list):
@@ -62,8 +62,8 @@ def read_request(body: Json) -> tuple[Request, list[str]]:
         body["text"] = without_nulls(body["text"])
     if isinstance(body.get("stop"), str):
         body["stop"] = [body["stop"]]
-    if isinstance(choice := body.get("tool_choice"), dict):
-        body["tool_choice"] = _tidy_choice(choice)
+    if isinstance(body.get("tool_choice"), dict):
+        body["tool_choice"] = _tidy_choice(body["tool_choice"])
     return convert(body, Request), ignored
 
 
@@ -98,7 +98,8 @@ def _tidy_tools(tools: list[Any], at: str, ignored: list[str]) -> list[Any]:
             ignored.append(tool["type"])
             continue
         if isinstance(tool, dict):
-            tool, path = without_nulls(tool), f"{at}[{index}]"
+            tool = without_nulls(tool)
+            path = f"{at}[{index}]"
             for key in tool.keys() & {"connector_id", "tunnel_id"}:
                 raise unsupported(f"{path}.{key}", "Give `server_url`.")
             # Either may be meant to hold a tool back, so it must not be ignored.

@@ -21,9 +21,8 @@ from orchestrator.api.responses.view import (
     usage_object,
 )
 from orchestrator.core.compaction import compacted
-from orchestrator.core.ids import is_log_id
 from orchestrator.core.items import Compaction
-from orchestrator.core.problems import Problem, not_found
+from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 from orchestrator.core.state import with_ids
 from orchestrator.intake.order import Order
@@ -74,23 +73,14 @@ async def retrieve(exchange: Exchange) -> ASGIApp:
 async def list_responses(exchange: Exchange) -> ASGIApp:
     """List stored responses."""
     paging = exchange.query(Paging)
-    reader = exchange.services.reader
-    if paging.after is not None and not is_log_id(paging.after):
-        raise not_found("response", paging.after, "after")
-    found = await reader.visible_to(
-        exchange.caller.tenant, paging.after, paging.limit + 1, oldest_first=paging.order == "asc"
+    states, more = await exchange.services.responses.page(
+        exchange.caller,
+        after=paging.after,
+        limit=paging.limit,
+        oldest_first=paging.order == "asc",
+        reserve=exchange.share.grow,
     )
-    # A page of large responses ends early, so that it is not much larger than one of them.
-    sizes, page, room = await reader.sizes(found), [], exchange.services.settings.max_body_bytes
-    for key in found[: paging.limit]:
-        if room > 0:
-            page.append(key)
-            room -= sizes.get(key, 0)
-    exchange.share.grow(sum(sizes.get(key, 0) for key in page))
-    loaded = await reader.load_many(page)
-    states = [loaded[key].state for key in page]
-    data = [response_object(state) for state in states if exchange.caller.sees(state.ownership)]
-    more = len(found) > len(page)
+    data = [response_object(state) for state in states]
     return json_reply(list_object(data, [each["id"] for each in data], has_more=more))
 
 

@@ -40,7 +40,8 @@ _encode = json.Encoder().encode
 
 def begun_object(requested: Requested, status: str = "in_progress") -> dict[str, Any]:
     """A response before it has any output."""
-    request, conversation = requested.content.request, requested.conversation
+    request = requested.content.request
+    conversation = requested.conversation
     return {
         "id": requested.id,
         "object": "response",
@@ -82,7 +83,8 @@ def begun_object(requested: Requested, status: str = "in_progress") -> dict[str,
 def response_object(state: State) -> dict[str, Any]:
     response = begun_object(state.requested, state.status)
     response["output"] = state.items()
-    if ended := state.ended:
+    ended = state.ended
+    if ended:
         response["ended_by"] = ended.ended_by
         response["usage"] = usage_object(state.usage)
         if ended.status == "completed":
@@ -140,7 +142,8 @@ class ResponsesView:
 
     def frames(self, changes: list[Change]) -> list[bytes]:
         frames: list[bytes] = []
-        self._frames, first = frames, self._next
+        self._frames = frames
+        first = self._next
         for change in changes:
             match change:
                 case TextGrew():
@@ -204,7 +207,8 @@ class ResponsesView:
             self._frames[-1] = b"%b%b}\n\n" % (last, _encode(change.logprobs))
 
     def _item_opened(self, index: int, item: Item) -> None:
-        emit, where = self._emit, {"item_id": item.id, "output_index": index}
+        emit = self._emit
+        where = {"item_id": item.id, "output_index": index}
         emit("output_item.added", output_index=index, item=_emptied(item))
         match item:
             case Message():
@@ -224,7 +228,8 @@ class ResponsesView:
                 emit("custom_tool_call_input.delta", **where, delta=item.input)
 
     def _item_closed(self, index: int, item: Item) -> None:
-        emit, where = self._emit, {"item_id": item.id, "output_index": index}
+        emit = self._emit
+        where = {"item_id": item.id, "output_index": index}
         match item:
             case Message(content=[OutputText() as part]):
                 emit(

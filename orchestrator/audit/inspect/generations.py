@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from orchestrator.audit.inspect.replay import kept_events, undamaged
+from orchestrator.audit.damage import undamaged
+from orchestrator.audit.inspect.replay import kept_events
 from orchestrator.core import events as ev
 from orchestrator.core.decide import choose
 from orchestrator.core.fold import fold
@@ -61,7 +62,7 @@ class Recorded:
         return self.events[bounds[generation - 1] : bounds[generation]]
 
 
-class Prompt(Struct, frozen=True):
+class ShownPrompt(Struct, frozen=True):
     response: str
     generation: int
     rendered: bool  # by us, from a template; otherwise `text` is the JSON that the engine rendered
@@ -70,9 +71,10 @@ class Prompt(Struct, frozen=True):
     matches: bool
 
 
-async def prompt_of(logs: Logs, response_id: str, generation: int = 1) -> Prompt:
+async def prompt_of(logs: Logs, response_id: str, generation: int = 1) -> ShownPrompt:
     recorded = await Recorded.read(logs, response_id)
-    state, toolbox = recorded.before(generation), recorded.toolbox()
+    state = recorded.before(generation)
+    toolbox = recorded.toolbox()
     started = recorded.state.generations[generation - 1].started
     template = await logs.template(started.template) if started.template else None
     if started.template and template is None:
@@ -83,7 +85,9 @@ async def prompt_of(logs: Logs, response_id: str, generation: int = 1) -> Prompt
     with undamaged(response_id):
         rebuilt = rebuild_prompt(started, template, state.request, history, toolbox, choice)
     logged = started.content.prompt_hash
-    return Prompt(response_id, generation, bool(template), rebuilt.text, logged, rebuilt.matches)
+    return ShownPrompt(
+        response_id, generation, bool(template), rebuilt.text, logged, rebuilt.matches
+    )
 
 
 def parsed_text(events: Iterable[ev.Event], channel: ev.Channel) -> str:

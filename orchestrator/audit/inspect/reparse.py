@@ -31,10 +31,12 @@ class Reparsed(Struct):
 
 async def reparse(logs: Logs, response_id: str, format: str | None = None) -> Reparsed:
     """With `format`, read it as another format than the logged one."""
-    recorded, result = await Recorded.read(logs, response_id), Reparsed(response_id)
+    recorded = await Recorded.read(logs, response_id)
+    result = Reparsed(response_id)
     toolbox = recorded.toolbox()
     for generation in recorded.state.generations:
-        started, finished = generation.started, generation.finished
+        started = generation.started
+        finished = generation.finished
         if started.format is None or finished is None or finished.finish == "abandoned":
             result.skipped.append(generation.number)
             continue

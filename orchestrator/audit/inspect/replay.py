@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import groupby
 from operator import attrgetter
 
 from msgspec import Struct, ValidationError, json
 from msgspec.structs import replace
 
+from orchestrator.audit.damage import undamaged
 from orchestrator.core import items as it
 from orchestrator.core.changes import Change
+from orchestrator.core.description import Kind, describe
 from orchestrator.core.events import VERSION, Deltas, DeltasReceived, Erased, Event, Requested
 from orchestrator.core.fold import apply, fold
 from orchestrator.core.problems import Problem, not_found
@@ -19,8 +20,17 @@ from orchestrator.core.state import State
 from orchestrator.log.reader import Logs
 from orchestrator.log.rows import Row, unpack
 
-# What decoding and folding raise on bytes or events that no writer of ours produced.
-DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+# An outline leaves out the other kinds.
+_OUTPUT_LABELS: dict[Kind, str] = {
+    "reasoning": "reasoning",
+    "assistant": "text",
+    "server_call": "call",
+    "approval_request": "asks approval",
+    "function_call": "client call",
+    "custom_call": "client call",
+    "tool_search": "tool search",
+    "summary": "summary",
+}
 
 
 # With `gc=False`, since collecting a page of these would cost more than decoding it.
@@ -37,15 +47,6 @@ class _OnlyUnchanged(Struct, array_like=True, forbid_unknown_fields=True, gc=Fal
 
 
 _decode_unchanged = json.Decoder(list[_OnlyUnchanged]).decode
-
-
-@contextmanager
-def undamaged(log_id: str) -> Iterator[None]:
-    try:
-        yield
-    except DAMAGE as error:
-        why = f"The log of {log_id} cannot be read. `orchestrator verify` says where it is damaged."
-        raise Problem(why, status=409, code="log_damaged") from error
 
 
 async def replay(
@@ -100,9 +101,11 @@ def _merged(rows: Sequence[Row]) -> Iterator[Event]:
         events = _with_content(first)
         yield from events
         event, *others = events
-        if rest and not others and type(event) is DeltasReceived and (raw := _unchanged(rest)):
-            yield replace(event, content=Deltas(raw))
-            continue
+        if rest and not others and type(event) is DeltasReceived:
+            raw = _unchanged(rest)
+            if raw:
+                yield replace(event, content=Deltas(raw))
+                continue
         for row in rest:
             yield from _with_content(row)
 
@@ -131,28 +134,14 @@ def _with_content(row: Row) -> list[Event]:
 
 def outline(state: State, first_item: int = 0) -> list[str]:
     """A response's output as lines of plain text, with no ids or times."""
-    lines = [line for text in _describe(state.output[first_item:]) for line in text.splitlines()]
+    lines = [line for text in _labelled(state.output[first_item:]) for line in text.splitlines()]
     ended_by = f", ended by {state.ended.ended_by}" if state.ended else ""
     return [*lines, f"status: {state.status}{ended_by}"]
 
 
-def _describe(output: Sequence[it.Item]) -> Iterator[str]:
-    for item in output:
-        match item:
-            case it.Reasoning():
-                yield f"reasoning: {item.text}"
-            case it.Message():
-                yield f"text: {item.text}"
-            case it.McpCall():
-                yield f"call: {item.name} {item.arguments}"
-                yield f"{'result' if item.status == 'completed' else 'error'}: {item.result_text}"
-            case it.McpApprovalRequest():
-                yield f"asks approval: {item.name} {item.arguments}"
-            case it.FunctionCall():
-                yield f"client call: {item.name} {item.arguments}"
-            case it.CustomToolCall():
-                yield f"client call: {item.name} {item.input}"
-            case it.ToolSearchCall():
-                yield f"tool search: {json.encode(item.arguments).decode()}"
-            case it.Compaction():
-                yield f"summary: {item.summary}"
+def _labelled(output: Sequence[it.Item]) -> Iterator[str]:
+    for described in map(describe, output):
+        if described.kind in _OUTPUT_LABELS:
+            yield f"{_OUTPUT_LABELS[described.kind]}: {described.text}"
+        if described.kind == "server_call":
+            yield f"{'error' if described.failed else 'result'}: {described.result}"

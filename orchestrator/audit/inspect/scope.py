@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 
-from orchestrator.audit.inspect.replay import undamaged
+from orchestrator.audit.damage import undamaged
 from orchestrator.core.access import Caller, ownership_of
 from orchestrator.core.events import ConversationOpened, Erased, Requested
 from orchestrator.log.reader import Logs, Reader

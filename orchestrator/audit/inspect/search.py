@@ -11,8 +11,7 @@ from msgspec import Meta, Struct
 from sqlalchemy import Select, func, literal_column, select
 
 from orchestrator import clock
-from orchestrator.audit.inspect.replay import DAMAGE
-from orchestrator.audit.verify.tables import ROW_COLUMNS
+from orchestrator.audit.damage import DAMAGE, ROW_COLUMNS
 from orchestrator.core.events import Requested
 from orchestrator.core.items import Message
 from orchestrator.core.problems import Problem
@@ -95,7 +94,8 @@ async def search(reader: Reader, filters: Filters, *, hidden: bool = True) -> Fo
 
 def moment(text: str, param: str) -> int:
     """Unix milliseconds. A time without a zone is in UTC, as everything that we print is."""
-    if age := _AGE.fullmatch(text):
+    age = _AGE.fullmatch(text)
+    if age:
         return max(0, clock.now() - int(age[1]) * _UNIT_SECONDS[age[2]] * 1000)
     try:
         parsed = datetime.fromisoformat(text)
@@ -106,7 +106,8 @@ def moment(text: str, param: str) -> int:
 
 
 def _query(filters: Filters, hidden: bool) -> Select[*tuple[Any, ...]]:
-    query, keys = select(*_COLUMNS), [responses.c.id]
+    query = select(*_COLUMNS)
+    keys = [responses.c.id]
     wanted = {
         f"tool:{filters.tool}": filters.tool is not None,
         "refused": filters.refused,
@@ -117,7 +118,8 @@ def _query(filters: Filters, hidden: bool) -> Select[*tuple[Any, ...]]:
         query = query.join(tagged, (tagged.c.response_id == responses.c.id) & (tagged.c.tag == tag))
         keys.append(tagged.c.response_id)
     for name in ("tenant", "model", "status"):
-        if (value := getattr(filters, name)) is not None:
+        value = getattr(filters, name)
+        if value is not None:
             query = query.where(responses.c[name] == value)
     if filters.status not in (None, "completed"):
         # Spelt as in the partial index, which a bound value would not be seen to imply.

@@ -30,7 +30,7 @@ class Raw(Struct):
     text: str
 
 
-class ParsedCall(Struct):
+class WrittenCall(Struct):
     name: str
     arguments: str
     complete: bool
@@ -49,7 +49,7 @@ class GenerationStep(Struct, tag="generation"):
     raw: list[Raw] = []
     reasoning: str = ""
     text: str = ""
-    calls: list[ParsedCall] = []
+    calls: list[WrittenCall] = []
     ended_at: int | None = None
     finish: ev.Finish | None = None
     input_tokens: int = 0

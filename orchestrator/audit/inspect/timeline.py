@@ -7,13 +7,14 @@ from itertools import groupby
 
 from msgspec import json
 
+from orchestrator.audit.damage import undamaged
 from orchestrator.audit.inspect import steps as st
 from orchestrator.audit.inspect.generations import parsed_text
-from orchestrator.audit.inspect.replay import undamaged
 from orchestrator.core import events as ev
 from orchestrator.core import items as it
 from orchestrator.core.conversation import Conversation
-from orchestrator.core.display import approval_request
+from orchestrator.core.description import Kind, describe
+from orchestrator.core.display import CallStatus, approval_request, display_of
 from orchestrator.core.fold import fold
 from orchestrator.core.problems import not_found
 from orchestrator.core.state import CallState, Generation, State
@@ -25,6 +26,13 @@ _STOPS = {
     "caller_left": "The caller left",
     "error": "Stopped by an error",
 }
+_INPUT_LABELS: dict[Kind, str] = {
+    "server_call": "call",
+    "function_call": "call",
+    "approval_request": "call",
+    "listing": "tools",
+}
+_SHOWN_AS_JSON: set[Kind] = {"custom_call", "tool_search", "loaded_tools", "reference"}
 
 
 async def timeline(logs: Logs, response_id: str, *, alone: bool = False) -> st.Timeline:
@@ -32,9 +40,15 @@ async def timeline(logs: Logs, response_id: str, *, alone: bool = False) -> st.T
     found: dict[str, st.ResponseTimeline] = {}
     key = response_id if response_id.startswith("resp_") else None
     view = None
-    while key and key not in found and (read := await _read(logs, key)):
+    while key and key not in found:
+        read = await _read(logs, key)
+        if read is None:
+            break
         found[key], requested = read
-        key, view = (None, None) if alone else (requested.parent, requested.conversation)
+        if alone:
+            break
+        key = requested.parent
+        view = requested.conversation
     if not found:
         raise not_found("response", response_id)
     if view:
@@ -42,13 +56,15 @@ async def timeline(logs: Logs, response_id: str, *, alone: bool = False) -> st.T
             edits = (await logs.events(view.id))[: view.events]
             members = Conversation(edits).responses if edits else []
         for member in reversed(members):
-            if member not in view.skipped and (read := await _read(logs, member)):
+            read = None if member in view.skipped else await _read(logs, member)
+            if read:
                 found[member] = read[0]
     return st.Timeline(response_id, list(reversed(found.values())))
 
 
 async def _read(logs: Logs, key: str) -> tuple[st.ResponseTimeline, ev.Requested] | None:
-    if not (rows := await logs.rows(key)):
+    rows = await logs.rows(key)
+    if not rows:
         return None
     with undamaged(key):
         events = [event for row in rows for event in unpack(row)]
@@ -57,7 +73,8 @@ async def _read(logs: Logs, key: str) -> tuple[st.ResponseTimeline, ev.Requested
 
 
 def _response(state: State, events: Sequence[ev.Event], first: Row) -> st.ResponseTimeline:
-    requested, ended = state.requested, state.ended
+    requested = state.requested
+    ended = state.ended
     error = None
     if ended and ended.failure:
         error = ": ".join(filter(None, [ended.failure.code, ended.content.message]))
@@ -122,12 +139,16 @@ def _steps(state: State, events: Sequence[ev.Event]) -> Iterator[st.Step]:
                 answer: st.Standing = "approved" if event.approved else "denied"
                 actor = state.requested.actor
                 yield st.ApprovalStep(seq, at, event.request_id, *about, answer, actor)
-            case _ if text := _note(event):
-                yield st.NoteStep(seq, at, text)
+            case _:
+                text = _note(event)
+                if text:
+                    yield st.NoteStep(seq, at, text)
 
 
 def _generation(seq: int, generation: Generation, events: Sequence[ev.Event]) -> st.GenerationStep:
-    started, finished, judged = generation.started, generation.finished, generation.judged
+    started = generation.started
+    finished = generation.finished
+    judged = generation.judged
     step = st.GenerationStep(
         seq,
         started.at,
@@ -140,18 +161,21 @@ def _generation(seq: int, generation: Generation, events: Sequence[ev.Event]) ->
     for _, run in groupby(_raw(events), lambda part: part.source):
         parts = list(run)
         step.raw.append(st.Raw(parts[0].source, "".join(part.text for part in parts)))
-    step.reasoning, step.text = parsed_text(events, "reasoning"), parsed_text(events, "text")
+    step.reasoning = parsed_text(events, "reasoning")
+    step.text = parsed_text(events, "text")
     step.calls = [
-        st.ParsedCall(call.content.name, call.content.arguments, call.complete)
+        st.WrittenCall(call.content.name, call.content.arguments, call.complete)
         for call in generation.calls
     ]
     if finished:
-        step.ended_at, step.finish = finished.at, generation.finish
+        step.ended_at = finished.at
+        step.finish = generation.finish
         step.input_tokens = finished.usage.input_tokens
         step.output_tokens = finished.usage.output_tokens
         step.message = finished.content.message
     if judged:
-        step.verdict, step.message = judged.verdict, step.message or judged.content.message
+        step.verdict = judged.verdict
+        step.message = step.message or judged.content.message
         step.refused = judged.verdict != "passed" and bool(judged.rulings)
         for call, ruling in zip(step.calls, judged.rulings, strict=False):
             call.action = ruling.action
@@ -174,12 +198,17 @@ def _raw(events: Sequence[ev.Event]) -> Iterator[st.Raw]:
 def _call(seq: int, at: int, state: State, call: CallState) -> st.CallStep:
     tool = call.dispatched.tool if call.dispatched else call.text.name
     step = st.CallStep(seq, at, call.ruling.server, tool, call.text.arguments, call.approval_id)
-    if (returned := call.returned) and call.index is not None:
-        item = state.output[call.index]
-        step.result = (isinstance(item, it.McpCall) and item.result_text) or ""
-        step.ended_at, step.outcome = returned.at, returned.outcome
-        step.images, step.cut_from = len(returned.content.images), returned.size
-        step.recorded_in = returned.recorded_in
+    # A result that is not yet cut to fit, or whose worker died first, is shown whole.
+    result = call.returned or call.received
+    if result and call.index is not None:
+        status: CallStatus = "completed" if result.outcome == "ok" else "failed"
+        item = display_of(state, call.ruling.server).call(state.id, call, status, result.content)
+        step.result = describe(item).result or ""
+        step.ended_at = result.at
+        step.outcome = result.outcome
+        step.images = len(result.content.images)
+        step.cut_from = result.size
+        step.recorded_in = result.recorded_in
     return step
 
 
@@ -201,32 +230,10 @@ def _note(event: ev.Event) -> str | None:
 
 
 def _said(item: it.Item) -> st.Said:
-    match item:
-        case it.Message():
-            return st.Said(item.role, _text(item.content))
-        case it.Reasoning():
-            return st.Said("reasoning", item.text)
-        case it.FunctionCall() | it.McpApprovalRequest():
-            return st.Said("call", f"{item.name} {item.arguments}")
-        case it.McpCall():
-            return st.Said("call", f"{item.name} {item.arguments}\n{item.result_text or ''}")
-        case it.FunctionCallOutput() | it.CustomToolCallOutput():
-            return st.Said("result", _text(item.output))
-        case it.McpApprovalResponse():
-            answer = f"{'Approve' if item.approve else 'Deny'} {item.approval_request_id}"
-            return st.Said("approval", ": ".join(filter(None, [answer, item.reason])))
-        case it.McpListTools():
-            return st.Said("tools", ", ".join(tool.name for tool in item.tools))
-        case it.Compaction():
-            return st.Said("summary", item.summary)
-    return st.Said("item", json.encode(item).decode())
-
-
-def _text(parts: str | Sequence[it.Part]) -> str:
-    return parts if isinstance(parts, str) else "\n".join(map(_part, parts))
-
-
-def _part(part: it.Part) -> str:
-    if isinstance(part, it.InputImage):
-        return "[image]"
-    return part.refusal if isinstance(part, it.Refusal) else part.text
+    described = describe(item)
+    if described.kind in _SHOWN_AS_JSON:
+        return st.Said("item", json.encode(item).decode())
+    label = _INPUT_LABELS.get(described.kind, described.kind)
+    if described.kind == "server_call":
+        return st.Said(label, f"{described.text}\n{described.result or ''}")
+    return st.Said(label, described.text)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Raw, Struct, json
 
-from orchestrator.audit.inspect.replay import DAMAGE, undamaged
+from orchestrator.audit.damage import DAMAGE, undamaged
 from orchestrator.audit.verify.report import Finding
 from orchestrator.audit.verify.tables import Tables
 from orchestrator.audit.verify.verifier import SPENT_TWICE, Verifier
@@ -30,7 +30,7 @@ class _Line(Struct, forbid_unknown_fields=True):
     pass
 
 
-class _Opening(_Line, tag="bundle"):
+class _BundleHeader(_Line, tag="bundle"):
     version: int
     session: str
 
@@ -51,7 +51,7 @@ class _Row(_Line, tag="row"):
     seal: bytes | None
 
 
-_decode = json.Decoder(_Opening | _Template | _Row).decode
+_decode = json.Decoder(_BundleHeader | _Template | _Row).decode
 _lines = json.Encoder().encode_lines
 
 
@@ -60,9 +60,10 @@ async def export(tables: Tables, logs: Logs, log_id: str) -> AsyncIterator[bytes
     session = await Verifier(tables, None).session(log_id)
     if not session[log_id].rows:
         raise not_found("response", log_id)
-    yield _lines([_Opening(_VERSION, log_id)])
+    yield _lines([_BundleHeader(_VERSION, log_id)])
     for digest in sorted({digest for log in session.values() for digest in log.templates}):
-        if (source := await tables.template_source(digest)) is not None:
+        source = await tables.template_source(digest)
+        if source is not None:
             yield _lines([_Template(digest, source.decode(errors="replace"))])
     for key in sorted(session):
         async for page in logs.pages(key):
@@ -97,7 +98,8 @@ class Bundle(Logs):
         start = 0
         with self.path.open("rb") as file:
             for number, text in enumerate(file, 1):
-                span, start = range(start, start + len(text)), start + len(text)
+                span = range(start, start + len(text))
+                start = span.stop
                 try:
                     fault = self._take(_decode(text), span)
                 except DAMAGE:
@@ -108,8 +110,8 @@ class Bundle(Logs):
             problem = "It does not begin as a bundle from `orchestrator export` does."
             self.faults = [Finding(self.path.name, None, problem)]
 
-    def _take(self, line: _Opening | _Template | _Row, span: range) -> str | None:
-        if isinstance(line, _Opening):
+    def _take(self, line: _BundleHeader | _Template | _Row, span: range) -> str | None:
+        if isinstance(line, _BundleHeader):
             if span.start:
                 return "A bundle's opening must be its first line."
             self.session = line.session
@@ -130,14 +132,15 @@ class Bundle(Logs):
         with self.path.open("rb") as file:
             for span in self.spans.get(log_id, ()):
                 file.seek(span.start)
-                while (left := span.stop - file.tell()) > 0:
-                    data = file.read(min(left, _PAGE_BYTES))
+                while file.tell() < span.stop:
+                    data = file.read(min(span.stop - file.tell(), _PAGE_BYTES))
                     data += b"" if data.endswith(b"\n") else file.readline()
                     yield [_row(_decode(text)) for text in data.split(b"\n") if text]
 
     async def pages(self, log_id: str, start: int = 0) -> AsyncIterator[list[Row]]:
         for page in self._pages(log_id):
-            if rows := [row for row in page if row.seq >= start]:
+            rows = [row for row in page if row.seq >= start]
+            if rows:
                 yield rows
 
     async def lineage(self, response_id: str) -> list[str]:
@@ -175,7 +178,7 @@ class Bundle(Logs):
         return findings
 
 
-def _row(line: _Opening | _Template | _Row) -> Row:
+def _row(line: _BundleHeader | _Template | _Row) -> Row:
     if not isinstance(line, _Row):
         raise Problem("The bundle changed while it was being read.")
     content = None if line.content == _NULL else bytes(line.content)

@@ -28,7 +28,7 @@ class _Head(Struct, tag="head"):
     hash: bytes
 
 
-class _Opening(Struct, tag="checkpoint"):
+class _CheckpointHeader(Struct, tag="checkpoint"):
     version: int
     at: str
 
@@ -37,12 +37,12 @@ class _Seal(Struct, tag="seal"):
     seal: bytes  # of the SHA-256 of every line before it
 
 
-_decode = json.Decoder(_Opening | _Head | _Seal).decode
+_decode = json.Decoder(_CheckpointHeader | _Head | _Seal).decode
 _lines = json.Encoder().encode_lines
 
 
 async def write_checkpoint(tables: Tables, keyring: Keyring) -> AsyncIterator[bytes]:
-    lines = _lines([_Opening(1, clock.iso(clock.now()))])
+    lines = _lines([_CheckpointHeader(1, clock.iso(clock.now()))])
     digest = sha256(lines)
     yield lines
     async for batch in tables.heads():
@@ -56,7 +56,8 @@ async def write_checkpoint(tables: Tables, keyring: Keyring) -> AsyncIterator[by
 async def check_checkpoint(
     path: Path, tables: Tables, keys: TrustedKeys, only: Container[str] | None = None
 ) -> AsyncIterator[Finding]:
-    if fault := _seal_fault(path, keys):
+    fault = _seal_fault(path, keys)
+    if fault:
         yield Finding(path.name, None, fault)
         return
     heads = (head for head in _heads(path) if only is None or head.log in only)
@@ -70,7 +71,8 @@ async def check_checkpoint(
 
 
 def _seal_fault(path: Path, keys: TrustedKeys) -> str | None:
-    digest, last = sha256(), b""
+    digest = sha256()
+    last = b""
     with path.open("rb") as file:
         for line in file:
             digest.update(last)

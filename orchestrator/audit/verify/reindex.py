@@ -36,7 +36,8 @@ async def reindex(
     database: Database, progress: Callable[[int], None] = lambda logs: None
 ) -> Reindexed:
     """It can run beside servers: a running response's rows are added if missing, never changed."""
-    tables, done = Tables(database), Reindexed()
+    tables = Tables(database)
+    done = Reindexed()
     async for batch in tables.heads():
         logs = (await walk(tables, list(batch), None)).values()
         done.damaged += [log.id for log in logs if log.findings]
@@ -52,7 +53,8 @@ async def reindex(
 
 
 async def _rewrite(tables: Tables, logs: Sequence[Walked]) -> None:
-    database, held = tables.database, await tables.tags_of(logs)
+    database = tables.database
+    held = await tables.tags_of(logs)
     ended = [log.summary._asdict() for log in logs if log.summary and not log.unsealed]
     running = [
         log.summary._replace(worker=_NO_WORKER)._asdict()
@@ -63,7 +65,8 @@ async def _rewrite(tables: Tables, logs: Sequence[Walked]) -> None:
         {"tag": tag, "response_id": log.id} for log in logs for tag in log.tags - held[log.id]
     ]
     adding = database.insert(responses)
-    new, old = adding.excluded, responses.c
+    new = adding.excluded
+    old = responses.c
     changes = {name: new[name] for name in (*DERIVED, "worker", "cancel_requested", "credentials")}
     # Erasure stamps a time that must keep growing, so one that is there stays.
     erased_at = func.coalesce(old.erased_at, new.erased_at)
@@ -81,6 +84,7 @@ async def _rewrite(tables: Tables, logs: Sequence[Walked]) -> None:
             if rows:
                 await connection.execute(statement, rows)
         for log in logs:
-            if not log.unsealed and (wrong := held[log.id] - log.tags):
+            wrong = set() if log.unsealed else held[log.id] - log.tags
+            if wrong:
                 theirs = (tags.c.response_id == log.id) & tags.c.tag.in_(wrong)
                 await connection.execute(delete(tags).where(theirs))

@@ -63,15 +63,20 @@ def _verdict(
     # `_dispatch` checks that nothing was sent on such a verdict.
     overtaken = state.requested.version == 1 and judged.verdict != "cancelled"
     if (state.stop and not overtaken) or generation.finish == "cancelled":
-        allowed, cause = ("cancelled",), "the response was stopped"
+        allowed = ("cancelled",)
+        cause = "the response was stopped"
     elif generation.finish == "length":
-        allowed, cause = ("truncated",), "the generation hit the token limit"
+        allowed = ("truncated",)
+        cause = "the generation hit the token limit"
     elif generation.finish != "stop":
-        allowed, cause = ("failed",), "the generation did not finish"
+        allowed = ("failed",)
+        cause = "the generation did not finish"
     elif not whole:
-        allowed, cause = ("malformed",), "a call is unfinished or not JSON"
+        allowed = ("malformed",)
+        cause = "a call is unfinished or not JSON"
     else:
-        allowed, cause = ("passed", "malformed", "unmet"), "the generation ended cleanly"
+        allowed = ("passed", "malformed", "unmet")
+        cause = "the generation ended cleanly"
     if judged.verdict not in allowed:
         yield f"The verdict is `{judged.verdict}`, though {cause}."
     if len(judged.rulings) != len(generation.calls):

@@ -6,12 +6,8 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import (
-    Column,
-    ColumnElement,
     Executable,
-    LargeBinary,
     bindparam,
-    cast,
     exists,
     func,
     select,
@@ -19,6 +15,7 @@ from sqlalchemy import (
     tuple_,
 )
 
+from orchestrator.audit.damage import ROW_COLUMNS, as_bytes
 from orchestrator.audit.verify.report import Finding
 from orchestrator.audit.verify.verifier import BATCH, SPENT_TWICE
 from orchestrator.audit.verify.walk import Walked
@@ -30,7 +27,8 @@ from orchestrator.log.schema import claims, leases, log_rows, responses, tags, t
 from orchestrator.log.store import template_hash
 
 _PAGE_ROWS = 1024
-_ID, _SEQ = log_rows.c.log_id, log_rows.c.seq
+_ID = log_rows.c.log_id
+_SEQ = log_rows.c.seq
 # These follow from the log alone. The others are a running response's, or depend on clocks.
 DERIVED = Summary._fields[: Summary._fields.index("erased_at")]
 # Hops from each distinct tag to the next, so `tags` needs no second index.
@@ -42,12 +40,6 @@ _TAG_NAMES = text("""WITH RECURSIVE names(tag) AS (
 _BYTES_FOR_IDS = text(f"SELECT DISTINCT log_id FROM log_rows WHERE log_id >= x'' LIMIT {BATCH}")
 
 
-def _as_bytes(column: Column[Any]) -> ColumnElement[Any]:
-    """SQLite lets an edit leave text or a number in any column."""
-    return cast(column, LargeBinary) if isinstance(column.type, LargeBinary) else column
-
-
-ROW_COLUMNS = [_as_bytes(column) for column in log_rows.c]
 _ROWS = select(*ROW_COLUMNS).order_by(_ID, _SEQ).limit(bindparam("rows"))
 _FIRST_ROWS = _ROWS.where(_ID.in_(bindparam("logs", expanding=True)))
 _NEXT_ROWS = _ROWS.where(log_rows.c.log_id == bindparam("log"), log_rows.c.seq > bindparam("after"))
@@ -76,12 +68,14 @@ class Tables:
     async def scan(self, log_ids: Sequence[str]) -> AsyncIterator[list[Row]]:
         left = sorted(key for key in log_ids if _storable(key))
         while left:
-            yield (page := await self._page(_FIRST_ROWS, logs=left))
+            page = await self._page(_FIRST_ROWS, logs=left)
+            yield page
             if len(page) < _PAGE_ROWS:
                 return
             last = page[-1].log_id
             while len(page) == _PAGE_ROWS:  # the rest of the log that the page ended in
-                yield (page := await self._page(_NEXT_ROWS, log=last, after=page[-1].seq))
+                page = await self._page(_NEXT_ROWS, log=last, after=page[-1].seq)
+                yield page
             left = left[left.index(last) + 1 :]
 
     async def _page(self, query: Executable, **values: object) -> list[Row]:
@@ -90,13 +84,13 @@ class Tables:
     async def hashes(self, places: Sequence[tuple[str, int]]) -> dict[tuple[str, int], bytes]:
         """The hash of the row at each place that has one."""
         places = [place for place in places if _storable(place[0])]
-        query = select(_ID, _SEQ, _as_bytes(log_rows.c.hash)).where(
+        query = select(_ID, _SEQ, as_bytes(log_rows.c.hash)).where(
             _ID.in_([key for key, _ in places]), tuple_(_ID, _SEQ).in_(places)
         )
         return {(row[0], row[1]): row[2] for row in await self.database.run(query)}
 
     async def template_source(self, digest: str) -> bytes | None:
-        query = select(_as_bytes(templates.c.source)).where(templates.c.hash == digest)
+        query = select(as_bytes(templates.c.source)).where(templates.c.hash == digest)
         found = await self.database.run(query) if _storable(digest) else []
         return found[0][0] if found else None
 
@@ -121,7 +115,8 @@ class Tables:
         columns = [responses.c[name] for name in (*DERIVED, "erased_at")]
         query = select(*columns, alive.label("alive"))
         found = await self.database.run(query.where(responses.c.id.in_([log.id for log in logs])))
-        listed, tagged = {row.id: row for row in found}, await self.tags_of(logs)
+        listed = {row.id: row for row in found}
+        tagged = await self.tags_of(logs)
         findings: list[Finding] = []
         for log in logs:
             if log.summary:
@@ -157,7 +152,8 @@ class Tables:
         return findings
 
     async def _member_faults(self, log: Walked) -> list[Finding]:
-        findings, members = [], list(log.joined)
+        findings = []
+        members = list(log.joined)
         for start in range(0, len(members), BATCH):
             places = [(key, 0) for key in members[start : start + BATCH]]
             present = await self.hashes(places)

@@ -72,10 +72,12 @@ class Verifier:
             found |= logs
             named = [key for log in logs.values() for key in log.needs]
             for log in logs.values():
-                if view := log.requested and log.requested.conversation:
+                view = log.requested and log.requested.conversation
+                if view:
                     if view.id not in unread:
                         unread[view.id] = dict((await self._load([view.id]))[view.id].joined)
-                    members, skipped = unread[view.id], set(view.skipped)
+                    members = unread[view.id]
+                    skipped = set(view.skipped)
                     read = [k for k, seq in members.items() if seq < view.events]
                     named += [k for k in read if k not in skipped and members.pop(k)]
                 elif log.id == log_id:
@@ -89,7 +91,8 @@ class Verifier:
             logs, findings = await self._examine(batch)
             # A log that is written or erased while we read it looks torn. Real damage stays.
             for _ in range(_SECOND_LOOKS):
-                if not (suspects := sorted({finding.place for finding in findings})):
+                suspects = sorted({finding.place for finding in findings})
+                if not suspects:
                     break
                 for key in suspects:
                     for stale in (key, *logs[key].needs):
@@ -100,17 +103,20 @@ class Verifier:
             self._progress(len(batch))
 
     def _record(self, logs: Iterable[Walked], findings: Sequence[Finding]) -> None:
-        report, damaged = self.report, {finding.place for finding in findings}
+        report = self.report
+        damaged = {finding.place for finding in findings}
         for finding in findings:
             report.find(finding)
         for log in logs:
             report.logs += bool(log.rows)
             report.events += log.events
-            if log.id not in damaged and (remark := _remark(log)):
+            remark = None if log.id in damaged else _remark(log)
+            if remark:
                 report.remark(remark)
 
     async def _load(self, log_ids: Iterable[str]) -> dict[str, Walked]:
-        known, wanted = self._walked, dict.fromkeys(log_ids)
+        known = self._walked
+        wanted = dict.fromkeys(log_ids)
         logs = {key: known.pop(key) for key in wanted if key in known}
         missing = [key for key in wanted if key not in logs]
         for start in range(0, len(missing), BATCH):
@@ -128,12 +134,14 @@ class Verifier:
             findings += log.findings
             if not log.rows:
                 findings.append(Finding(log.id, None, "There is no such log here."))
-            elif requested := log.requested:
+            elif log.requested:
+                requested = log.requested
                 findings += _parent_faults(requested, others)
                 findings += _conversation_faults(log, requested, others)
                 findings += _approval_faults(log, requested, others)
             for digest, seq in log.templates.items():
-                if fault := await self._template_fault(digest):
+                fault = await self._template_fault(digest)
+                if fault:
                     findings.append(Finding(log.id, seq, fault))
         return logs, findings + await self._evidence.corroborate(list(logs.values()))
 
@@ -165,7 +173,8 @@ def _parent_faults(requested: Requested, others: Mapping[str, Walked]) -> Iterat
 def _conversation_faults(
     log: Walked, requested: Requested, others: Mapping[str, Walked]
 ) -> Iterator[Finding]:
-    if view := requested.conversation:
+    view = requested.conversation
+    if view:
         conversation = others[view.id]
         if not conversation.rows:
             yield Finding(log.id, 0, f"Its conversation {view.id} is missing.")

@@ -11,7 +11,7 @@ from hashlib import sha256
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from orchestrator.audit.inspect.replay import DAMAGE
+from orchestrator.audit.damage import DAMAGE
 from orchestrator.audit.verify.report import Finding
 from orchestrator.audit.verify.rules import breaches
 from orchestrator.audit.verify.seals import TrustedKeys
@@ -64,12 +64,13 @@ class Walked(Struct):
     @property
     def needs(self) -> Iterator[str]:
         """The logs that it names, and that must agree with it."""
-        if requested := self.requested:
+        requested = self.requested
+        if requested:
             if requested.parent:
                 yield requested.parent
             if requested.conversation:
                 yield requested.conversation.id
-        yield from (f"resp_{found.owner}" for key in self.answered if (found := ids.origin(key)))
+        yield from (f"resp_{origin.owner}" for origin in map(ids.origin, self.answered) if origin)
 
 
 class Walk:
@@ -105,7 +106,8 @@ class Walk:
         self._head = row.hash
 
     def finish(self) -> Walked:
-        log, first = self._log, self._log.first
+        log = self._log
+        first = self._log.first
         if self._state and log.legible:
             log.summary = summarise(self._state, "")
         if log.tombstone and not log.tombstone.content_kept:
@@ -157,8 +159,11 @@ class Walk:
         return unpack(row)
 
     def _check_link(self, row: Row, events: list[ev.Event]) -> None:
-        log, opening, previous = self._log, events[0], self._head
-        expected, self._next = self._next, row.seq + len(events)
+        log = self._log
+        opening = events[0]
+        previous = self._head
+        expected = self._next
+        self._next = row.seq + len(events)
         log.events += len(events)
         if previous is None:
             previous = (isinstance(opening, ev.Requested) and opening.parent_head) or GENESIS
@@ -172,8 +177,10 @@ class Walk:
         if row.seal is None:
             if any(isinstance(event, _SEALED) for event in events):
                 self._find(row.seq, "The row must be sealed, and is not.")
-        elif self._keys and (fault := self._keys.fault(row.seal, row.hash)):
-            self._find(row.seq, fault)
+        elif self._keys:
+            fault = self._keys.fault(row.seal, row.hash)
+            if fault:
+                self._find(row.seq, fault)
 
     def _follow(self, row: Row, events: list[ev.Event]) -> None:
         log = self._log
@@ -206,12 +213,14 @@ class Walk:
         elif event.version > ev.VERSION:
             self._give_up(0, f"It is in format {event.version}, which needs a newer release.")
         elif isinstance(event, ev.Requested):
-            self._state, log.first = State(event), replace(event, content=ev.RequestContent())
+            self._state = State(event)
+            log.first = replace(event, content=ev.RequestContent())
         else:
             log.first = replace(event, content=ev.ConversationContent())
 
     def _step(self, state: State, seq: int, event: ev.Event, row: Row) -> None:
-        log, content = self._log, row.content is not None
+        log = self._log
+        content = row.content is not None
         for breach in breaches(state, event, content=content):
             self._find(seq, breach)
         if type(event) is ev.DeltasReceived:
@@ -231,8 +240,10 @@ class Walk:
                 if event.request_id in log.answered:
                     self._find(seq, "One approval request is answered twice.")
                 log.answered[event.request_id] = ApprovedCall(seq, event.server, digest)
-            case ev.Dispatched() if approval := state.calls[event.call].approval_id:
-                log.spent.setdefault(approval, seq)
+            case ev.Dispatched():
+                approval = state.calls[event.call].approval_id
+                if approval:
+                    log.spent.setdefault(approval, seq)
             case ev.CallReturned(outcome="not_run"):  # so another response may spend it
                 log.spent.pop(state.calls[event.call].approval_id or "", None)
             case ev.Ended():

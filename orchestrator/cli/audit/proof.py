@@ -51,12 +51,14 @@ def verify(
         return TrustedKeys(existing_keyring(settings, ", or give --public-key").public_keys)
 
     async def run() -> Report:
-        if session and (path := bundle_path(session)):
+        path = bundle_path(session) if session else None
+        if path:
             if checkpoint:
                 raise Problem("A checkpoint is checked against a database, not a bundle.")
             return await proof.verify_bundle(Bundle(path), trusted())
         async with open_existing(settings) as reader:
-            database, keys = reader.database, trusted()
+            database = reader.database
+            keys = trusted()
             if session:
                 return await proof.verify_session(database, session, keys, checkpoint)
             with progress_bar("Verifying", await Tables(database).count()) as advance:

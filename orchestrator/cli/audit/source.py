@@ -48,7 +48,8 @@ def bundle_path(source: str) -> Path | None:
 async def open_source(settings: Settings, source: str) -> AsyncIterator[tuple[Logs, str]]:
     from orchestrator.audit.verify.bundle import Bundle
 
-    if path := bundle_path(source):
+    path = bundle_path(source)
+    if path:
         bundle = Bundle(path)
         if bundle.faults:
             raise Problem(inert(str(bundle.faults[0])))

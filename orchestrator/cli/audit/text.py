@@ -85,7 +85,8 @@ def print_timeline(timeline: st.Timeline, *, full: bool) -> None:
 
 class _Response:
     def __init__(self, response: st.ResponseTimeline, full: bool) -> None:
-        self._response, self._full = response, full
+        self._response = response
+        self._full = full
 
     def lines(self) -> Iterator[Text]:
         it = self._response
@@ -167,7 +168,8 @@ def print_report(report: Report) -> None:
 def _report(report: Report) -> Iterator[Text]:
     for finding in report.findings:
         yield _line((str(finding), "red"))
-    if more := report.finding_count - len(report.findings):
+    more = report.finding_count - len(report.findings)
+    if more:
         yield _line(f"... and {more} more findings.")
     for kind, count in report.remark_counts.items():
         for remark in [each for each in report.remarks if each.kind == kind][:_REMARKS]:

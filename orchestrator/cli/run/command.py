@@ -40,8 +40,8 @@ def run(
     verbose: VerboseFlag = False,
 ) -> None:
     """Run an agent in the terminal: one prompt, or a chat."""
-    from orchestrator.cli.narrator import Narrator
-    from orchestrator.cli.run_turns import Turns
+    from orchestrator.cli.run.narrator import Narrator
+    from orchestrator.cli.run.turns import Turns
     from orchestrator.sdk.agent import Agent
     from orchestrator.sdk.servers import MCPServer
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from orchestrator.cli.narrator import Narrator, signature
+from orchestrator.cli.run.narrator import Narrator, signature
 from orchestrator.cli.terminal import inert
 from orchestrator.core.problems import Problem
 from orchestrator.sdk import hosting
@@ -43,7 +43,9 @@ class Turns:
             finally:
                 news.put(None)
 
-        self.interrupted, running, result = False, None, None
+        self.interrupted = False
+        running = None
+        result = None
         self._narrator.wait("waiting for the model")
         work = hosting.in_background(pump())
         try:
@@ -76,7 +78,8 @@ class Turns:
         while True:
             try:
                 self._narrator.line()
-                if not (prompt := input("> ").strip()):
+                prompt = input("> ").strip()
+                if not prompt:
                     continue
             except KeyboardInterrupt:
                 continue

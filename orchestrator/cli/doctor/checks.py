@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
 import re
 import shutil
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from typing import Literal, NamedTuple
 
 from orchestrator.audit.inspect.search import Filters, search
 from orchestrator.calls.mcp.pool import McpPool
+from orchestrator.concurrency.waiting import together
 from orchestrator.config import suggestion
 from orchestrator.core.access import DEFAULT_TENANT
 from orchestrator.core.problems import Problem
@@ -22,39 +23,46 @@ from orchestrator.settings import Settings
 _NAMES_SHOWN = 20
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     level: Literal["ok", "warning", "fault"]
     subject: str
     details: list[str]
 
 
-async def examine(settings: Settings) -> list[Finding]:
-    checks = [
+Check = Callable[[], Awaitable[list[Diagnosis]]]
+
+
+async def examine(settings: Settings) -> list[Diagnosis]:
+    checks: list[Check] = [
         *_engine_checks(settings),
-        *(_mcp_server(label, settings) for label in settings.mcp_servers),
-        _database(settings),
+        *(partial(_mcp_server, label, settings) for label in settings.mcp_servers),
+        partial(_database, settings),
     ]
-    findings = [finding for found in await asyncio.gather(*checks) for finding in found]
+    diagnoses = [diagnosis for found in await together(checks) for diagnosis in found]
     if not settings.engine and not settings.models:
         fix = "Pass --engine URL, or set `engine` in orchestrator.toml. `local` needs no server."
-        findings.insert(0, Finding("fault", "No engine is configured", [fix]))
-    return findings
+        diagnoses.insert(0, Diagnosis("fault", "No engine is configured", [fix]))
+    return diagnoses
 
 
-def _engine_checks(settings: Settings) -> Iterator[Awaitable[list[Finding]]]:
+def _engine_checks(settings: Settings) -> Iterator[Check]:
     """Each URL by itself, so that a healthy replica does not hide a sick one."""
     for url in settings.engine:
-        yield _engine(url, None, settings.model_copy(update={"engine": [url], "models": {}}))
+        yield partial(
+            _engine, url, None, settings.model_copy(update={"engine": [url], "models": {}})
+        )
     for name, own in settings.models.items():
         for url in own.engine:
             models = {name: own.model_copy(update={"engine": [url]})}
-            yield _engine(url, name, settings.model_copy(update={"engine": [], "models": models}))
+            yield partial(
+                _engine, url, name, settings.model_copy(update={"engine": [], "models": models})
+            )
         if not own.engine:
             url = ", ".join(settings.engine)
-            yield _engine(url, name, settings.model_copy(update={"models": {name: own}}))
+            yield partial(_engine, url, name, settings.model_copy(update={"models": {name: own}}))
 
 
-async def _engine(url: str, name: str | None, settings: Settings) -> list[Finding]:
+async def _engine(url: str, name: str | None, settings: Settings) -> list[Diagnosis]:
     subject = f"Engine {_without_secrets(url)}" + (f" of the model {name}" if name else "")
     try:
         async with Catalog(settings) as catalog:
@@ -62,12 +70,12 @@ async def _engine(url: str, name: str | None, settings: Settings) -> list[Findin
             models = (not name and await catalog.models()) or [await catalog.model(name)]
     except Problem as problem:
         why = problem.message.removeprefix("The model is not available. ")
-        return [Finding("fault", subject, [why])]
+        return [Diagnosis("fault", subject, [why])]
     kind = models[0].engines[0].engine.kind
-    return [Finding("ok", subject, [f"kind: {kind}"]), *map(_model, models)]
+    return [Diagnosis("ok", subject, [f"kind: {kind}"]), *map(_model, models)]
 
 
-def _model(model: Model) -> Finding:
+def _model(model: Model) -> Diagnosis:
     context = f"{model.context_length} tokens" if model.context_length else None
     details = [
         f"mode: {model.mode} ({model.why.rstrip('.')})",
@@ -75,10 +83,10 @@ def _model(model: Model) -> Finding:
     ]
     if not model.takes_tools:
         details.append("Its chat template ignores tools. Pass one that does not: --chat-template.")
-    return Finding("ok" if model.takes_tools else "warning", f"Model {model.name}", details)
+    return Diagnosis("ok" if model.takes_tools else "warning", f"Model {model.name}", details)
 
 
-async def _mcp_server(label: str, settings: Settings) -> list[Finding]:
+async def _mcp_server(label: str, settings: Settings) -> list[Diagnosis]:
     config = settings.mcp_servers[label]
     subject = f"MCP server {label} ({config.command or _without_secrets(config.url or '')})"
     alone = {label: config.model_copy(update={"tenants": None})}
@@ -92,14 +100,14 @@ async def _mcp_server(label: str, settings: Settings) -> list[Finding]:
                 server.release()
     except Problem as problem:
         if problem.code == "unknown_approval_tool":
-            return [Finding("fault", subject, [problem.message])]
+            return [Diagnosis("fault", subject, [problem.message])]
         if not config.command:
             fix = "Check that it runs, its path (often /mcp), its `transport` and its `headers`."
         elif "/" not in config.command and not shutil.which(config.command):
             fix = f"{config.command} is not on PATH. Install it, or give its full path."
         else:
             fix = "--verbose shows what it prints. It gets only the variables in its `env`."
-        return [Finding("fault", subject, [problem.message, fix])]
+        return [Diagnosis("fault", subject, [problem.message, fix])]
     listed = ", ".join(names[:_NAMES_SHOWN]) + (", …" if len(names) > _NAMES_SHOWN else "")
     strays = [
         f"repeatable names {name!r}, which it does not have.{suggestion(name, names)}"
@@ -107,10 +115,10 @@ async def _mcp_server(label: str, settings: Settings) -> list[Finding]:
         if name not in names
     ]
     level: Literal["ok", "warning", "fault"] = "fault" if strays else "ok" if names else "warning"
-    return [Finding(level, subject, [f"tools ({len(names)}): {listed or 'none'}", *strays])]
+    return [Diagnosis(level, subject, [f"tools ({len(names)}): {listed or 'none'}", *strays])]
 
 
-async def _database(settings: Settings) -> list[Finding]:
+async def _database(settings: Settings) -> list[Diagnosis]:
     subject = "Database"
     try:
         subject = f"Database {Database(settings.database).name}"
@@ -121,13 +129,13 @@ async def _database(settings: Settings) -> list[Finding]:
                 await Store(reader.database, keyring).enrol_secret()
     except Problem as problem:
         fix = ["Check --database, and that the server runs."] if problem.status == 503 else []
-        return [Finding("fault", subject, [problem.message, *fix])]
+        return [Diagnosis("fault", subject, [problem.message, *fix])]
     details = [
         "schema: up to date",
         f"secret: {'set by you' if settings.secret else 'generated, in a file of its own'}",
         f"newest response: {newest[0].id if newest else 'none yet'}",
     ]
-    return [Finding("ok", subject, details)]
+    return [Diagnosis("ok", subject, details)]
 
 
 def _without_secrets(url: str) -> str:

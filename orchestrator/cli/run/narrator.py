@@ -83,20 +83,26 @@ class Narrator:
             self._spinner.stop()
         if self._writing:
             self.console.print()
-        self._spinner, self._writing, self._blanks, self._last_call = None, None, "", ""
+        self._spinner = None
+        self._writing = None
+        self._blanks = ""
+        self._last_call = ""
 
     def _wait_for_calls(self) -> None:
-        last_call, names = self._last_call, ", ".join(self._running.values())
+        last_call = self._last_call
+        names = ", ".join(self._running.values())
         self.wait(f"running {names}" if names else "waiting for the model")
         self._last_call = last_call
 
     def _write(self, kind: type, text: str, style: str) -> None:
         if self._writing is not kind:
-            if not (text := text.lstrip()):
+            text = text.lstrip()
+            if not text:
                 return
             self.settle()
             self._writing = kind
-        if shown := text.rstrip():
+        shown = text.rstrip()
+        if shown:
             self.console.out(inert(self._blanks + shown), style=style, end="")
             self._blanks = ""
         self._blanks += text[len(shown) :]

@@ -17,22 +17,23 @@ def doctor(settings: Settings, mcp: McpFlag = None, verbose: VerboseFlag = False
     from rich.padding import Padding
     from rich.text import Text
 
-    from orchestrator.cli.doctor_checks import examine
+    from orchestrator.cli.doctor.checks import examine
     from orchestrator.sdk.servers import MCPServer, with_servers
 
     settings, _ = with_servers(settings, map(MCPServer, mcp or ()))
     out = console()
     with out.status("Looking"):
-        findings = asyncio.run(examine(settings))
-    for finding in findings:
-        title = (inert(finding.subject), "bold")
-        out.print(Text.assemble(_MARKS[finding.level], " ", title), soft_wrap=True)
-        for detail in map(inert, finding.details):
+        diagnoses = asyncio.run(examine(settings))
+    for diagnosis in diagnoses:
+        title = (inert(diagnosis.subject), "bold")
+        out.print(Text.assemble(_MARKS[diagnosis.level], " ", title), soft_wrap=True)
+        for detail in map(inert, diagnosis.details):
             if out.is_terminal:
                 out.print(Padding.indent(detail, 4))
             else:
                 print(f"    {detail}", flush=True)
-    if faults := sum(finding.level == "fault" for finding in findings):
+    faults = sum(diagnosis.level == "fault" for diagnosis in diagnoses)
+    if faults:
         out.print(f"\n{faults} to fix.", style="red")
         raise typer.Exit(1)
     out.print("\nReady.", style="green")

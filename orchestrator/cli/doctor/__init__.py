@@ -1,0 +1,1 @@
+"""Checking a set-up before it is used."""
