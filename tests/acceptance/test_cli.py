@@ -18,7 +18,7 @@ from orchestrator import Log
 from orchestrator.cli import main
 from orchestrator.cli.terminal import inert, one_line
 from orchestrator.testing import Reply, tool_call
-from tests.support.programs import COMMAND, Programs
+from tests.support.programs import COMMAND, Programs, hearing_ctrl_c
 from tests.support.server import wait_until
 
 HOSTILE = "[bold]x[/] :smile: \x1b]0;title\x07 \x9b2J \u202e"
@@ -179,14 +179,15 @@ class Terminal:
     def __init__(self, programs, *arguments):
         self._ours, theirs = pty.openpty()
         self._unread = ""
-        self.process = subprocess.Popen(
-            [sys.executable, *COMMAND, *arguments],
-            stdin=theirs,
-            stdout=theirs,
-            stderr=theirs,
-            cwd=programs.folder,
-            env=programs.environment | {"TERM": "xterm", "COLUMNS": "200"},
-        )
+        with hearing_ctrl_c():
+            self.process = subprocess.Popen(
+                [sys.executable, *COMMAND, *arguments],
+                stdin=theirs,
+                stdout=theirs,
+                stderr=theirs,
+                cwd=programs.folder,
+                env=programs.environment | {"TERM": "xterm", "COLUMNS": "200"},
+            )
         os.close(theirs)
 
     def __enter__(self):

@@ -30,7 +30,7 @@ from orchestrator import (
 from orchestrator.core.events import Requested
 from orchestrator.testing import Diverged, Reply, rehearse, tool_call
 from tests.support import mcp_server
-from tests.support.programs import Programs
+from tests.support.programs import Programs, hearing_ctrl_c
 from tests.support.server import wait_until
 
 
@@ -400,7 +400,7 @@ def test_ctrl_c_in_run_sync_cancels_the_run(make, engine, log_url):
         return Reply("Once upon a time", hold=threading.Event())
 
     engine.respond(interrupt)
-    with make() as agent, pytest.raises(KeyboardInterrupt):
+    with hearing_ctrl_c(), make() as agent, pytest.raises(KeyboardInterrupt):
         agent.run_sync("A story")
     wait_until(
         lambda: [each.status for each in asyncio.run(Log(log_url).list(limit=1))] == ["cancelled"]
