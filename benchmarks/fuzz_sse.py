@@ -11,7 +11,7 @@ import atheris
 
 with atheris.instrument_imports(include=["orchestrator_adapters"]):
     from orchestrator.engine import Chunks
-    from orchestrator_adapters.transcript import Transcript
+    from orchestrator_adapters.completion_reader import CompletionReader
 
 CAPTURES = Path(__file__).parents[1] / "tests/cases/engine-captures"
 SEEDS = [
@@ -27,22 +27,22 @@ SEEDS = [
 
 
 def reading(mode: int, data: bytes, size: int) -> list[object]:
-    transcript = Transcript(raw=bool(mode & 1), top_logprobs=2 if mode & 2 else None)
+    reader = CompletionReader(raw=bool(mode & 1), top_logprobs=2 if mode & 2 else None)
     seen: list[object] = []
     logprobs = []
     for at in range(0, len(data), size):
-        for part in transcript.feed(data[at : at + size]):
+        for part in reader.feed(data[at : at + size]):
             if isinstance(part, Chunks):
                 assert part.texts and all(part.texts)
                 seen += [(part.channel, text) for text in part.texts]
                 logprobs += part.logprobs
             else:
                 seen.append(part)
-        if transcript.ending:
+        if reader.ending:
             break
     else:
-        transcript.end()
-    end = transcript.ending
+        reader.end()
+    end = reader.ending
     return [seen, logprobs, end.finish, end.reported, end.usage, end.stop_sequence, str(end.error)]
 
 

@@ -23,7 +23,7 @@ import aiohttp
 import psutil
 
 from orchestrator.testing import CHATML, Reply, ScriptedEngine, tool_call
-from orchestrator.testing.engine_model import prompt_of
+from orchestrator.testing.engine.model import prompt_of
 from tests.support.mcp_server import ToolServer
 from tests.support.postgres import fresh_database, postgres_server
 from tests.support.processes import ServerProcess

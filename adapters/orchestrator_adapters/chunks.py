@@ -53,7 +53,7 @@ class _Function(Struct, gc=False):
     arguments: str | None = None
 
 
-class Call(Struct, gc=False):
+class CallDelta(Struct, gc=False):
     index: int | None = None
     id: str | None = None
     function: _Function | None = None
@@ -63,11 +63,11 @@ class _Delta(Struct, gc=False):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Call] | None = None
+    tool_calls: list[CallDelta] | None = None
     refusal: str | None = None  # hosted APIs send it in place of content
 
 
-class Choice(Struct, gc=False):
+class StreamedChoice(Struct, gc=False):
     text: str | None = None
     delta: _Delta | None = None
     logprobs: Logprobs | None = None
@@ -89,7 +89,8 @@ class Counts(Struct, gc=False):
     completion_tokens_details: _Details | None = None
 
     def read(self) -> Usage:
-        prompt, completion = self.prompt_tokens_details, self.completion_tokens_details
+        prompt = self.prompt_tokens_details
+        completion = self.completion_tokens_details
         return Usage(
             self.prompt_tokens or 0,
             self.completion_tokens or 0,
@@ -98,10 +99,10 @@ class Counts(Struct, gc=False):
         )
 
 
-class Event(Struct, gc=False):
-    choices: tuple[Choice, ...] | None = None
+class CompletionChunk(Struct, gc=False):
+    choices: tuple[StreamedChoice, ...] | None = None
     usage: Counts | None = None
     error: Any = None
 
 
-DECODER = msgspec.json.Decoder(list[Event])
+DECODER = msgspec.json.Decoder(list[CompletionChunk])

@@ -12,7 +12,7 @@ from yarl import URL
 
 from orchestrator.engine import EngineError
 from orchestrator_adapters import failures
-from orchestrator_adapters.connection import Connection, Pool, Silence
+from orchestrator_adapters.connection import ConnectionPool, HttpConnection, Silence
 from orchestrator_adapters.sse import UNREADABLE
 
 T = TypeVar("T")
@@ -46,9 +46,11 @@ class Client:
         self.url = f"{address.origin()}{root}"
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
         self._heads: dict[str, bytes] = {}
-        self._pool = Pool(address.raw_host or "", address.port or 0, tls=address.scheme == "https")
+        self._pool = ConnectionPool(
+            address.raw_host or "", address.port or 0, tls=address.scheme == "https"
+        )
 
-    async def open(self, path: str, body: object = None) -> Connection:
+    async def open(self, path: str, body: object = None) -> HttpConnection:
         """POST `body`, or GET without one. Returns once the head of a 200 is here."""
         connection = await self._send(path, body)
         if connection.status == 200:
@@ -86,7 +88,7 @@ class Client:
         self._pool.close()
         await anyio.lowlevel.cancel_shielded_checkpoint()  # the loop closes the sockets meanwhile
 
-    async def _send(self, path: str, body: object) -> Connection:
+    async def _send(self, path: str, body: object) -> HttpConnection:
         seconds = self._patience(body)
         head = self._heads.get(path) or self._head(path)
         if body is None:
@@ -117,7 +119,7 @@ class Client:
         self._heads[path] = b"%b HTTP/1.1\r\n%b" % (target.encode(), self._headers)
         return self._heads[path]
 
-    async def _read(self, connection: Connection, limit: int, seconds: float) -> bytes:
+    async def _read(self, connection: HttpConnection, limit: int, seconds: float) -> bytes:
         """The body, cut short after `limit` bytes."""
         data = bytearray()
         try:

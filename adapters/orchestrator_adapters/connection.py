@@ -28,10 +28,10 @@ class Silence(TimeoutError):
     """The engine said nothing for as long as we wait."""
 
 
-class Connection(asyncio.Protocol):
+class HttpConnection(asyncio.Protocol):
     """One exchange at a time: `send`, `read` until it gives b"", then `release`."""
 
-    def __init__(self, idle: dict[Connection, None], alive: set[Connection]) -> None:
+    def __init__(self, idle: dict[HttpConnection, None], alive: set[HttpConnection]) -> None:
         self.status = 0
         self.retry_after = ""
         self.heard = False  # has any byte of this reply come?
@@ -193,15 +193,15 @@ class Connection(asyncio.Protocol):
         self._complete = bool(self.status)
 
 
-class Pool:
+class ConnectionPool:
     def __init__(self, host: str, port: int, *, tls: bool) -> None:
         self._host = host
         self._port = port
         self._tls = ssl.create_default_context() if tls else None
-        self._idle: dict[Connection, None] = {}
-        self._alive: set[Connection] = set()
+        self._idle: dict[HttpConnection, None] = {}
+        self._alive: set[HttpConnection] = set()
 
-    async def send(self, head: bytes, body: bytes, patience: float) -> Connection:
+    async def send(self, head: bytes, body: bytes, patience: float) -> HttpConnection:
         """Raises OSError. The caller must release the connection."""
         reused = bool(self._idle)
         while True:
@@ -220,10 +220,10 @@ class Pool:
         for connection in list(self._alive):
             connection.close()
 
-    async def _connect(self) -> Connection:
+    async def _connect(self) -> HttpConnection:
         with anyio.fail_after(_CONNECT_SECONDS):
             _, connection = await asyncio.get_running_loop().create_connection(
-                lambda: Connection(self._idle, self._alive), self._host, self._port
+                lambda: HttpConnection(self._idle, self._alive), self._host, self._port
             )
             if self._tls:
                 try:

@@ -23,7 +23,7 @@ class _Prompt(Struct):
     prompt: str
 
 
-class _Text(Struct):
+class _DetokenizedContent(Struct):
     content: str
 
 
@@ -52,7 +52,7 @@ class LlamaCpp(RemoteEngine):
 
     async def detokenize(self, model: str, tokens: list[int]) -> str:
         body = {"model": model, "tokens": tokens}
-        return (await self._client.fetch("/detokenize", _Text, body)).content
+        return (await self._client.fetch("/detokenize", _DetokenizedContent, body)).content
 
     async def chat_template(self) -> tuple[str, dict[str, str]] | None:
         found = await self._properties()
@@ -71,6 +71,7 @@ class LlamaCpp(RemoteEngine):
         body = super()._conversation(request)
         if request.tools:
             body["parallel_tool_calls"] = request.parallel_tool_calls  # it may default to false
-        if effort := request.reasoning_effort:
+        effort = request.reasoning_effort
+        if effort:
             body["chat_template_kwargs"] = {"reasoning_effort": effort} | request.template_kwargs
         return body

@@ -20,8 +20,8 @@ from orchestrator.engine import (
 )
 from orchestrator_adapters import failures
 from orchestrator_adapters.client import Client
+from orchestrator_adapters.completion_reader import CompletionReader
 from orchestrator_adapters.stream import HttpStream
-from orchestrator_adapters.transcript import Transcript
 
 Body = dict[str, Any]
 
@@ -47,7 +47,7 @@ class _Meta(Struct):
     n_ctx: int | None = None
 
 
-class Listed(Struct):
+class ListedModel(Struct):
     """An entry of /v1/models."""
 
     id: str
@@ -60,14 +60,14 @@ class Listed(Struct):
 
 
 class _Listing(Struct):
-    data: list[Listed] | None
+    data: list[ListedModel] | None
 
 
 class Tokens(Struct):
     tokens: list[int]
 
 
-async def list_models(client: Client) -> list[Listed]:
+async def list_models(client: Client) -> list[ListedModel]:
     try:
         return (await client.fetch("/v1/models", _Listing)).data or []
     except EngineError as error:
@@ -91,7 +91,7 @@ class RemoteEngine:
     raw_schema_field: ClassVar[str | None] = None  # if not `response_format`
     reasoning_key = "reasoning_content"  # in the messages that it is sent
 
-    def __init__(self, client: Client, models: list[Listed]) -> None:
+    def __init__(self, client: Client, models: list[ListedModel]) -> None:
         self.url = client.url
         self._client = client
         self._cards = {model.id: self._card(model) for model in models}
@@ -113,8 +113,8 @@ class RemoteEngine:
         else:
             response = await client.open("/v1/chat/completions", self._chat_body(request))
         raw = isinstance(request, RawRequest)
-        transcript = Transcript(raw, request.sampling.top_logprobs, client.secrets)
-        return HttpStream(response, transcript, client.timeout)
+        reader = CompletionReader(raw, request.sampling.top_logprobs, client.secrets)
+        return HttpStream(response, reader, client.timeout)
 
     async def render(self, request: ChatRequest) -> str | list[int]:
         raise self._lacks("render a chat template")
@@ -144,7 +144,7 @@ class RemoteEngine:
                 self.capabilities, renders=False, tokenizes=False
             )
 
-    def _card(self, model: Listed) -> ModelCard:
+    def _card(self, model: ListedModel) -> ModelCard:
         context = model.max_model_len or model.context_window or model.context_length
         # A bare name is an alias, or a folder relative to where the engine was started.
         source = model.root if model.root and "/" in model.root else None
@@ -152,7 +152,8 @@ class RemoteEngine:
 
     def _body(self, request: EngineRequest, hints: Mapping[str, str]) -> Body:
         body: Body = {"model": request.model, "stream": True, "stream_options": _WITH_USAGE}
-        if (limit := request.max_tokens) is not None:
+        limit = request.max_tokens
+        if limit is not None:
             # vLLM shortens a limit to what the prompt leaves, but refuses one over the context.
             card = self._cards.get(request.model)
             body["max_tokens"] = min(limit, (card and card.context_length) or limit)
@@ -162,7 +163,8 @@ class RemoteEngine:
             elif name != "top_logprobs":
                 raise failures.unsupported(self.kind, name, param=name)
         for name, field in hints.items():
-            if (value := getattr(request, name)) or value == 0:
+            value = getattr(request, name)
+            if value or value == 0:
                 body[field] = value
         return body
 
@@ -171,9 +173,11 @@ class RemoteEngine:
             raise failures.broken(f"This engine ({self.kind}) has no raw mode. Use --mode chat.")
         body = self._body(request, self.raw_hints)
         body.update(self.raw_constants, prompt=request.prompt)
-        if (top := request.sampling.top_logprobs) is not None:
+        top = request.sampling.top_logprobs
+        if top is not None:
             body["logprobs"] = max(top, 1)  # some engines take 0 for none at all
-        if grammar := request.grammar:
+        grammar = request.grammar
+        if grammar:
             if self.raw_schema_field and grammar.structural_tag is None:
                 body[self.raw_schema_field] = grammar.json_schema
             else:
@@ -193,7 +197,8 @@ class RemoteEngine:
                 body["tool_choice"] = request.tool_choice
             if not request.parallel_tool_calls:
                 body["parallel_tool_calls"] = False
-        if (top := request.sampling.top_logprobs) is not None:
+        top = request.sampling.top_logprobs
+        if top is not None:
             body.update(logprobs=True, top_logprobs=max(top, 1))
         if request.grammar:
             body["response_format"] = self._response_format(request.grammar)
@@ -202,7 +207,8 @@ class RemoteEngine:
     def _conversation(self, request: ChatRequest) -> Body:
         """The fields that shape the prompt, for generating and for rendering."""
         body: Body = {"model": request.model, "messages": request.messages}
-        if (key := self.reasoning_key) != "reasoning_content":
+        key = self.reasoning_key
+        if key != "reasoning_content":
             body["messages"] = [
                 {key if name == "reasoning_content" else name: part for name, part in m.items()}
                 for m in request.messages

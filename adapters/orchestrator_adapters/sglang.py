@@ -11,7 +11,7 @@ _VERBATIM = {"skip_special_tokens": False, "no_stop_trim": True}
 _HINTS = {"request_id": "rid", "cache_salt": "cache_salt"}
 
 
-class _Text(Struct):
+class _DetokenizedText(Struct):
     text: str
 
 
@@ -37,4 +37,4 @@ class SGLang(RemoteEngine):
 
     async def detokenize(self, model: str, tokens: list[int]) -> str:
         body = {"model": model, "tokens": tokens, "skip_special_tokens": False}
-        return (await self._client.fetch("/v1/detokenize", _Text, body)).text
+        return (await self._client.fetch("/v1/detokenize", _DetokenizedText, body)).text

@@ -17,7 +17,7 @@ _DONE = b"[DONE]"
 _BOM = b"\xef\xbb\xbf"
 
 
-class EventReader(Generic[T]):
+class SseDecoder(Generic[T]):
     """Feed it bytes, cut anywhere, until it is `done` or has a `fault`."""
 
     __slots__ = ("_after_cr", "_decode", "_rest", "done", "fault")
@@ -52,7 +52,8 @@ class EventReader(Generic[T]):
         return self._one_by_one(data)
 
     def _unify_line_ends(self, data: bytes) -> bytes:
-        after_cr, self._after_cr = self._after_cr, data.endswith(b"\r")
+        after_cr = self._after_cr
+        self._after_cr = data.endswith(b"\r")
         if after_cr:
             data = data.removeprefix(b"\n")
         return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")

@@ -4,41 +4,43 @@ from __future__ import annotations
 
 from orchestrator.engine import Ending
 from orchestrator_adapters import failures
-from orchestrator_adapters.connection import Connection, Silence
-from orchestrator_adapters.transcript import Output, Transcript
+from orchestrator_adapters.completion_reader import CompletionReader, Output
+from orchestrator_adapters.connection import HttpConnection, Silence
 
 _BROKE = "The connection to the engine broke during the generation."
 
 
 class HttpStream:
-    def __init__(self, connection: Connection, transcript: Transcript, timeout: float) -> None:
+    def __init__(
+        self, connection: HttpConnection, reader: CompletionReader, timeout: float
+    ) -> None:
         self.ending: Ending | None = None
-        self._connection: Connection | None = connection  # once released, it may be another's
-        self._transcript = transcript
+        self._connection: HttpConnection | None = connection  # once released, it may be another's
+        self._reader = reader
         self._timeout = timeout
 
     async def read(self) -> Output:
-        transcript = self._transcript
+        reader = self._reader
         connection = self._connection
         output: Output = []
-        while not output and transcript.ending is None:
+        while not output and reader.ending is None:
             try:
                 if connection is None:
                     raise ConnectionAbortedError
                 data = await connection.read()
             except Silence:
-                transcript.end(failures.silent(self._timeout))
+                reader.end(failures.silent(self._timeout))
             except OSError:
-                transcript.end(failures.unavailable(_BROKE))
+                reader.end(failures.unavailable(_BROKE))
             else:
                 if data:
-                    output = transcript.feed(data)
+                    output = reader.feed(data)
                 elif connection.has_length:
-                    transcript.end()
+                    reader.end()
                 else:  # the engine closed, so only a finish reason tells that it did not die
-                    transcript.end(failures.unavailable(_BROKE))
-        if transcript.ending is not None:
-            self.ending = transcript.ending
+                    reader.end(failures.unavailable(_BROKE))
+        if reader.ending is not None:
+            self.ending = reader.ending
             self._release(linger=self.ending.error is None)
         return output
 

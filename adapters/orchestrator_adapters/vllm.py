@@ -8,7 +8,7 @@ from orchestrator.engine import Capabilities, ChatRequest
 from orchestrator_adapters.remote import VERBATIM, RemoteEngine, Tokens, same
 
 
-class _Text(Struct):
+class _DetokenizedPrompt(Struct):
     prompt: str
 
 
@@ -25,7 +25,8 @@ class Vllm(RemoteEngine):
 
     async def render(self, request: ChatRequest) -> list[int]:
         body = self._conversation(request)
-        if effort := request.reasoning_effort:  # before 0.36, this route ignores the field itself
+        effort = request.reasoning_effort
+        if effort:  # before 0.36, this route ignores the field itself
             body["chat_template_kwargs"] = {"reasoning_effort": effort} | request.template_kwargs
         return (await self._client.fetch("/tokenize", Tokens, body)).tokens
 
@@ -35,4 +36,4 @@ class Vllm(RemoteEngine):
 
     async def detokenize(self, model: str, tokens: list[int]) -> str:
         body = {"model": model, "tokens": tokens}
-        return (await self._client.fetch("/detokenize", _Text, body)).prompt
+        return (await self._client.fetch("/detokenize", _DetokenizedPrompt, body)).prompt

@@ -20,7 +20,8 @@ from orchestrator.safety.schemas import violation, without_stalling
 
 class ChatOutput:
     def __init__(self, recorder: Recorder, toolbox: Toolbox) -> None:
-        self._recorder, self._toolbox = recorder, toolbox
+        self._recorder = recorder
+        self._toolbox = toolbox
         self._prose = Prose()
         self._calls: dict[int, list[CallFragment]] = {}
         self._held: list[Chunks] | None = None  # text that may have to be written again
@@ -88,17 +89,20 @@ class ChatOutput:
         self._recorder.call_fragments(texts)
 
     def _release(self) -> None:
-        held, self._held = self._held, None
+        held = self._held
+        self._held = None
         for part in held or ():
             self._emit(part)
 
     def _emit(self, part: Chunks) -> None:
-        prose, chunks = self._prose, part.texts
+        prose = self._prose
+        chunks = part.texts
         channel = part.channel
         assert channel != "raw"
         if prose.passes(channel, chunks[-1]):
             return self._recorder.unchanged(channel, chunks, part.logprobs)
-        pieces, rest = prose.push(channel, chunks[0]), chunks[1:]
+        pieces = prose.push(channel, chunks[0])
+        rest = chunks[1:]
         if pieces == [(channel, chunks[0])] and prose.passes(channel, chunks[-1]):
             return self._recorder.unchanged(channel, chunks, part.logprobs)
         for chunk in rest:

@@ -1,4 +1,4 @@
-"""One try at one generation: from a turn to its events."""
+"""One try at one generation: from a job to its events."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from orchestrator.core.request import Request
 from orchestrator.core.toolbox import Toolbox
 from orchestrator.engine import ChatRequest, Ending, EngineBusy, EngineError, RawRequest, Sampling
 from orchestrator.generation.chat_mode import ChatOutput
-from orchestrator.generation.drafting import BYTES_PER_TOKEN, Draft, Drafter
 from orchestrator.generation.job import GenerationJob
+from orchestrator.generation.prompt_builder import BYTES_PER_TOKEN, PreparedPrompt, PromptBuilder
 from orchestrator.generation.raw_mode import RawSteering
 from orchestrator.generation.raw_output import RawOutput
 from orchestrator.generation.recorder import Recorder, new_request_id, sampling_of
@@ -26,36 +26,40 @@ from orchestrator.prompting.prompt import definitions
 
 __all__ = ["RebuiltPrompt", "count_tokens", "generate", "rebuild_prompt"]
 
-_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.1, 2.0
+_FIRST_BACKOFF_SECONDS = 0.1
+_LONGEST_BACKOFF_SECONDS = 2.0
 _TOKENS_PER_IMAGE = 1000
 
 
-async def generate(model: Model, turn: GenerationJob) -> None:
+async def generate(model: Model, job: GenerationJob) -> None:
     """Append a generation's events. Once started it is always finished, even if cancelled."""
-    step, request = turn.step, turn.request
-    replica = model.replica_for(turn.session)
+    step = job.step
+    request = job.request
+    replica = model.replica_for(job.session)
     if step.attempt and (len(model.engines) == 1 or replica.busy or not replica.healthy):
         await anyio.sleep(
             min(_FIRST_BACKOFF_SECONDS * 4 ** (step.attempt - 1), _LONGEST_BACKOFF_SECONDS)
         )
-        replica = model.replica_for(turn.session)
-    drafter = Drafter(model, replica.engine, request, turn.toolbox, turn.choice, clock.now())
-    draft = await drafter.draft(turn.history, step)
+        replica = model.replica_for(job.session)
+    builder = PromptBuilder(model, replica.engine, request, job.toolbox, job.choice, clock.now())
+    prepared = await builder.prepare(job.history, step)
     template = None
-    if draft.prompt and model.template:
-        template = await turn.keep_template(model.template.source)
+    if prepared.prompt and model.template:
+        template = await job.keep_template(model.template.source)
     # Stop sequences are meant for the answer, and would cut a summary short unnoticed.
     sampling = sampling_of(replace(request, stop=[]) if step.summarising else request)
     schema = None if step.summarising else request.answer_schema
-    recorder = Recorder(turn, replica.engine, _estimate(draft))
-    format = model.format if draft.raw else None
+    recorder = Recorder(job, replica.engine, _estimate(prepared))
+    format = model.format if prepared.raw else None
 
     def start(limit: int | None, thinking: bool = False) -> None:
         ends = model.end_tokens if format else ()
-        content = ev.Prompting(draft.hash, to_builtins(sampling), to_builtins(draft.options), ends)
-        turn.append(
+        content = ev.Prompting(
+            prepared.hash, to_builtins(sampling), to_builtins(prepared.options), ends
+        )
+        job.append(
             ev.GenerationStarted(
-                at=drafter.at,
+                at=builder.at,
                 engine=replica.engine.url,
                 mode="raw" if format else "chat",
                 format=format.name if format else None,
@@ -63,7 +67,7 @@ async def generate(model: Model, turn: GenerationJob) -> None:
                 thinking=thinking,
                 max_tokens=limit,
                 summarising=step.summarising,
-                dropped=draft.dropped,
+                dropped=prepared.dropped,
                 content=content,
             )
         )
@@ -71,7 +75,7 @@ async def generate(model: Model, turn: GenerationJob) -> None:
     output: RawOutput | ChatOutput
     if format:
         try:
-            prompt, tail, limit = await drafter.raw_prompt(draft, step.max_tokens)
+            prompt, tail, limit = await builder.raw_prompt(prepared, step.max_tokens)
         except EngineError as error:
             start(step.max_tokens)
             return recorder.finished(_failed(error, model, replica), ())
@@ -82,19 +86,19 @@ async def generate(model: Model, turn: GenerationJob) -> None:
             request_id=new_request_id(),
             max_tokens=limit,
             sampling=sampling,
-            cache_salt=turn.cache_salt,
+            cache_salt=job.cache_salt,
             prompt=prompt,
             markers=format.markers,
-            tools=definitions(turn.choice.allowed) if constrains_calls else [],
+            tools=definitions(job.choice.allowed) if constrains_calls else [],
         )
-        output = RawOutput(drafter, recorder, first, format, thinking)
+        output = RawOutput(builder, recorder, first, format, thinking)
         start(limit, thinking)
-        work = RawSteering(drafter, output, format, schema).run(tail)
+        work = RawSteering(builder, output, format, schema).run(tail)
     else:
-        chat_limit = await drafter.chat_limit(draft, step.max_tokens)
-        output = ChatOutput(recorder, turn.toolbox)
+        chat_limit = await builder.chat_limit(prepared, step.max_tokens)
+        output = ChatOutput(recorder, job.toolbox)
         start(chat_limit)
-        work = output.run(_chat_request(drafter, draft, sampling, chat_limit, turn), schema)
+        work = output.run(_chat_request(builder, prepared, sampling, chat_limit, job), schema)
 
     ending = None
     try:
@@ -116,43 +120,50 @@ async def count_tokens(
 ) -> int:
     """The tokens of the next prompt: exact if a tokenizer or the engine can tell."""
     choice = toolbox.choice(request, first=True)
-    drafter = Drafter(model, model.replica_for("").engine, request, toolbox, choice, clock.now())
-    draft = await drafter.draft(history, Generate(None))
-    return await drafter.count(draft) or _estimate(draft)
+    builder = PromptBuilder(
+        model, model.replica_for("").engine, request, toolbox, choice, clock.now()
+    )
+    prepared = await builder.prepare(history, Generate(None))
+    return await builder.count(prepared) or _estimate(prepared)
 
 
-def _estimate(draft: Draft) -> int:
-    if draft.raw:
-        return draft.size // BYTES_PER_TOKEN + 1
+def _estimate(prepared: PreparedPrompt) -> int:
+    if prepared.raw:
+        return prepared.size // BYTES_PER_TOKEN + 1
     images = [
         len(part["image_url"]["url"])
-        for message in draft.conversation.messages
-        if isinstance(content := message["content"], list)
-        for part in content
+        for message in prepared.conversation.messages
+        if isinstance(message["content"], list)
+        for part in message["content"]
         if "image_url" in part
     ]
-    return (draft.size - sum(images)) // BYTES_PER_TOKEN + 1 + len(images) * _TOKENS_PER_IMAGE
+    return (prepared.size - sum(images)) // BYTES_PER_TOKEN + 1 + len(images) * _TOKENS_PER_IMAGE
 
 
 def _chat_request(
-    drafter: Drafter, draft: Draft, sampling: Sampling, limit: int | None, turn: GenerationJob
+    builder: PromptBuilder,
+    prepared: PreparedPrompt,
+    sampling: Sampling,
+    limit: int | None,
+    job: GenerationJob,
 ) -> ChatRequest:
-    request, tools = drafter.request, draft.conversation.tools
-    named = drafter.engine.capabilities.named_tool_choice
+    request = builder.request
+    tools = prepared.conversation.tools
+    named = builder.engine.capabilities.named_tool_choice
     return ChatRequest(
-        model=drafter.model.engine_model,
+        model=builder.model.engine_model,
         request_id=new_request_id(),
         max_tokens=limit,
         sampling=sampling,
-        cache_salt=turn.cache_salt,
-        messages=draft.conversation.messages,
+        cache_salt=job.cache_salt,
+        messages=prepared.conversation.messages,
         tools=tools,
-        tool_choice=drafter.choice.mode if tools else "auto",
-        forced_tool=drafter.forced_tool if named else None,
+        tool_choice=builder.choice.mode if tools else "auto",
+        forced_tool=builder.forced_tool if named else None,
         parallel_tool_calls=request.parallel_tool_calls,
         reasoning_effort=request.reasoning.effort,
         thinking_budget=request.reasoning.budget_tokens,
-        template_kwargs=draft.options.variables,
+        template_kwargs=prepared.options.variables,
     )
 
 

@@ -1,4 +1,4 @@
-"""What the runner hands to `generate`."""
+"""What the loop hands to `generate`."""
 
 from __future__ import annotations
 
@@ -23,6 +23,6 @@ class GenerationJob:
     session: str  # the same for every response of a session: keeps it on one engine
     cache_salt: str | None
     pacer: Pacer
-    append: Callable[[Event], None]  # folds at once; committing is the runner's business
+    append: Callable[[Event], None]  # folds at once; committing is the loop's business
     keep_template: Callable[[str], Awaitable[str]]  # stores a template once, and gives its hash
     accepted: Callable[[], None]  # call when the engine has taken the request

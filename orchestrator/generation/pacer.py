@@ -3,6 +3,10 @@
 A token's cost is mostly wake-ups and system calls. Reading all streams together gives each several
 tokens per read, one commit for all of them, and one write to each client. With few streams nothing
 waits, and a generation's first read never does.
+
+How this works. After each read a stream's socket is paused, so that what the engine sends meanwhile
+waits in the kernel and wakes nobody. The first stream to pause sets a timer, which resumes them
+all. The more streams there are, the longer the tick, up to a limit.
 """
 
 from __future__ import annotations
@@ -36,6 +40,7 @@ class Pacer:
         self._streams.discard(stream)
 
     def _resume(self) -> None:
-        paused, self._paused = self._paused, []
+        paused = self._paused
+        self._paused = []
         for stream in paused:
             stream.resume()

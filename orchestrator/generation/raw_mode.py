@@ -21,8 +21,8 @@ from orchestrator.core.request import ToolChoice
 from orchestrator.core.toolbox import OfferedTool
 from orchestrator.core.tools import Schema
 from orchestrator.engine import EngineError, Grammar
-from orchestrator.generation.drafting import Drafter
-from orchestrator.generation.raw_output import Outcome, RawOutput, Watch
+from orchestrator.generation.prompt_builder import PromptBuilder
+from orchestrator.generation.raw_output import RawOutput, StopCause, Watch
 from orchestrator.parsing import Format, ParsedCall, parse
 from orchestrator.prompting import grammar
 from orchestrator.safety.schemas import violation
@@ -32,27 +32,34 @@ _PREAMBLE = 2000  # characters of prose that may still lead to a call, where JSO
 
 class RawSteering:
     def __init__(
-        self, drafter: Drafter, output: RawOutput, format: Format, schema: Schema | None
+        self, builder: PromptBuilder, output: RawOutput, format: Format, schema: Schema | None
     ) -> None:
-        self._model, self._request, self._choice = drafter.model, drafter.request, drafter.choice
-        self._output, self._format, self._schema = output, format, schema
-        self._can = drafter.engine.capabilities
-        self._offered = len(drafter.toolbox.tools)
+        self._model = builder.model
+        self._request = builder.request
+        self._choice = builder.choice
+        self._output = output
+        self._format = format
+        self._schema = schema
+        self._can = builder.engine.capabilities
+        self._offered = len(builder.toolbox.tools)
 
     async def run(self, tail: str) -> None:
         """`tail` is the end of the prompt."""
-        output, choice, schema = self._output, self._choice, self._schema
-        required, restricted = choice.mode == "required", self._restricts_calls()
+        output = self._output
+        choice = self._choice
+        schema = self._schema
+        required = choice.mode == "required"
+        restricted = self._restricts_calls()
         constrained = required or restricted or schema is not None
-        outcome = await self._think(tail, constrained)
+        cause = await self._think(tail, constrained)
         # A grammar would choose for the model between a call and the JSON of an answer.
         must_choose = schema is not None and bool(choice.allowed)
         tries_freely = not required and (must_choose or (restricted and not self._has_tags))
-        if tries_freely and outcome not in (Outcome.ENDED, Outcome.DISCARDED):
-            outcome = await output.write(watch=self._answer_watch())
-        if outcome is Outcome.ENDED:
+        if tries_freely and cause not in (StopCause.ENDED, StopCause.DISCARDED):
+            cause = await output.write(watch=self._answer_watch())
+        if cause is StopCause.ENDED:
             return
-        tried = outcome is Outcome.DISCARDED and bool(choice.allowed)
+        tried = cause is StopCause.DISCARDED and bool(choice.allowed)
         if required or (tried and self._wanted_a_call(output.discarded)):
             await self._calls(guide=required)
         elif schema is not None:
@@ -64,9 +71,11 @@ class RawSteering:
         else:
             await output.write()
 
-    async def _think(self, tail: str, constrained: bool) -> Outcome | None:
+    async def _think(self, tail: str, constrained: bool) -> StopCause | None:
         """Generate the reasoning by itself, if it must stop somewhere. None: nothing was asked."""
-        output, format, budget = self._output, self._format, self._request.reasoning.budget_tokens
+        output = self._output
+        format = self._format
+        budget = self._request.reasoning.budget_tokens
         thinking = output.parser.thinking
         if not ((constrained or budget) and (thinking or self._may_think(tail))):
             return None
@@ -74,17 +83,19 @@ class RawSteering:
         if constrained and not thinking:
             watch.keep = partial(_begins_with, format.reasoning_opens)
             watch.otherwise = self._answer_watch()
-        outcome, gap = await output.write(watch=watch), self._model.after_thinking
-        if outcome in (Outcome.BUDGET, Outcome.UNCLOSED):
-            reason = "thinking_budget" if outcome is Outcome.BUDGET else "thinking_unclosed"
+        cause = await output.write(watch=watch)
+        gap = self._model.after_thinking
+        if cause in (StopCause.BUDGET, StopCause.UNCLOSED):
+            reason = "thinking_budget" if cause is StopCause.BUDGET else "thinking_unclosed"
             output.insert(f"\n{format.reasoning_end}{gap}", reason)
-        elif outcome is Outcome.MARKER:
+        elif cause is StopCause.MARKER:
             output.insert(format.after_reasoning + gap, "grammar")
-        return outcome
+        return cause
 
     def _answer_watch(self) -> Watch | None:
         """What to accept of an answer that has no grammar. None: nothing."""
-        start, required = self._format.call_start, self._choice.mode == "required"
+        start = self._format.call_start
+        required = self._choice.mode == "required"
         watch = Watch()
         if required or self._restricts_calls():
             watch.calls_from = start
@@ -100,7 +111,8 @@ class RawSteering:
         """Whether these whole calls break no rule that a grammar would have held them to."""
         allowed = {tool.name: tool for tool in self._choice.allowed}
         for call in calls:
-            if (tool := allowed.get(call.name)) is None:
+            tool = allowed.get(call.name)
+            if tool is None:
                 return False
             if tool.strict or every_schema:
                 _, value = as_object(call.arguments, tool)
@@ -128,7 +140,8 @@ class RawSteering:
         if not self._offered or not self._format.call_start:
             return False
         allowed = self._choice.allowed
-        fewer, strict = len(allowed) < self._offered, any(tool.strict for tool in allowed)
+        fewer = len(allowed) < self._offered
+        strict = any(tool.strict for tool in allowed)
         if self._has_tags:
             return fewer or strict or not self._parallel
         steerable = bool(allowed) and self._can.raw_json_schema
@@ -150,7 +163,8 @@ class RawSteering:
 
     def _leads_to_call(self, text: str) -> bool | None:
         """None while that cannot be told. More text never changes a yes or a no."""
-        format, text = self._format, self._opening(text)
+        format = self._format
+        text = self._opening(text)
         if self._is_answer(text):
             return False
         if format.call_start and format.call_start in text[:_PREAMBLE]:
@@ -189,24 +203,27 @@ class RawSteering:
             await self._calls(guide=False)
 
     async def _steer_calls(self, guide: bool) -> None:
-        output, start = self._output, self._format.call_start
+        output = self._output
+        start = self._format.call_start
         for index in count():
             if not await self._steer_call(index, guide):
                 return
             if not start or not self._parallel:
                 return output.conclude()
             watch = Watch(calls_from=start, keep_calls=partial(self._obeys, every_schema=guide))
-            if await output.write(watch=watch) is Outcome.ENDED:
+            if await output.write(watch=watch) is StopCause.ENDED:
                 return
 
     async def _steer_call(self, index: int, guide: bool) -> bool:
         """Write one call. False if the output has ended."""
-        output, spelling = self._output, self._format.spelling
+        output = self._output
+        spelling = self._format.spelling
 
         def opening(name: str) -> str:
             return spelling.batch_open + spelling.before_arguments(name, index)
 
-        if self._fills_arguments and (envelope := grammar.envelope(self._format)):
+        envelope = grammar.envelope(self._format) if self._fills_arguments else None
+        if envelope:
             # Cutting in before the whole object leaves the model its usual tokens.
             output.insert(spelling.batch_open + envelope.before, "call")
             schema = partial(envelope.schema, self._choice.allowed)

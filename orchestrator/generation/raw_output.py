@@ -1,4 +1,20 @@
-"""The text of a generation in raw mode, which may be written over several engine requests."""
+"""The text of a generation in raw mode, which may be written over several engine requests.
+
+How this works. `RawSteering` decides what is to be written next, and `RawOutput` keeps the text.
+Each request's prompt is the first prompt plus all the text so far, and one parser reads all of it,
+so the log shows one generation. Text gets there in three ways:
+
+- `write`: the model goes on, freely or under a grammar.
+- `fill`, then `keep`: the model writes one JSON value, which the caller may use or drop.
+- `insert`: text of ours, such as the marker that closes reasoning. It is logged only once the model
+  has gone on from it, so that a request that the engine refuses leaves nothing behind.
+
+What the parser has been fed is in the log and may be with a client, so it cannot be taken back.
+Text that may have to be written again is therefore held in a `Watch` until it can be judged, and is
+then released or discarded. A watch also stops a request at a marker, or at the end of the budget
+for reasoning. Only a wrong choice is discarded: output that was cut short is released, for the
+gate to refuse.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +31,7 @@ from orchestrator.core.events import Continuation
 from orchestrator.core.items import Logprob
 from orchestrator.core.tools import Schema
 from orchestrator.engine import Chunks, Ending, EngineError, Grammar, RawRequest
-from orchestrator.generation.drafting import BYTES_PER_TOKEN, Drafter
+from orchestrator.generation.prompt_builder import BYTES_PER_TOKEN, PromptBuilder
 from orchestrator.generation.recorder import Read, Recorder, new_request_id
 from orchestrator.parsing import Format, ParsedCall, Parser, Piece, parse
 from orchestrator.safety.schemas import without_stalling
@@ -23,12 +39,14 @@ from orchestrator.safety.schemas import without_stalling
 _MARKER_CHUNKS = 32  # no marker takes more
 
 
-class Outcome(Enum):
+class StopCause(Enum):
+    """Why a `write` returned."""
+
     ENDED = auto()  # the engine ended the output
-    MARKER = auto()
-    BUDGET = auto()
+    MARKER = auto()  # it wrote one of `Watch.until`
+    BUDGET = auto()  # its reasoning used up `Watch.budget`
     UNCLOSED = auto()  # it ended in the middle of reasoning, with no call
-    DISCARDED = auto()
+    DISCARDED = auto()  # what it wrote was judged, and must be written again
 
 
 @dataclass(slots=True)
@@ -49,23 +67,27 @@ class Watch:
     logprobs: list[Logprob] = field(default_factory=list)
     calls_at: int | None = None  # where in `held` they begin
     tail: str = ""
-    outcome: Outcome = Outcome.ENDED
+    cause: StopCause = StopCause.ENDED
 
 
 class RawOutput:
     def __init__(
         self,
-        drafter: Drafter,
+        builder: PromptBuilder,
         recorder: Recorder,
         first: RawRequest,
         format: Format,
         thinking: bool,
     ) -> None:
-        self._drafter, self._recorder, self._first = drafter, recorder, first
-        self._ends = (*drafter.model.end_tokens, *format.end_of_turn)
-        tools = [{"name": t.name, "parameters": t.parameters} for t in drafter.toolbox.tools]
-        self._format, self._tools, self._thinking = format, tools, thinking
-        self._stops = (*drafter.model.end_tokens, *first.sampling.stop)
+        self._builder = builder
+        self._recorder = recorder
+        self._first = first
+        self._ends = (*builder.model.end_tokens, *format.end_of_turn)
+        tools = [{"name": t.name, "parameters": t.parameters} for t in builder.toolbox.tools]
+        self._format = format
+        self._tools = tools
+        self._thinking = thinking
+        self._stops = (*builder.model.end_tokens, *first.sampling.stop)
         self.parser = Parser(format, tools, thinking, self._stops)
         self.ending: Ending | None = None
         self.discarded = ""  # what the last request wrote in vain
@@ -77,16 +99,16 @@ class RawOutput:
         self._reason = ""
         self._requests = 0
         self._watching: Watch
-        self._needs_end_token = drafter.engine.capabilities.stop_needs_end_token
+        self._needs_end_token = builder.engine.capabilities.stop_needs_end_token
 
-    async def write(self, grammar: Grammar | None = None, watch: Watch | None = None) -> Outcome:
+    async def write(self, grammar: Grammar | None = None, watch: Watch | None = None) -> StopCause:
         """Have the model go on from where the text stands."""
         request = await self._request(grammar)
         if request is None:
-            return Outcome.ENDED
+            return StopCause.ENDED
         if watch is None:
             await self._run(request, self._take)
-            return Outcome.ENDED
+            return StopCause.ENDED
         self._watching = watch
         try:
             await self._run(request, self._watch)
@@ -94,12 +116,13 @@ class RawOutput:
                 await self._judge_at_end()
         finally:
             watch = self._watching
-            if watch.outcome is Outcome.DISCARDED:
+            if watch.cause is StopCause.DISCARDED:
                 self.keep(_first(watch.held, watch.calls_at or 0))
-                self.ending, self.discarded = None, "".join(watch.held)[watch.calls_at :]
+                self.ending = None
+                self.discarded = "".join(watch.held)[watch.calls_at :]
             elif watch.held:
                 self._emit(watch.held, watch.logprobs)
-        return watch.outcome
+        return watch.cause
 
     async def fill(self, schema: Schema, *, lead: str = "") -> list[str]:
         """Have the model write one JSON value after `lead`, for the caller to `keep` or not."""
@@ -141,7 +164,8 @@ class RawOutput:
         if self.discarded:
             self._inserted = ""
             self._log_continuation()
-        if pieces := parser.close(ending.finish if ending else "cancelled"):
+        pieces = parser.close(ending.finish if ending else "cancelled")
+        if pieces:
             self._recorder.parsed([], pieces, self._scores(pieces))
         if ending and ending.finish == "stop" and parser.ended_by in self._first.sampling.stop:
             ending = replace(ending, stop_sequence=parser.ended_by)
@@ -171,7 +195,7 @@ class RawOutput:
         if limit <= 0:
             self.ending = Ending("length")
             return None
-        drafter = self._drafter
+        builder = self._builder
         self._continuing = bool(self._requests > 1 or self._inserted)
         text = "".join(self._written) + self._inserted + lead
         ours = self._inserted_length + len(self._inserted) + len(lead)
@@ -180,8 +204,9 @@ class RawOutput:
         if isinstance(first.prompt, str):
             prompt = first.prompt + text
         else:
-            prompt = first.prompt + await drafter.tokenize([text])
-        limit, identity = drafter.raw_limit(prompt, limit), new_request_id()
+            prompt = first.prompt + await builder.tokenize([text])
+        limit = builder.raw_limit(prompt, limit)
+        identity = new_request_id()
         return replace(first, prompt=prompt, max_tokens=limit, grammar=grammar, request_id=identity)
 
     async def _run(self, request: RawRequest, take: Callable[[Read], bool]) -> None:
@@ -200,13 +225,17 @@ class RawOutput:
             self._log_continuation()
 
     def _log_continuation(self) -> None:
-        text, self._inserted, self._continuing = self._inserted, "", False
-        discarded, self.discarded = self.discarded, ""
+        text = self._inserted
+        self._inserted = ""
+        self._continuing = False
+        discarded = self.discarded
+        self.discarded = ""
         pieces = self.parser.feed(text) if text else []
         if text:
             self._written.append(text)
             self._inserted_length += len(text)
-        reason, self._reason = self._reason or "grammar", ""
+        reason = self._reason or "grammar"
+        self._reason = ""
         self._recorder.continued(reason, Continuation(text, pieces, discarded))
 
     def _take(self, read: Read) -> bool:
@@ -218,13 +247,16 @@ class RawOutput:
     def _emit(self, chunks: list[str], logprobs: list[Logprob]) -> None:
         parser = self.parser
         self._written += chunks
-        if channel := parser.passes("".join(chunks)):
+        channel = parser.passes("".join(chunks))
+        if channel:
             return self._recorder.unchanged(channel, chunks, logprobs)
         if logprobs:
             return self._emit_scored(chunks, logprobs)
-        pieces, rest = parser.feed(chunks[0]), chunks[1:]
+        pieces = parser.feed(chunks[0])
+        rest = chunks[1:]
         # A first word never passes, though what follows it in the same read usually does.
-        if rest and (channel := parser.passes("".join(rest))):
+        channel = parser.passes("".join(rest)) if rest else None
+        if channel:
             if pieces == [(channel, chunks[0])]:
                 return self._recorder.unchanged(channel, chunks, logprobs)
             pieces += [(channel, chunk) for chunk in rest]
@@ -239,7 +271,8 @@ class RawOutput:
         kept: list[Logprob] = []
         for chunk, entries in zip(chunks, _by_chunk(chunks, logprobs), strict=True):
             self._unshown.append((chunk, entries))
-            pieces += (new := self.parser.feed(chunk))
+            new = self.parser.feed(chunk)
+            pieces += new
             kept += self._scores(new)
         self._recorder.parsed(chunks, pieces, kept)
 
@@ -274,33 +307,44 @@ class RawOutput:
         if watch.calls_from:
             self._hold_calls(watch, watch.calls_from)
             return False
-        chunks, logprobs, watch.held, watch.logprobs = watch.held, watch.logprobs, [], []
+        chunks = watch.held
+        logprobs = watch.logprobs
+        watch.held = []
+        watch.logprobs = []
         if watch.until:
             text = watch.tail + "".join(chunks)
-            if ends := [text.index(m) + len(m) for m in watch.until if m in text]:
-                before = _first(chunks, min(ends) - len(watch.tail))
+            marker_ends = [text.index(m) + len(m) for m in watch.until if m in text]
+            end = self._end_token(chunks[-1]) if chunks else ""
+            if marker_ends:
+                before = _first(chunks, min(marker_ends) - len(watch.tail))
                 if self._inside_a_call(before):
                     watch.until = ()  # text of ours would become part of an argument
                 else:
-                    chunks, watch.outcome = before, Outcome.MARKER
-            elif end := self._end_token(chunks[-1] if chunks else ""):
+                    chunks = before
+                    watch.cause = StopCause.MARKER
+            elif end:
                 # The parser must not see it, if we are to go on after it.
-                chunks, watch.held = _first(chunks, len(text) - len(watch.tail) - len(end)), [end]
+                chunks = _first(chunks, len(text) - len(watch.tail) - len(end))
+                watch.held = [end]
             watch.tail = text[-max(map(len, watch.until), default=0) :]
         while chunks and watch.budget is not None and watch.budget > -_MARKER_CHUNKS:
             if watch.budget <= 0 and self.parser.thinking:
-                watch.held, watch.outcome = [], Outcome.BUDGET
+                watch.held = []
+                watch.cause = StopCause.BUDGET
                 return True
             count = min(max(watch.budget, 1), len(chunks))
             self._emit(chunks[:count], logprobs)
-            chunks, logprobs, watch.budget = chunks[count:], [], watch.budget - count
+            chunks = chunks[count:]
+            logprobs = []
+            watch.budget -= count
         if chunks:
             self._emit(chunks, logprobs)
-        return watch.outcome is Outcome.MARKER
+        return watch.cause is StopCause.MARKER
 
     def _inside_a_call(self, chunks: list[str]) -> bool:
         """Whether the marker that these chunks end with is data in a call, and closes nothing."""
-        text, start = "".join(self._written + chunks), self._format.call_start
+        text = "".join(self._written + chunks)
+        start = self._format.call_start
         if not start or start not in text:
             return False
         return bool(parse(text, self._format, self._tools, self._thinking).calls)
@@ -309,10 +353,11 @@ class RawOutput:
         """Pass the held text to the next watch or, if there is none, stop and discard it."""
         watch = self._watching
         if watch.otherwise is None:
-            watch.outcome = Outcome.DISCARDED
+            watch.cause = StopCause.DISCARDED
             return True
         self._watching = watch.otherwise
-        self._watching.held, self._watching.logprobs = watch.held, watch.logprobs
+        self._watching.held = watch.held
+        self._watching.logprobs = watch.logprobs
         return self._watch([])
 
     def _hold_calls(self, watch: Watch, marker: str) -> None:
@@ -324,7 +369,8 @@ class RawOutput:
         starts = range(max(len(text) - len(marker), 0), len(text) + 1)
         at = text.index(marker) if found else next(n for n in starts if marker.startswith(text[n:]))
         count = sum(end <= at for end in accumulate(map(len, watch.held)))
-        chunks, watch.held = watch.held[:count], watch.held[count:]
+        chunks = watch.held[:count]
+        watch.held = watch.held[count:]
         if chunks:
             self._emit(chunks, watch.logprobs)
             watch.logprobs = []
@@ -346,12 +392,14 @@ class RawOutput:
         watch = self._watching
         if watch.until and self.parser.thinking:
             if self.ending and not self.ending.stop_sequence:
-                self.ending, self.discarded = None, "".join(watch.held)
-                watch.held, watch.outcome = [], Outcome.UNCLOSED
+                self.ending = None
+                self.discarded = "".join(watch.held)
+                watch.held = []
+                watch.cause = StopCause.UNCLOSED
         elif watch.keep_calls and watch.calls_at is not None:
             calls = self._held_calls()
             if _whole(calls) and not await without_stalling(partial(watch.keep_calls, calls)):
-                watch.outcome = Outcome.DISCARDED
+                watch.cause = StopCause.DISCARDED
 
     def _held_calls(self) -> list[ParsedCall]:
         watch = self._watching

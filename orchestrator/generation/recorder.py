@@ -46,8 +46,9 @@ def new_request_id() -> str:
 class Recorder:
     """One generation. It is one engine request, unless a grammar has to wait for its moment."""
 
-    def __init__(self, turn: GenerationJob, engine: Engine, estimated_input: int) -> None:
-        self._turn, self._engine = turn, engine
+    def __init__(self, job: GenerationJob, engine: Engine, estimated_input: int) -> None:
+        self._job = job
+        self._engine = engine
         self._estimated_input = estimated_input
         self._input: tuple[int, int] | None = None  # the prompt's tokens, and how many were cached
         self._accepted = False
@@ -61,12 +62,13 @@ class Recorder:
         self, request: RawRequest | ChatRequest, take: Callable[[Read], bool]
     ) -> Ending | None:
         """Give `take` each read. If it returns True the request is aborted, and has no ending."""
-        turn, chunks = self._turn, 0
+        job = self._job
+        chunks = 0
         stream = await self._engine.generate(request)
         try:
             if not self._accepted:
                 self._accepted = True
-                turn.accepted()
+                job.accepted()
             while True:
                 parts = await stream.read()
                 for part in parts:
@@ -76,9 +78,9 @@ class Recorder:
                 if stream.ending:
                     return stream.ending
                 if chunks:
-                    turn.pacer.pace(stream)
+                    job.pacer.pace(stream)
         finally:
-            turn.pacer.forget(stream)
+            job.pacer.forget(stream)
             stream.close()
             usage = stream.ending.usage if stream.ending else None
             self._chunks += chunks
@@ -91,9 +93,7 @@ class Recorder:
     def unchanged(self, channel: Channel, raw: list[str], logprobs: list[Logprob]) -> None:
         if channel == "reasoning":
             self._reasoning_chunks += len(raw)
-        self._turn.append(
-            ev.DeltasReceived(channel=channel, content=ev.Deltas(raw, None, logprobs))
-        )
+        self._job.append(ev.DeltasReceived(channel=channel, content=ev.Deltas(raw, None, logprobs)))
 
     def parsed(
         self,
@@ -106,23 +106,24 @@ class Recorder:
             return self.unchanged(pieces[0][0], raw, logprobs)
         self._reasoning_chunks += min(sum(piece[0] == "reasoning" for piece in pieces), len(raw))
         deltas = ev.Deltas(raw, pieces, logprobs)
-        self._turn.append(ev.DeltasReceived(channel=channel, content=deltas))
+        self._job.append(ev.DeltasReceived(channel=channel, content=deltas))
 
     def call_fragments(self, raw: list[str]) -> None:
-        self._turn.append(ev.DeltasReceived(channel="call", content=ev.Deltas(raw)))
+        self._job.append(ev.DeltasReceived(channel="call", content=ev.Deltas(raw)))
 
     def continued(self, reason: str, content: ev.Continuation) -> None:
-        self._turn.append(ev.GenerationContinued(at=clock.now(), reason=reason, content=content))
+        self._job.append(ev.GenerationContinued(at=clock.now(), reason=reason, content=content))
 
     def finished(self, ending: Ending | None, calls: Iterable[tuple[str, str, bool]]) -> None:
         """Close the generation. It has no `ending` if it was cancelled."""
-        append = self._turn.append
+        append = self._job.append
         for name, arguments, complete in calls:
             append(ev.CallParsed(complete=complete, content=ev.CallText(name, arguments)))
-        failure, content = None, ev.FinishContent()
-        if ending and (error := ending.error):
-            failure = error.failure
-            content = ev.FinishContent(error.message)
+        failure = None
+        content = ev.FinishContent()
+        if ending and ending.error:
+            failure = ending.error.failure
+            content = ev.FinishContent(ending.error.message)
         elif ending and ending.stop_sequence:
             content = ev.FinishContent(stop_sequence=ending.stop_sequence)
         append(

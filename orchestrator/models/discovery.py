@@ -1,4 +1,11 @@
-"""Choosing raw or chat mode for a model, from its settings, its files and its engine."""
+"""Choosing raw or chat mode for a model, from its settings, its files and its engine.
+
+How this works. Raw mode needs a way to render prompts, and a known format for calls. The template
+comes from the settings, the engine, or the files of the model that the engine names. One that we
+found by that name may not be the one that the engine uses, so a sample conversation is rendered by
+both, and if they differ the engine renders. The format is recognised in the template or the sample.
+If anything is missing the model is called in chat mode, and `Model.why` says what.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +36,7 @@ _HUB_SECONDS = 5  # for a lookup that nobody asked for
 
 
 @dataclass(frozen=True)
-class Given:
+class LoadedSettings:
     """What the operator's settings name, read and checked before any engine is asked."""
 
     settings: EngineSettings
@@ -38,13 +45,14 @@ class Given:
     files: ModelFiles | None
 
 
-async def read_settings(settings: EngineSettings) -> Given:
+async def read_settings(settings: EngineSettings) -> LoadedSettings:
     try:
         format = get_format(settings.format) if settings.format else None
     except ValueError as error:
         raise Problem(str(error), param="format") from error
     template = files = None
-    if path := settings.chat_template:
+    path = settings.chat_template
+    if path:
         try:
             template = load_template(path.read_text(encoding="utf-8"))
         except (OSError, UnicodeError) as error:
@@ -56,12 +64,14 @@ async def read_settings(settings: EngineSettings) -> Given:
         files = await to_thread.run_sync(read, abandon_on_cancel=True)
         if files.tokenizer:  # if it cannot load, say so now and not to some later request
             await to_thread.run_sync(files.tokenizer.encode, ["a"], abandon_on_cancel=True)
-    return Given(settings, format, template, files)
+    return LoadedSettings(settings, format, template, files)
 
 
-async def describe(name: str, card: ModelCard, engines: list[Replica], given: Given) -> Model:
+async def describe(
+    name: str, card: ModelCard, engines: list[Replica], loaded: LoadedSettings
+) -> Model:
     """Work out how to call a model. Raises a Problem if raw mode is demanded and impossible."""
-    settings = given.settings
+    settings = loaded.settings
     engine = next((replica for replica in engines if replica.healthy), engines[0]).engine
     model = Model(
         name=name,
@@ -69,55 +79,59 @@ async def describe(name: str, card: ModelCard, engines: list[Replica], given: Gi
         engines=engines,
         context_length=settings.context_length or card.context_length,
         images=card.images if settings.images is None else settings.images,
-        format=given.format,
+        format=loaded.format,
         template_kwargs=settings.template_kwargs,
     )
     wants_raw = settings.mode != "chat" and engine.capabilities.raw
-    files, source = await _find_files(card, engine, given, download=wants_raw)
-    model.template = given.template
+    files, source = await _find_files(card, engine, loaded, download=wants_raw)
+    model.template = loaded.template
     if not model.template and files.template:
         with suppress(Problem):  # the engine's own renderer may be more lenient
             model.template = load_template(files.template)
-    _learn(model, files, given, model.template.source if model.template else "")
+    _learn(model, files, loaded, model.template.source if model.template else "")
     sample = None
-    if wants_raw and not given.template:
+    if wants_raw and not loaded.template:
         # We render only with a template that we can trust to be the one that the engine uses.
-        guessed = not (given.files or source == _ENGINE)
+        guessed = not (loaded.files or source == _ENGINE)
         if guessed or not model.takes_tools or not model.template:
             sample = await _engine_sample(model, engine)
         if sample and "zzpurpose" in sample and not _renders_alike(model, sample):
             model.template = None
-            _learn(model, files, given, sample)
+            _learn(model, files, loaded, sample)
 
     if settings.mode == "chat":
         model.why = "set by --mode chat"
-    elif obstacle := _obstacle(model, engine, sample, settings):
+        return model
+    obstacle = _obstacle(model, engine, sample, settings)
+    if obstacle:
         if settings.mode == "raw":
             raise Problem(f"Raw mode is not possible for {name!r}. {obstacle}", param="mode")
         model.why = obstacle
     else:
         assert model.format is not None
-        how = "set by --format" if given.format else "recognised"
+        how = "set by --format" if loaded.format else "recognised"
         by = f"template from {source}" if model.template else "the engine renders the prompt"
-        model.mode, model.why = "raw", f"{by}; format {model.format.name}, {how}"
+        model.mode = "raw"
+        model.why = f"{by}; format {model.format.name}, {how}"
         model.why += _warnings(model, engine)
         _learn_thinking(model, model.format)
     return model
 
 
 async def _find_files(
-    card: ModelCard, engine: Engine, given: Given, *, download: bool
+    card: ModelCard, engine: Engine, loaded: LoadedSettings, *, download: bool
 ) -> tuple[ModelFiles, str]:
     """The model's files as far as they can be had, and where the template is from."""
-    files, source = given.files, given.settings.tokenizer
+    files = loaded.files
+    source = loaded.settings.tokenizer
     served = None
-    if engine.capabilities.raw and not (files and (files.template or given.template)):
+    if engine.capabilities.raw and not (files and (files.template or loaded.template)):
         served = await engine.chat_template()
     if files is None and served is None and card.source and engine.capabilities.raw:
         source = card.source
         is_folder = await anyio.Path(source).is_dir()
         if is_folder or _HUB_ID.fullmatch(source):
-            read = partial(read_model_files, source, download=download and not given.template)
+            read = partial(read_model_files, source, download=download and not loaded.template)
             with suppress(Problem), anyio.move_on_after(_HUB_SECONDS):
                 files = await to_thread.run_sync(read, abandon_on_cancel=True)
     files = files or ModelFiles()
@@ -125,7 +139,7 @@ async def _find_files(
         tokens = {name: token for name, token in served[1].items() if token}
         files = replace(files, template=served[0], special_tokens=tokens | files.special_tokens)
         source = _ENGINE
-    path: Path | None = given.settings.chat_template
+    path: Path | None = loaded.settings.chat_template
     return files, str(path or source)
 
 
@@ -160,10 +174,12 @@ def _renders_alike(model: Model, sample: str) -> bool:
     return differences <= _ADDED_BY_ENGINES
 
 
-def _learn(model: Model, files: ModelFiles, given: Given, template_or_prompt: str) -> None:
-    model.format = given.format or recognise(template_or_prompt)
+def _learn(
+    model: Model, files: ModelFiles, loaded: LoadedSettings, template_or_prompt: str
+) -> None:
+    model.format = loaded.format or recognise(template_or_prompt)
     _learn_tokens(model, files, template_or_prompt)
-    _learn_dialect(model, given.settings)
+    _learn_dialect(model, loaded.settings)
     # A template may assemble its tags, which then show only in a prompt.
     probe = _probe(model, model.template) if model.template else None
     sample = probe.render(sample_round(), model.dialect) if probe else ""
@@ -172,10 +188,12 @@ def _learn(model: Model, files: ModelFiles, given: Given, template_or_prompt: st
     if fitted != model.format:
         model.format = fitted
         _learn_tokens(model, files, template_or_prompt + sample)
-        _learn_dialect(model, given.settings)
+        _learn_dialect(model, loaded.settings)
     # Engines leave this token in the text, and neither the format nor the files may name it.
-    if probe and fitted and (end := probe.end_of_turn(model.dialect)):
-        model.end_tokens += () if end in (*fitted.markers, *model.end_tokens) else (end,)
+    if probe and fitted:
+        end = probe.end_of_turn(model.dialect)
+        if end and end not in (*fitted.markers, *model.end_tokens):
+            model.end_tokens += (end,)
 
 
 def _learn_tokens(model: Model, files: ModelFiles, template_or_prompt: str) -> None:
@@ -193,7 +211,8 @@ def _learn_tokens(model: Model, files: ModelFiles, template_or_prompt: str) -> N
     model.tokenizer = files.tokenizer
     markup = {*(model.format.markers if model.format else ()), *named.values()}
     markup |= tokens_in_template(template_or_prompt)
-    if added := files.added_tokens:
+    added = files.added_tokens
+    if added:
         # Markup that the vocabulary lacks is plain text already.
         markup = {
             token

@@ -20,7 +20,7 @@ from orchestrator.concurrency.waiting import CLEAN_UP_SECONDS, together
 from orchestrator.core.problems import Problem
 from orchestrator.diagnostics import get_logger
 from orchestrator.engine import EngineBusy, EngineError, EngineUnavailable, ModelCard
-from orchestrator.models.discovery import Given, describe
+from orchestrator.models.discovery import LoadedSettings, describe
 from orchestrator.models.model import Model, Replica
 from orchestrator.settings import ModelSettings
 from orchestrator_adapters import connect
@@ -34,13 +34,13 @@ log = get_logger(__name__)
 
 
 class ReplicaGroup:
-    def __init__(self, given: Given, timeout: float, name: str | None) -> None:
+    def __init__(self, loaded: LoadedSettings, timeout: float, name: str | None) -> None:
         self.name = name  # None: all the engines' models, under their own names
         self.models: dict[str, Model] = {}
         self.problem: Problem | None = None  # why the last listing failed
         self.mistake: Problem | None = None  # in the settings, so that waiting will not help
-        self._given = given
-        self._settings = given.settings
+        self._loaded = loaded
+        self._settings = loaded.settings
         self._timeout = timeout
         self._replicas: list[Replica] = []  # shared with the models, which so see later ones too
         self._by_url: dict[str, Replica] = {}
@@ -160,7 +160,7 @@ class ReplicaGroup:
                 models[name] = self.models[name]
                 continue
             try:
-                model = models[name] = await describe(name, card, self._replicas, self._given)
+                model = models[name] = await describe(name, card, self._replicas, self._loaded)
             except Problem as error:
                 problem = error
                 continue

@@ -18,7 +18,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.state import Generation, State
 from orchestrator.sdk.result import Call, Output, Result
 from orchestrator.settings import EngineSettings
-from orchestrator.testing.engine import ScriptedEngine
+from orchestrator.testing.engine.server import ScriptedEngine
 
 if TYPE_CHECKING:
     from orchestrator.log.reader import Logs
@@ -129,7 +129,8 @@ def _queue(engine: ScriptedEngine, state: State, generation: Generation) -> None
     reasoning = "".join(item.text for item in items if isinstance(item, Reasoning))
     chunks = [f"<think>{reasoning}</think>" if reasoning else "", "".join(generation.answer)]
     for call in generation.calls:
-        name, arguments = json.dumps(call.content.name), call.content.arguments
+        name = json.dumps(call.content.name)
+        arguments = call.content.arguments
         rest = f"{arguments}}}\n</tool_call>" if call.complete else "{"
         chunks.append(f'<tool_call>\n{{"name": {name}, "arguments": {rest}')
     finish = generation.finish if generation.finish in ("stop", "length") else "error"
@@ -148,7 +149,8 @@ async def _respond(
     }
     items: list[dict[str, Any]] = to_builtins(state.request.input)
     for item in items:
-        if key := item.get("approval_request_id"):
+        key = item.get("approval_request_id")
+        if key:
             item["approval_request_id"] = renamed.get(key, key)
     return await agent.run(items, session=before.id if before else None)
 

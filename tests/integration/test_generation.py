@@ -113,7 +113,7 @@ async def test_the_rebuilt_prompt_is_what_the_engine_got_and_notices_another_his
     engine.says("Hello")
     run = await Run(raw, instructions="Be brief.", tools=[function("f")])
     assert run.rebuilt.text == engine.prompts[0]
-    run.turn.history = request_of("Bye").input
+    run.job.history = request_of("Bye").input
     assert not run.rebuilt.matches
 
 

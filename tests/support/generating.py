@@ -63,7 +63,7 @@ class Run:
         self.accepted = False
         self.request = request = request_of(input, **fields)
         toolbox = Toolbox(request, request.input, {})
-        self.turn = GenerationJob(
+        self.job = GenerationJob(
             step=step or Generate(request.max_output_tokens),
             request=request,
             history=request.input,
@@ -81,7 +81,7 @@ class Run:
         return self.run().__await__()
 
     async def run(self):
-        await generate(self.model, self.turn)
+        await generate(self.model, self.job)
         assert self.rebuilt.matches
         return self
 
@@ -94,10 +94,10 @@ class Run:
 
     @property
     def rebuilt(self):
-        turn = self.turn
+        job = self.job
         stored = msgspec.json.decode(msgspec.json.encode(self.events[0]), type=ev.Event)
         return rebuild_prompt(
-            stored, self.template, self.request, turn.history, turn.toolbox, turn.choice
+            stored, self.template, self.request, job.history, job.toolbox, job.choice
         )
 
     @property

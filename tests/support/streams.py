@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from itertools import pairwise
 
 from orchestrator.engine import CallFragment, Chunks
-from orchestrator_adapters.transcript import Transcript
+from orchestrator_adapters.completion_reader import CompletionReader
 
 
 @asynccontextmanager
@@ -44,11 +44,11 @@ def cut_at_random(data, seed):
 
 
 def transcribe(pieces, raw, top_logprobs=None):
-    transcript, output = Transcript(raw, top_logprobs), []
+    reader, output = CompletionReader(raw, top_logprobs), []
     for piece in pieces:
-        output += transcript.feed(piece)
-        if transcript.ending:
+        output += reader.feed(piece)
+        if reader.ending:
             break
     else:
-        transcript.end()
-    return output, transcript.ending
+        reader.end()
+    return output, reader.ending

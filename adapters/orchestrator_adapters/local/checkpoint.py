@@ -58,7 +58,8 @@ def read_config(path: Path) -> Config:
 
 def locate(source: str) -> Path:
     """The model's folder. A download shows its progress on standard error."""
-    if (folder := Path(source).expanduser()).is_dir():
+    folder = Path(source).expanduser()
+    if folder.is_dir():
         return folder.resolve()
     cached = [try_to_load_from_cache(source, name) for name in _NEEDED]
     if all(isinstance(path, str) for path in cached):

@@ -42,7 +42,8 @@ def _arguments_rule(schema: Schema | None, vocabulary: LLTokenizer) -> str:
 
 def _call_grammar(tools: list[dict[str, Any]], close: int, vocabulary: LLTokenizer) -> str:
     """What follows the opening marker, in Lark."""
-    calls, rules = [], []
+    calls = []
+    rules = []
     for number, function in enumerate(tool["function"] for tool in tools):
         head = f'{{"name": {json.dumps(function["name"])}, "arguments": '
         calls.append(f"{json.dumps(head)} arguments{number}")

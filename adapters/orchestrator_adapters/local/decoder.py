@@ -32,7 +32,8 @@ def _layer(weights: dict[str, Array], number: int) -> _Layer:
     else:
         gate, up, down = (weight(f"mlp.{name}_proj") for name in ("gate", "up", "down"))
     query, key, value, output = (weight(f"self_attn.{name}_proj") for name in "qkvo")
-    before, after = weight("input_layernorm"), weight("post_attention_layernorm")
+    before = weight("input_layernorm")
+    after = weight("post_attention_layernorm")
     return _Layer(before, query, key, value, output, after, gate, up, down)
 
 
@@ -63,18 +64,19 @@ class Decoder:
     def forward(self, tokens: list[int]) -> Array:
         """Append `tokens`, and return the logits for the next."""
         config = self._config
-        start, end = len(self.tokens), len(self.tokens) + len(tokens)
+        start = len(self.tokens)
+        end = len(self.tokens) + len(tokens)
         if end > self._cache.shape[3]:
             self._cache = np.pad(self._cache, [(0, 0)] * 3 + [(0, end), (0, 0)])
         positions = np.arange(start, end)[:, None]
         angles = positions * self._frequencies
-        turn = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+        rotation = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
         future = np.where(np.arange(end) > positions, -np.inf, 0).astype(np.float32)
 
         state = self._embedding[tokens] * config.embedding_multiplier
         for layer, cache in zip(self._layers, self._cache, strict=True):
             normed = self._norm(state, layer.attention_norm)
-            attended = self._attend(layer, normed, cache[:, :, :end], turn, future)
+            attended = self._attend(layer, normed, cache[:, :, :end], rotation, future)
             state += attended * config.residual_multiplier
             normed = self._norm(state, layer.mlp_norm)
             half = normed @ layer.gate.T / 2
@@ -90,18 +92,24 @@ class Decoder:
         return normed
 
     def _attend(
-        self, layer: _Layer, state: Array, cache: Array, turn: tuple[Array, Array], future: Array
+        self,
+        layer: _Layer,
+        state: Array,
+        cache: Array,
+        rotation: tuple[Array, Array],
+        future: Array,
     ) -> Array:
-        count, width = len(state), self._width
+        count = len(state)
+        width = self._width
         keys, values = cache
 
         def heads(weight: Array) -> Array:
             return (state @ weight.T).reshape(count, -1, width).transpose(1, 0, 2)
 
-        keys[:, -count:] = _rotate(heads(layer.key), *turn)
+        keys[:, -count:] = _rotate(heads(layer.key), *rotation)
         values[:, -count:] = heads(layer.value)
         # Several query heads share each key head.
-        queries = _rotate(heads(layer.query), *turn).reshape(len(keys), -1, count, width)
+        queries = _rotate(heads(layer.query), *rotation).reshape(len(keys), -1, count, width)
         scores = queries @ keys[:, None].swapaxes(2, 3) * self._scale + future
         scores = np.exp(scores - scores.max(axis=-1, keepdims=True))
         mixed = scores @ values[:, None] / scores.sum(axis=-1, keepdims=True)

@@ -24,7 +24,7 @@ from orchestrator.engine import (
 )
 from orchestrator_adapters import failures
 from orchestrator_adapters.local.checkpoint import locate
-from orchestrator_adapters.local.model import Job, Model
+from orchestrator_adapters.local.model import AcceptedRequest, LoadedModel
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 _RAW_ONLY = "The local engine takes only raw prompts, and no images. Use --mode raw."
@@ -36,11 +36,11 @@ class LocalEngine:
     kind = "local"
     capabilities = Capabilities(tokenizes=True, constrains_calls=True, tidy_schemas=True)
 
-    def __init__(self, model: Model, name: str, source: str) -> None:
+    def __init__(self, model: LoadedModel, name: str, source: str) -> None:
         self.url = f"local:{source}"
         self._model = model
         self._card = ModelCard(name, model.config.max_position_embeddings, source, images=False)
-        self._worker = ThreadPoolExecutor(1, "local-engine")  # generations wait their turn
+        self._worker = ThreadPoolExecutor(1, "local-engine")  # one generation at a time
         self._streams: set[LocalStream] = set()
 
     @classmethod
@@ -58,8 +58,8 @@ class LocalEngine:
     def _load(cls, source: str) -> LocalEngine:
         folder = locate(source)
         if Path(source).expanduser().is_dir():
-            return cls(Model(folder), folder.name, str(folder))
-        return cls(Model(folder), source, source)
+            return cls(LoadedModel(folder), folder.name, str(folder))
+        return cls(LoadedModel(folder), source, source)
 
     async def models(self) -> list[ModelCard]:
         return [self._card]
@@ -70,10 +70,10 @@ class LocalEngine:
     async def generate(self, request: RawRequest | ChatRequest) -> Stream:
         if not isinstance(request, RawRequest):
             raise EngineError(_RAW_ONLY)
-        job = await anyio.to_thread.run_sync(self._model.accept, request)
+        accepted = await anyio.to_thread.run_sync(self._model.accept, request)
         stream = LocalStream()
         self._streams.add(stream)
-        done = asyncio.wrap_future(self._worker.submit(stream.produce, self._model, job))
+        done = asyncio.wrap_future(self._worker.submit(stream.produce, self._model, accepted))
         done.add_done_callback(lambda _: self._streams.discard(stream))
         return stream
 
@@ -102,12 +102,12 @@ class LocalStream:
         self._arrived: asyncio.Queue[Chunks | Ending] = asyncio.Queue()
         self._aborted = threading.Event()
 
-    def produce(self, model: Model, job: Job) -> None:
+    def produce(self, model: LoadedModel, accepted: AcceptedRequest) -> None:
         """Runs in the worker thread."""
         try:
             # BLAS threads spin while they wait for each other, which crawls on a busy machine.
             with threadpool_limits(1, "blas"):
-                ending = model.run(job, self._send, self._aborted)
+                ending = model.run(accepted, self._send, self._aborted)
         except EngineError as error:
             ending = Ending("error", error=error)
         except Exception as error:  # a reader must not be left waiting, whatever went wrong

@@ -24,20 +24,21 @@ _PREFILL_TOKENS = 128  # between two looks for an abort
 
 
 @dataclass(frozen=True)
-class Job:
+class AcceptedRequest:
     request: RawRequest
     prompt: list[int]
     constraint: Constraint
 
 
-class Model:
+class LoadedModel:
     def __init__(self, folder: Path) -> None:
         self.config = config = read_config(folder / "config.json")
         self._decoder = Decoder(config, read_weights(folder))
         definition = (folder / "tokenizer.json").read_text(encoding="utf-8")
         self.tokenizer = Tokenizer.from_str(definition).compile()
         self._vocabulary = LLTokenizer(definition, config.vocab_size, config.end_tokens)
-        opener, closer = map(self.tokenizer.token_to_id, ("<tool_call>", "</tool_call>"))
+        opener = self.tokenizer.token_to_id("<tool_call>")
+        closer = self.tokenizer.token_to_id("</tool_call>")
         self._markers = None if opener is None or closer is None else (opener, closer)
         self._salt: str | None = None
 
@@ -47,17 +48,24 @@ class Model:
         )
         return list(encoding.ids)
 
-    def accept(self, request: RawRequest) -> Job:
+    def accept(self, request: RawRequest) -> AcceptedRequest:
         prompt = self.encode(request.prompt) if isinstance(request.prompt, str) else request.prompt
-        if len(prompt) >= (context := self.config.max_position_embeddings):
+        context = self.config.max_position_embeddings
+        if len(prompt) >= context:
             raise failures.overflow(f"The prompt has {len(prompt)} tokens, the context {context}.")
         if not prompt or not 0 <= min(prompt) <= max(prompt) < self.config.vocab_size:
             raise EngineError("The prompt is empty, or is in another model's tokens.")
-        return Job(request, prompt, Constraint(request, self._vocabulary, self._markers))
+        return AcceptedRequest(
+            request, prompt, Constraint(request, self._vocabulary, self._markers)
+        )
 
-    def run(self, job: Job, emit: Callable[[Chunks], None], aborted: Event) -> Ending | None:
-        """One job at a time. Returns None if it was aborted."""
-        request, prompt, decoder = job.request, job.prompt, self._decoder
+    def run(
+        self, accepted: AcceptedRequest, emit: Callable[[Chunks], None], aborted: Event
+    ) -> Ending | None:
+        """One request at a time. Returns None if it was aborted."""
+        request = accepted.request
+        prompt = accepted.prompt
+        decoder = self._decoder
         if request.cache_salt != self._salt:
             self._salt = request.cache_salt
             decoder.rewind([])
@@ -66,25 +74,30 @@ class Model:
         limit = min(request.max_tokens or room, room)
         sampler = Sampler(request.sampling, prompt, self.config.vocab_size)
         pieces = self.tokenizer.decode_stream(prompt[-8:])
-        unread, text, logprobs = prompt[cached:], "", []
+        unread = prompt[cached:]
+        text = ""
+        logprobs = []
 
         for count in range(1, limit + 1):
             for at in range(0, len(unread), _PREFILL_TOKENS):
                 if aborted.is_set():
                     return None
                 logits = decoder.forward(unread[at : at + _PREFILL_TOKENS])
-            token = sampler.choose(job.constraint.mask(logits))
+            token = sampler.choose(accepted.constraint.mask(logits))
             usage = Usage(len(prompt), count, cached)
             if token in self.config.end_tokens:
                 return Ending("stop", "stop", usage)
-            job.constraint.advance(token)
+            accepted.constraint.advance(token)
             unread = [token]
-            if (top := request.sampling.top_logprobs) is not None:
+            top = request.sampling.top_logprobs
+            if top is not None:
                 logprobs.append(self._logprob(logits, token, top))
-            if piece := pieces.step(token):
+            piece = pieces.step(token)
+            if piece:
                 piece, stop = _up_to_stop(text, piece, request.sampling.stop)
                 emit(Chunks("raw", [piece], logprobs))
-                text, logprobs = text + piece, []
+                text += piece
+                logprobs = []
                 if stop:
                     return Ending("stop", "stop", usage, stop)
         return Ending("length", "length", usage)
@@ -103,10 +116,10 @@ class Model:
 def _up_to_stop(before: str, piece: str, stops: list[str]) -> tuple[str, str | None]:
     """`piece` up to the end of the first stop sequence that it completes, and that sequence."""
     text = before + piece
-    ends = [
-        (at + len(stop), stop)
-        for stop in stops
-        if stop and (at := text.find(stop, max(len(before) - len(stop), 0))) >= 0
-    ]
+    ends = []
+    for wanted in filter(None, stops):
+        at = text.find(wanted, max(len(before) - len(wanted), 0))
+        if at >= 0:
+            ends.append((at + len(wanted), wanted))
     end, stop = min(ends, default=(len(text), None))
     return text[len(before) : end], stop

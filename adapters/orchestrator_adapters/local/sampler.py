@@ -24,8 +24,10 @@ class Sampler:
         return token
 
     def _penalised(self, logits: Array) -> Array:
-        sampling, written = self._sampling, self._written
-        if factor := sampling.repetition_penalty:
+        sampling = self._sampling
+        written = self._written
+        factor = sampling.repetition_penalty
+        if factor:
             lowered = np.where(logits > 0, logits / factor, logits * factor)
             logits = np.where(self._prompted | (written > 0), lowered, logits)
         if sampling.presence_penalty:

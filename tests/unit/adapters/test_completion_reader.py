@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.core.events import Usage
+from orchestrator_adapters.completion_reader import CompletionReader
 from orchestrator_adapters.sse import LARGEST_EVENT
-from orchestrator_adapters.transcript import Transcript
 from tests.support.streams import calls_of, cut_at_random, said, transcribe
 
 DONE = b"data: [DONE]\n\n"
@@ -84,12 +84,12 @@ def test_a_faulty_stream_keeps_its_earlier_text_and_ends_in_an_error(tail, code,
 
 
 def test_an_endless_event_is_cut_off():
-    transcript, piece = Transcript(raw=True), b"x" * 4096
+    reader, piece = CompletionReader(raw=True), b"x" * 4096
     for _ in range(LARGEST_EVENT // len(piece)):
-        transcript.feed(piece)
-    assert transcript.ending is None
-    transcript.feed(piece)
-    assert "over 16 MiB" in transcript.ending.error.message
+        reader.feed(piece)
+    assert reader.ending is None
+    reader.feed(piece)
+    assert "over 16 MiB" in reader.ending.error.message
 
 
 def test_usage_beside_text_counts_as_its_last_value():

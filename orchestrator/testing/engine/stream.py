@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Mapping
 
 from orchestrator.parsing import Parser, Piece
-from orchestrator.testing.engine_dialects import Dialect
-from orchestrator.testing.engine_model import END_TOKEN, Json, Reply, cut, until_stop
+from orchestrator.testing.engine.dialects import WireDialect
+from orchestrator.testing.engine.model import END_TOKEN, Json, ScriptedReply, cut, until_stop
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -14,11 +14,13 @@ def _event(value: Json) -> bytes:
     return b"data: %b\n\n" % json.dumps(value).encode()
 
 
-class Performance:
+class ReplyEvents:
     def __init__(
-        self, dialect: Dialect, body: Json, reply: Reply, prompt_tokens: int, limit: int
+        self, dialect: WireDialect, body: Json, reply: ScriptedReply, prompt_tokens: int, limit: int
     ) -> None:
-        self._dialect, self._body, self._reply = dialect, body, reply
+        self._dialect = dialect
+        self._body = body
+        self._reply = reply
         self._chat = "messages" in body
         self._prompt_tokens = prompt_tokens
         self._finish = reply.finish
@@ -26,14 +28,15 @@ class Performance:
         keep = bool(body.get("include_stop_str_in_output") or body.get("no_stop_trim"))
         chunks = reply.chunks
         if len(chunks) > limit:
-            chunks, self._finish = chunks[:limit], "length"
+            chunks = chunks[:limit]
+            self._finish = "length"
         self._chunks, self._stop = until_stop(
             chunks, [stops] if isinstance(stops, str) else stops, keep
         )
         if self._stop:
             self._finish = "stop"
         # Where an abort is reported as "stop", only the end token shows a real one.
-        self._ends_turn = self._finish == dialect.abort == "stop" and keep and not self._stop
+        self._shows_end_token = self._finish == dialect.abort == "stop" and keep and not self._stop
         self._called = False
 
     def output(self) -> Iterator[bytes]:
@@ -65,7 +68,7 @@ class Performance:
             return b""
         if finish == "stop" and self._called:
             finish = "tool_calls"
-        last: Json = {"delta": {}} if self._chat else {"text": END_TOKEN * self._ends_turn}
+        last: Json = {"delta": {}} if self._chat else {"text": END_TOKEN * self._shows_end_token}
         last["finish_reason"] = finish
         if dialect.stop_key:
             last[dialect.stop_key] = self._stop

@@ -9,18 +9,18 @@ from typing import Any, Self
 
 from aiohttp import web
 
-from orchestrator.testing.engine_dialects import DIALECTS
-from orchestrator.testing.engine_model import (
+from orchestrator.testing.engine.dialects import DIALECTS
+from orchestrator.testing.engine.model import (
     CHATML,
     END_TOKEN,
     Json,
-    Reply,
+    ScriptedReply,
     detokenize,
     prompt_of,
     tokenize,
     tool_call,
 )
-from orchestrator.testing.engine_stream import Performance
+from orchestrator.testing.engine.stream import ReplyEvents
 
 _HOLD_POLL_SECONDS = 0.005
 
@@ -48,13 +48,15 @@ class ScriptedEngine:
     ) -> None:
         if kind not in DIALECTS:
             raise ValueError(f"No engine kind {kind!r}. Choose from {', '.join(DIALECTS)}.")
-        self.kind, self.model, self.context_length = kind, model, context_length
+        self.kind = kind
+        self.model = model
+        self.context_length = context_length
         self.api_key = api_key
         self.requests: list[Json] = []  # the body of each generation request, in order
         self.aborted = 0  # generations that the client dropped
         self._dialect = DIALECTS[kind]
-        self._replies: deque[Reply] = deque()
-        self._responder: Callable[[Json], Reply] | None = None
+        self._replies: deque[ScriptedReply] = deque()
+        self._responder: Callable[[Json], ScriptedReply] | None = None
         self._script = 0  # counts resets, so that a late abort is not charged to the next test
 
     @property
@@ -71,7 +73,7 @@ class ScriptedEngine:
         usage: Sequence[int] | Mapping[str, Any] | None = None,
     ) -> None:
         """Queue a generation. `Reply` explains the arguments."""
-        self._replies.append(Reply(text, finish, delay, hold, usage))
+        self._replies.append(ScriptedReply(text, finish, delay, hold, usage))
 
     def calls(self, name: str, /, **arguments: Any) -> None:
         """Queue a generation that is one call. For several, join `tool_call`s in `says`."""
@@ -79,9 +81,9 @@ class ScriptedEngine:
 
     def fails(self, status: int, message: str = "Scripted failure.") -> None:
         """Queue an HTTP error."""
-        self._replies.append(Reply(message, status=status))
+        self._replies.append(ScriptedReply(message, status=status))
 
-    def respond(self, responder: Callable[[Json], Reply] | None) -> None:
+    def respond(self, responder: Callable[[Json], ScriptedReply] | None) -> None:
         """Answer from the request's body whenever the queue is empty."""
         self._responder = responder
 
@@ -165,9 +167,11 @@ class ScriptedEngine:
         return web.json_response(body, status=status)
 
     def _objection(self, body: Json, prompt_tokens: int, limit: int | None) -> web.Response | None:
-        dialect, context = self._dialect, self.context_length
+        dialect = self._dialect
+        context = self.context_length
         known = dialect.chat_fields if "messages" in body else dialect.raw_fields
-        if known is not None and (unknown := body.keys() - known):
+        unknown = set() if known is None else body.keys() - known
+        if unknown:
             return self._refusal(400, f"Unsupported parameter(s): {', '.join(sorted(unknown))}")
         if dialect.checks_model and body.get("model") != self.model:
             return self._refusal(404, f"The model `{body.get('model')}` does not exist.")
@@ -191,7 +195,8 @@ class ScriptedEngine:
         limit = body.get("max_completion_tokens", body.get("max_tokens"))
         if limit is None and prompt is not None:
             limit = self._dialect.raw_limit
-        if (objection := self._objection(body, prompt_tokens, limit)) is not None:
+        objection = self._objection(body, prompt_tokens, limit)
+        if objection is not None:
             return objection
         if self._replies:
             reply = self._replies.popleft()
@@ -204,23 +209,23 @@ class ScriptedEngine:
             return self._refusal(reply.status, "".join(reply.text))
         room = self.context_length - prompt_tokens
         limit = min(limit or room, room)
-        performance = Performance(self._dialect, body, reply, prompt_tokens, limit)
-        return await self._stream(request, reply, performance)
+        events = ReplyEvents(self._dialect, body, reply, prompt_tokens, limit)
+        return await self._stream(request, reply, events)
 
     async def _stream(
-        self, request: web.Request, reply: Reply, performance: Performance
+        self, request: web.Request, reply: ScriptedReply, events: ReplyEvents
     ) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         script = self._script
         try:
             await response.prepare(request)
-            for data in performance.output():
+            for data in events.output():
                 if reply.delay:
                     await asyncio.sleep(reply.delay)
                 await response.write(data)
             while reply.hold and not reply.hold.is_set():
                 await asyncio.sleep(_HOLD_POLL_SECONDS)
-            await response.write_eof(performance.ending())
+            await response.write_eof(events.ending())
         except (asyncio.CancelledError, ConnectionError):
             self.aborted += script == self._script
             raise asyncio.CancelledError from None  # which aiohttp does not log as a fault

@@ -1,4 +1,10 @@
-"""The bytes of a streamed completion, as output and an ending. No I/O."""
+"""The bytes of a streamed completion, as output and an ending. No I/O.
+
+How this works. Nearly every event only adds a token to the channel that is being written, so each
+batch is first scanned for a leading run of those, in one comprehension. Whatever is left (a change
+of channel, a call, usage, a finish reason, an error) is taken one event at a time. A finish reason
+is only remembered: usage may follow it, so the ending is made when the stream ends.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +13,8 @@ from typing import Literal, NamedTuple, cast
 from orchestrator.core.items import Logprob
 from orchestrator.engine import CallFragment, Chunks, Ending, EngineError
 from orchestrator_adapters import failures
-from orchestrator_adapters.chunks import DECODER, Call, Choice, Counts, Event
-from orchestrator_adapters.sse import EventReader
+from orchestrator_adapters.chunks import DECODER, CallDelta, CompletionChunk, Counts, StreamedChoice
+from orchestrator_adapters.sse import SseDecoder
 
 Channel = Literal["raw", "reasoning", "text"]
 Output = list[Chunks | CallFragment]
@@ -17,7 +23,8 @@ _CLEAN = ("stop", "tool_calls")
 
 
 # Each gives, for every event, its chunk of one channel, or None if it holds anything else.
-def _raw(events: list[Event]) -> list[str | None]:
+# They run for every token, which is why each is one expression, with no call for an event.
+def _raw(events: list[CompletionChunk]) -> list[str | None]:
     return [
         choice.text
         if event.choices
@@ -27,7 +34,7 @@ def _raw(events: list[Event]) -> list[str | None]:
     ]
 
 
-def _text(events: list[Event]) -> list[str | None]:
+def _text(events: list[CompletionChunk]) -> list[str | None]:
     return [
         delta.content or delta.refusal or ""
         if event.choices
@@ -39,7 +46,7 @@ def _text(events: list[Event]) -> list[str | None]:
     ]
 
 
-def _reasoning(events: list[Event]) -> list[str | None]:
+def _reasoning(events: list[CompletionChunk]) -> list[str | None]:
     return [
         delta.reasoning or delta.reasoning_content or (None if delta.refusal else "")
         if event.choices
@@ -61,23 +68,24 @@ class _Begun(NamedTuple):
     name: str | None
 
 
-class Transcript:
+class CompletionReader:
     def __init__(
         self, raw: bool, top_logprobs: int | None = None, secrets: tuple[str, ...] = ()
     ) -> None:
         self.ending: Ending | None = None
-        self._reader = EventReader(DECODER)
+        self._sse = SseDecoder(DECODER)
         self._channel: Channel = "raw" if raw else "text"
-        self._top_logprobs, self._secrets = top_logprobs, secrets
+        self._top_logprobs = top_logprobs
+        self._secrets = secrets
         self._logprobs: list[Logprob] = []  # of tokens that have shown no text yet
         self._calls: dict[int | None, _Begun] = {}  # by the engine's index
         self._call_count = 0
-        self._finish: Choice | None = None
+        self._finish: StreamedChoice | None = None
         self._counts: Counts | None = None
 
     def feed(self, data: bytes) -> Output:
-        reader = self._reader
-        events = reader.feed(data)
+        sse = self._sse
+        events = sse.feed(data)
         output: Output = []
         if events and self._top_logprobs is None:
             # The hot path: the leading events that only continue the current channel.
@@ -96,10 +104,10 @@ class Transcript:
             self._counts = event.usage or self._counts
             if event.choices:
                 self._take(event.choices[0], output)
-        if reader.done:
+        if sse.done:
             self.end()
-        elif reader.fault:
-            self._fail(failures.broken(f"The engine's stream is unreadable: {reader.fault}."))
+        elif sse.fault:
+            self._fail(failures.broken(f"The engine's stream is unreadable: {sse.fault}."))
         return output
 
     def end(self, cause: EngineError | None = None) -> None:
@@ -125,12 +133,13 @@ class Transcript:
         usage = self._counts.read() if self._counts else None
         self.ending = Ending("error", reported, usage, error=error)
 
-    def _take(self, choice: Choice, output: Output) -> None:
+    def _take(self, choice: StreamedChoice, output: Output) -> None:
         if choice.logprobs and self._top_logprobs is not None:
             self._logprobs += choice.logprobs.read(self._top_logprobs)
         if self._channel == "raw":
             self._say("raw", choice.text, output)
-        elif delta := choice.delta:
+        elif choice.delta:
+            delta = choice.delta
             self._say("reasoning", delta.reasoning or delta.reasoning_content, output)
             self._say("text", delta.content or delta.refusal, output)
             for call in delta.tool_calls or ():
@@ -146,15 +155,17 @@ class Transcript:
         self._channel = channel
         last = output[-1] if output else None
         if not isinstance(last, Chunks) or last.channel != channel:
-            output.append(last := Chunks(channel, []))
+            last = Chunks(channel, [])
+            output.append(last)
         last.texts.append(text)
         if self._logprobs:
             last.logprobs.extend(self._logprobs)
             self._logprobs.clear()
 
-    def _fragment(self, call: Call) -> CallFragment:
+    def _fragment(self, call: CallDelta) -> CallFragment:
         function = call.function
-        name, arguments = (function.name, function.arguments) if function else (None, None)
+        name = function.name if function else None
+        arguments = function.arguments if function else None
         known = self._calls.get(call.index)
         # Some engines give every call the same index, or none. A new id with a name tells.
         if known is None or (name and call.id and known.id and call.id != known.id):

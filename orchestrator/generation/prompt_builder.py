@@ -1,4 +1,10 @@
-"""From a turn to a prompt that fits its model: the mode, the token count and the token limit."""
+"""From a history to a prompt that fits its model: the mode, the token count and the token limit.
+
+How this works. `prepare` arranges the history as messages and, where we have the template, renders
+them. Tokens are not counted beforehand: the engine is left to refuse a prompt that is too long, and
+only then are old turns dropped. `raw_prompt` and `chat_limit` do what depends on the engine: they
+have it render or tokenize where we cannot, and shorten a limit that it would refuse.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +30,8 @@ from orchestrator.prompting.prompt import Arranged, Prompt, PromptOptions, arran
 
 BYTES_PER_TOKEN = 4
 _CAUTIOUS_BYTES_PER_TOKEN = 2
-_THREAD_ITEMS, _THREAD_BYTES = 1000, 1_000_000  # above these, a prompt is written in a thread
+_THREAD_ITEMS = 1000  # above this, or the next, a prompt is written in a thread
+_THREAD_BYTES = 1_000_000
 _ENGINE_BREAKS = 32  # each costs a request where the engine tokenizes
 _UNKNOWN_CONTEXT_LIMIT = 16_384
 _FILL = 0.75  # of the context, after old turns have been dropped
@@ -33,7 +40,7 @@ T = TypeVar("T")
 
 
 @dataclass(slots=True)
-class Draft:
+class PreparedPrompt:
     """A generation's prompt, as far as it can be written without the engine."""
 
     raw: bool
@@ -52,7 +59,7 @@ class Draft:
 
 
 @dataclass(slots=True)
-class Drafter:
+class PromptBuilder:
     model: Model
     engine: Engine
     request: Request
@@ -60,7 +67,7 @@ class Drafter:
     choice: Choice
     at: int
 
-    async def draft(self, history: list[Item], step: Generate) -> Draft:
+    async def prepare(self, history: list[Item], step: Generate) -> PreparedPrompt:
         def read() -> tuple[Transcript, list[ChatMessage]]:
             transcript = Transcript(
                 self.request,
@@ -72,15 +79,18 @@ class Drafter:
             return transcript, transcript.messages(step.dropped)
 
         transcript, messages = await _run(read, len(history) > _THREAD_ITEMS)
-        draft = await self._write(messages, transcript.has_images, step.dropped)
+        prepared = await self._write(messages, transcript.has_images, step.dropped)
         if step.overflowed:
-            dropped = step.dropped + await self._to_drop(draft, transcript, step.dropped)
+            dropped = step.dropped + await self._to_drop(prepared, transcript, step.dropped)
             messages = transcript.messages(dropped)
-            draft = await self._write(messages, transcript.has_images, dropped)
-        return draft
+            prepared = await self._write(messages, transcript.has_images, dropped)
+        return prepared
 
-    async def _write(self, messages: list[ChatMessage], has_images: bool, dropped: int) -> Draft:
-        model, choice = self.model, self.choice
+    async def _write(
+        self, messages: list[ChatMessage], has_images: bool, dropped: int
+    ) -> PreparedPrompt:
+        model = self.model
+        choice = self.choice
         if has_images and model.images is False:
             message = f"The model {model.name!r} takes no images."
             raise Problem(message, code="images_not_supported", param="input")
@@ -100,7 +110,8 @@ class Drafter:
             tidy_schemas=self.engine.capabilities.tidy_schemas,
         )
         tools = choice.allowed if only_allowed else self.toolbox.tools
-        local, many = template is not None, len(messages) > _THREAD_ITEMS
+        local = template is not None
+        many = len(messages) > _THREAD_ITEMS
         fit = partial(arrange, messages, tools, options, model.control, local=local, chat=not raw)
         conversation = await _run(fit, many or sum(map(_length, messages)) > _THREAD_BYTES)
         if conversation.breaks:
@@ -111,7 +122,7 @@ class Drafter:
         if template:
             large = many or len(conversation.data) > _THREAD_BYTES
             prompt = await _run(partial(render, conversation, template, options, self.at), large)
-        return Draft(raw, options, conversation, prompt, dropped)
+        return PreparedPrompt(raw, options, conversation, prompt, dropped)
 
     @property
     def forced_tool(self) -> str | None:
@@ -122,31 +133,35 @@ class Drafter:
     def _variables(self, *, local: bool) -> dict[str, Any]:
         model = self.model
         variables = model.special_tokens | model.template_kwargs if local else model.template_kwargs
-        if asked := self.request.reasoning.effort:
+        asked = self.request.reasoning.effort
+        if asked:
             read = model.template.variables if model.template else None
             name = model.format.name if model.format else None
             return variables | effort.switches(asked, name, read)
         return variables
 
-    async def _to_drop(self, draft: Draft, transcript: Transcript, dropped: int) -> int:
+    async def _to_drop(self, prepared: PreparedPrompt, transcript: Transcript, dropped: int) -> int:
         """How many more turns must go. Guessing low would cost another failed request."""
         sizes = transcript.droppable_sizes()[dropped:]
-        context, tokens = self.model.context_length, await self.count(draft)
+        context = self.model.context_length
+        tokens = await self.count(prepared)
         if context and tokens and tokens > context * _FILL:
-            excess = (1 - context * _FILL / tokens) * draft.size
+            excess = (1 - context * _FILL / tokens) * prepared.size
         else:
             excess = sum(sizes) / 2
             if context:
-                excess = max(excess, draft.size - context * _FILL * BYTES_PER_TOKEN)
+                excess = max(excess, prepared.size - context * _FILL * BYTES_PER_TOKEN)
         return min(sum(total < excess for total in accumulate(sizes)) + 1, len(sizes))
 
-    async def count(self, draft: Draft) -> int | None:
+    async def count(self, prepared: PreparedPrompt) -> int | None:
         """The prompt's tokens, or None if nothing can tell exactly."""
         try:
-            if draft.prompt:
-                return len(await self.tokenize(draft.prompt.segments)) if self.tokenizes else None
+            if prepared.prompt:
+                return (
+                    len(await self.tokenize(prepared.prompt.segments)) if self.tokenizes else None
+                )
             if self.engine.capabilities.renders and self.engine.capabilities.tokenizes:
-                prompt = await self._rendered(draft)
+                prompt = await self._rendered(prepared)
                 return len(await self.tokenize([prompt]) if isinstance(prompt, str) else prompt)
         except EngineError:
             pass  # if the engine is at fault, generating will say so
@@ -159,38 +174,43 @@ class Drafter:
     async def tokenize(self, segments: list[str]) -> list[int]:
         return await self.model.tokenize(self.engine, segments)
 
-    async def _rendered(self, draft: Draft) -> str | list[int]:
+    async def _rendered(self, prepared: PreparedPrompt) -> str | list[int]:
         return await self.engine.render(
             ChatRequest(
                 model=self.model.engine_model,
                 request_id="0" * 32,
                 max_tokens=1,
-                messages=draft.conversation.messages,
-                tools=draft.conversation.tools,
-                template_kwargs=draft.options.variables,
+                messages=prepared.conversation.messages,
+                tools=prepared.conversation.tools,
+                template_kwargs=prepared.options.variables,
             )
         )
 
-    async def raw_prompt(self, draft: Draft, limit: int | None) -> tuple[str | list[int], str, int]:
+    async def raw_prompt(
+        self, prepared: PreparedPrompt, limit: int | None
+    ) -> tuple[str | list[int], str, int]:
         """The prompt as the engine is sent it, the text that it ends with, and the token limit."""
-        model, can = self.model, self.engine.capabilities
+        model = self.model
+        can = self.engine.capabilities
         context = model.context_length
         limit = min(limit or context or _UNKNOWN_CONTEXT_LIMIT, context or 2**31)
-        may_overrun = context is not None and not can.clamps_limit and draft.size + limit > context
+        may_overrun = (
+            context is not None and not can.clamps_limit and prepared.size + limit > context
+        )
         prompt: str | list[int]
-        if draft.prompt is None:
-            prompt = await self._rendered(draft)
+        if prepared.prompt is None:
+            prompt = await self._rendered(prepared)
             if isinstance(prompt, str):
                 tail = prompt
             else:
                 tail = await self.engine.detokenize(model.engine_model, prompt[-32:])
         else:
-            prompt = tail = draft.prompt.text
+            prompt = tail = prepared.prompt.text
             bos = model.bos_token if can.adds_bos else None
             doubled = bos is not None and prompt.startswith(bos)
-            needs_ids = draft.options.exact or doubled or may_overrun
+            needs_ids = prepared.options.exact or doubled or may_overrun
             if needs_ids and can.token_ids and self.tokenizes:
-                prompt = await self.tokenize(draft.prompt.segments)
+                prompt = await self.tokenize(prepared.prompt.segments)
             elif bos:
                 prompt = prompt.removeprefix(bos)
         return prompt, tail[-256:], self.raw_limit(prompt, limit)
@@ -203,15 +223,15 @@ class Drafter:
             return _clamped(limit, context, None, len(prompt.encode()))
         return _clamped(limit, context, len(prompt), 0)
 
-    async def chat_limit(self, draft: Draft, limit: int | None) -> int | None:
+    async def chat_limit(self, prepared: PreparedPrompt, limit: int | None) -> int | None:
         context = self.model.context_length
         if limit is None or context is None:
             return limit
         if limit >= context:
             return None  # the rest of the context
-        if self.engine.capabilities.clamps_limit or draft.size + limit <= context:
+        if self.engine.capabilities.clamps_limit or prepared.size + limit <= context:
             return limit
-        return _clamped(limit, context, await self.count(draft), draft.size)
+        return _clamped(limit, context, await self.count(prepared), prepared.size)
 
 
 def _clamped(limit: int, context: int, tokens: int | None, size: int) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from orchestrator.testing.engine_model import Json
+from orchestrator.testing.engine.model import Json
 
 
 def _names(text: str) -> frozenset[str]:
@@ -27,7 +27,7 @@ _TRTLLM = _names("add_special_tokens spaces_between_special_tokens thinking_toke
 
 
 @dataclass(frozen=True)
-class Dialect:
+class WireDialect:
     owner: str
     context_key: str | None = None
     reasoning_key: str = "reasoning_content"
@@ -53,7 +53,7 @@ class Dialect:
 
 
 DIALECTS = {
-    "vllm": Dialect(
+    "vllm": WireDialect(
         "vllm",
         "max_model_len",
         reasoning_key="reasoning",
@@ -63,7 +63,7 @@ DIALECTS = {
         overflow_fields={"param": "input_tokens"},
         routes=_names("/health /version /tokenize /detokenize"),
     ),
-    "sglang": Dialect(
+    "sglang": WireDialect(
         "sglang",
         "max_model_len",
         stop_key="matched_stop",
@@ -73,7 +73,7 @@ DIALECTS = {
         overflow="The input ({actual} tokens) is longer than the model's context length ({limit}).",
         routes=_names("/health /v1/tokenize /v1/detokenize"),
     ),
-    "trtllm": Dialect(
+    "trtllm": WireDialect(
         "tensorrt_llm",
         stop_key="stop_reason",
         abort="cancelled",
@@ -84,7 +84,7 @@ DIALECTS = {
         chat_fields=_CHAT | _OPEN_MODELS | _TRTLLM | {"chat_template_kwargs"},
         routes=_names("/health /version"),
     ),
-    "dynamo": Dialect(
+    "dynamo": WireDialect(
         "nvidia",
         "context_window",
         abort="stop",
@@ -96,7 +96,7 @@ DIALECTS = {
         chat_fields=_CHAT | _OPEN_MODELS | _names("chat_template_kwargs nvext"),
         routes=_names("/health"),
     ),
-    "llamacpp": Dialect(
+    "llamacpp": WireDialect(
         "llamacpp",
         abort=None,
         raw_usage_on_finish=True,
@@ -106,7 +106,7 @@ DIALECTS = {
         overflow_fields={"type": "exceed_context_size_error"},
         routes=_names("/health /props /apply-template /tokenize /detokenize"),
     ),
-    "generic": Dialect(
+    "generic": WireDialect(
         "library",
         reasoning_key="reasoning",
         abort=None,

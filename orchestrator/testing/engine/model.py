@@ -12,13 +12,13 @@ import jinja2
 
 Json = dict[str, Any]
 
-CHATML = Path(__file__).with_name("engine_chatml.jinja")
+CHATML = Path(__file__).with_name("chatml.jinja")
 END_TOKEN = "<|im_end|>"
 _TOKEN_SIZE = 4
 
 
 @dataclass(frozen=True)
-class Reply:
+class ScriptedReply:
     """One generation. Each chunk counts as one token towards the request's limit."""
 
     text: str | Sequence[str] = ""  # a string is cut into small chunks; a list is sent as it is
