@@ -1,4 +1,8 @@
-"""Serving the app with uvicorn, and draining it on SIGTERM."""
+"""Serving the app with uvicorn, and draining it on SIGTERM.
+
+This and protocol.py override methods of uvicorn's that are not public. So its version is capped,
+and tests/unit/test_dependencies.py checks what we rely on.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ import anyio
 import uvicorn
 
 from orchestrator.api.access import MAKE_A_KEY, is_loopback
-from orchestrator.concurrency.waiting import until_first_ends
+from orchestrator.concurrency.waiting import together, until_first_ends
 from orchestrator.core.problems import Problem
 from orchestrator.diagnostics import configure, get_logger
 from orchestrator.server import workers
@@ -55,7 +59,7 @@ class Server(uvicorn.Server):
                 for host in (listener.getsockname()[0] for listener in sockets or []):
                     if not is_loopback(host) and not self.app.state.services.keys.required:
                         raise Problem(f"Listening on {host} needs an API key. {MAKE_A_KEY}")
-                await self._serve(sockets)
+                await super().serve(sockets)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -73,10 +77,14 @@ class Server(uvicorn.Server):
             with suppress(OSError):  # none is left, or no descriptor is
                 for _ in range(self.config.backlog):
                     waiting.append(listener.accept()[0])
-        if waiting:
-            protocol = partial(BoundedHttp, self.config, self.server_state, self.lifespan.state)
-            adopt = partial(asyncio.get_running_loop().connect_accepted_socket, protocol)
-            await asyncio.gather(*map(adopt, waiting), return_exceptions=True)
+        await together(partial(self._adopt, accepted) for accepted in waiting)
+
+    async def _adopt(self, accepted: socket.socket) -> None:
+        protocol = partial(BoundedHttp, self.config, self.server_state, self.lifespan.state)
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(protocol, accepted)
+        except Exception:  # its caller may have left already, and one connection stops no server
+            accepted.close()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn, do not raise the signal again at the end: a drain is a clean exit."""

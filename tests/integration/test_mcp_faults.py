@@ -14,7 +14,7 @@ from opentelemetry import baggage, context
 from opentelemetry.sdk.trace import TracerProvider
 
 from orchestrator.calls.mcp import pool as mcp
-from orchestrator.calls.mcp.replies import EventReader
+from orchestrator.calls.mcp.replies import ResumableEvents
 from orchestrator.core.items import HttpError, ProtocolError
 from orchestrator.core.problems import Problem
 from tests.support.mcp_wire import (
@@ -289,7 +289,7 @@ def test_events_are_the_same_however_their_stream_is_cut(newline, cuts):
         "\ufeffdata:  é\n: note\ndata:b\nid: 7\n\nevent: x\ndata: 0123456789ab\n\nid: 8\ndata: cut"
     )
     stream = text.encode().replace(b"\n", newline)
-    reader, edges = EventReader(10), [0, *sorted(cuts), 999]
+    reader, edges = ResumableEvents(10), [0, *sorted(cuts), 999]
     chunks = filter(None, (stream[a:b] for a, b in pairwise(edges)))
     events = [(kind, p.text(), p.size) for chunk in chunks for kind, p in reader.feed(chunk)]
     assert events == [("message", " é\nb", 5), ("x", "0123456789", 12)]

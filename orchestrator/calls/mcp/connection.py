@@ -1,21 +1,24 @@
 """One connection of the SDK's client to one server.
 
-The SDK must be entered and left in the same task, so each connection has an owner task. Calls
-run in their callers' tasks. Work that callers share, a listing or a probe, has a task too, so
-that one caller's cancellation does not fail the others.
+The SDK must be entered and left in the same task, so the pool gives each connection a task, which
+runs `run`. Calls run in their callers' tasks. Work that callers share, a listing or a probe, runs
+in the connection's task group, so that one caller's cancellation does not fail the others.
+
+A call is never sent twice, so a dead session must be found before the call. A reply shows for a
+moment that the session lives. After that, or after any sign of trouble, `prepare` probes first.
 """
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from contextvars import Context, ContextVar
+from contextvars import ContextVar
+from functools import partial
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import aiohttp
 import anyio
@@ -36,9 +39,9 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from orchestrator.calls.mcp import results
 from orchestrator.calls.mcp.outcomes import not_run
-from orchestrator.calls.mcp.received import Received
 from orchestrator.calls.mcp.redaction import Redactor
-from orchestrator.calls.mcp.sent import Sent, forwarded
+from orchestrator.calls.mcp.reply_repair import RepairedReplies
+from orchestrator.calls.mcp.request_meta import MetaFilter, forwarded
 from orchestrator.calls.mcp.stdio import child_streams
 from orchestrator.calls.mcp.targets import Target
 from orchestrator.calls.mcp.transports import (
@@ -50,6 +53,7 @@ from orchestrator.calls.mcp.transports import (
     http_session,
 )
 from orchestrator.calls.provider import CallContext, Returned
+from orchestrator.concurrency.tasks import Tasks
 from orchestrator.core.events import CallResult, Outcome
 from orchestrator.core.items import CallError, HttpError, ProtocolError
 from orchestrator.core.problems import Problem
@@ -69,8 +73,11 @@ _redactor: ContextVar[Redactor] = ContextVar("redactor")
 
 def _redact_record(record: logging.LogRecord) -> bool:
     """The SDK logs what it cannot parse. Other users of it in this process are left alone."""
-    if redactor := _redactor.get(None):
-        record.msg, record.args, record.exc_info = redactor.error(record.getMessage()), (), None
+    redactor = _redactor.get(None)
+    if redactor:
+        record.msg = redactor.error(record.getMessage())
+        record.args = ()
+        record.exc_info = None
     return True
 
 
@@ -78,7 +85,35 @@ for _name in ("client", "mcp.client.stdio", "mcp.shared.jsonrpc_dispatcher"):
     logging.getLogger(_name).addFilter(_redact_record)
 
 
-class Connection:
+class _SharedWork(Generic[_T]):
+    """Work that callers wait for and cannot cancel. With no `tasks`, it has ended at once."""
+
+    def __init__(self, tasks: Tasks | None, name: str, work: Callable[[], Awaitable[_T]]) -> None:
+        self._value: _T | None = None
+        self._ended = anyio.Event()
+        if tasks:
+            tasks.start_shared(name, partial(self._run, work))
+        else:
+            self._ended.set()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
+    async def result(self) -> _T | None:
+        """None if its connection closed."""
+        if not self.has_ended:
+            await self._ended.wait()
+        return self._value
+
+    async def _run(self, work: Callable[[], Awaitable[_T]]) -> None:
+        try:
+            self._value = await work()
+        finally:
+            self._ended.set()
+
+
+class McpConnection:
     def __init__(self, target: Target, settings: Settings, sockets: aiohttp.BaseConnector) -> None:
         self.usable = True
         self._target = target
@@ -86,26 +121,25 @@ class Connection:
         self._config = target.config(settings)
         self._sockets = sockets
         self._redactor = Redactor(target.credentials(settings))
-        self._patience = self._config.timeout_seconds or settings.tool_timeout_seconds
+        self._call_seconds = self._config.timeout_seconds or settings.tool_timeout_seconds
         self._setup_seconds = max(
-            min(CONNECT_SECONDS, self._patience), self._config.timeout_seconds or 0
+            min(CONNECT_SECONDS, self._call_seconds), self._config.timeout_seconds or 0
         )
         if target.url is None:  # starting a program may take longer than its calls
             self._setup_seconds = max(self._setup_seconds, CONNECT_SECONDS)
         self._http: StreamableHttp | None = None
         self._client: Client | None = None
         self._failure = _unavailable("the connection was closed")
-        self._settled = asyncio.Event()
+        self._settled = anyio.Event()
         self._calls = 0
         self._trusted_until = math.inf
-        self._probe: asyncio.Task[None] | None = None
-        self._listing: asyncio.Task[list[ListedTool] | Problem] | None = None
+        self._probe: _SharedWork[None] | None = None
+        self._listing: _SharedWork[list[ListedTool] | Problem] | None = None
         self._listed_until = math.inf
         self._has_listed = False
-        self._shared: set[asyncio.Task[Any]] = set()
+        self._tasks: Tasks | None = None  # until it closes
         self._scope = anyio.CancelScope()
-        # Without the context of the request that happened to come first.
-        self.owner = asyncio.create_task(self._own(), context=Context())
+        self.closed = anyio.Event()
 
     @property
     def is_open(self) -> bool:
@@ -125,7 +159,7 @@ class Connection:
         if not self._calls:
             self.close()
 
-    def rest(self) -> None:
+    def mark_idle(self) -> None:
         """No response holds it now. The next one checks that the session is still there."""
         if self._http and self._http.session_id:
             self._trusted_until = 0
@@ -137,10 +171,10 @@ class Connection:
         """Raises a Problem whose message is the bare reason."""
         await self._opened()
         if self._listing is None or (
-            self._listing.done() and time.monotonic() >= self._listed_until
+            self._listing.has_ended and time.monotonic() >= self._listed_until
         ):
-            self._listing = self._share(self._list())
-        tools = await _result_of(self._listing)
+            self._listing = _SharedWork(self._tasks, "mcp listing", self._list)
+        tools = await self._listing.result()
         if not isinstance(tools, list):
             raise _copy(tools or self._failure)
         return tools
@@ -151,9 +185,11 @@ class Connection:
         if not self._has_listed and _is_stateless(client):
             await self.tools()  # the SDK learns from it which arguments go in headers too
         if time.monotonic() >= self._trusted_until:
-            if self._probe is None or self._probe.done():
-                self._probe = self._share(self._check(client))
-            await _result_of(self._probe)
+            if self._probe is None or self._probe.has_ended:
+                self._probe = _SharedWork(
+                    self._tasks, "mcp probe", partial(self._probe_session, client)
+                )
+            await self._probe.result()
         if not self.usable:
             raise _copy(self._failure)
 
@@ -162,12 +198,12 @@ class Connection:
         meta = forwarded(context) if self._config.forward_context else None
         self._calls += 1
         try:
-            async with asyncio.timeout(self._patience):
+            with anyio.fail_after(self._call_seconds):
                 # The session's method: the client's may send a call again.
                 result = await self._client.session.call_tool(
                     name, arguments, meta=meta, allow_input_required=True
                 )
-            self._heard()
+            self._trust_session()
             if isinstance(result, CallToolResult):
                 return results.returned(result, self._settings.max_result_bytes, self._redactor)
             reason = "The tool asks its user for more input, which is not supported."
@@ -180,7 +216,7 @@ class Connection:
                 self.retire()
 
     def _fault_of_call(self, error: Exception) -> Returned:
-        reason = self._reason(error, self._patience)
+        reason = self._reason(error, self._call_seconds)
         if isinstance(error, NotSent):
             self.usable = False
             return not_run(reason)
@@ -222,17 +258,17 @@ class Connection:
     def _quote(self, message: str) -> str:
         return self._redactor.error(message)[:_MAX_MESSAGE]
 
-    def _heard(self) -> None:
+    def _trust_session(self) -> None:
         has_session = self._http and self._http.session_id
         self._trusted_until = time.monotonic() + _TRUST_SECONDS if has_session else math.inf
 
-    def _doubt(self) -> None:
+    def _suspect_restart(self) -> None:
         self._trusted_until = 0
         self.forget_tools()
 
-    async def _check(self, client: Client) -> None:
+    async def _probe_session(self, client: Client) -> None:
         try:
-            async with asyncio.timeout(PROBE_SECONDS):
+            with anyio.fail_after(PROBE_SECONDS):
                 if _is_stateless(client):  # which has no ping
                     await client.session.list_tools()
                 else:
@@ -244,17 +280,18 @@ class Connection:
                 return self.retire()
         except (MCPError, ValueError):
             pass  # any answer will do
-        self._heard()
+        self._trust_session()
 
     async def _list(self) -> list[ListedTool] | Problem:
         lifetime = 0.0
         try:
-            async with asyncio.timeout(self._setup_seconds):
+            with anyio.fail_after(self._setup_seconds):
                 tools = await results.all_tools(
                     await self._opened(), self._settings, self._config, self._redactor
                 )
-            self._heard()
-            self._has_listed, lifetime = True, self._settings.tool_list_seconds
+            self._trust_session()
+            self._has_listed = True
+            lifetime = self._settings.tool_list_seconds
             return tools
         except Problem as problem:
             return problem
@@ -265,20 +302,25 @@ class Connection:
         finally:
             self._listed_until = time.monotonic() + lifetime
 
-    def _share(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
-        task = asyncio.create_task(work, context=Context())
-        self._shared.add(task)
-        task.add_done_callback(self._shared.discard)
-        return task
-
     async def _opened(self) -> Client:
-        await self._settled.wait()
+        if not self._settled.is_set():  # waiting would cost every call a turn of the loop
+            await self._settled.wait()
         if self._client is None:
             raise _copy(self._failure)
         return self._client
 
-    async def _own(self) -> None:
+    async def run(self) -> None:
+        """Connect, and stay connected until `close`, a fault or a cancellation."""
         _redactor.set(self._redactor)
+        try:
+            async with anyio.create_task_group() as group:
+                self._tasks = Tasks(group)
+                await self._stay_connected()
+                group.cancel_scope.cancel()
+        finally:
+            self.closed.set()
+
+    async def _stay_connected(self) -> None:
         self._scope.deadline = anyio.current_time() + self._setup_seconds
         try:
             with self._scope:
@@ -292,7 +334,7 @@ class Connection:
                 ) as client:
                     self._scope.deadline = math.inf
                     await self._follow_changes(client)
-                    self._heard()
+                    self._trust_session()
                     self._client = client
                     self._settled.set()
                     await anyio.sleep_forever()
@@ -303,15 +345,14 @@ class Connection:
         finally:
             self.close()
             self._client = None
+            self._tasks = None
             self._settled.set()
-            for task in self._shared:
-                task.cancel()
-            await asyncio.gather(*self._shared, return_exceptions=True)
 
     @asynccontextmanager
     async def _transport(self) -> AsyncIterator[tuple[Any, Any]]:
         async with AsyncExitStack() as stack:
-            if (url := self._target.url) is None:
+            url = self._target.url
+            if url is None:
                 streams = child_streams(self._target.configured or "", self._config, self._redactor)
             else:
                 http = await stack.enter_async_context(http_session(self._sockets))
@@ -321,11 +362,10 @@ class Connection:
                 if self._config.transport == "sse":
                     streams = LegacySse(*endpoint).streams()
                 else:
-                    self._http = StreamableHttp(*endpoint)
-                    self._http.on_interruption = self._doubt
+                    self._http = StreamableHttp(*endpoint, self._suspect_restart)
                     streams = self._http.streams()
             read, write = await stack.enter_async_context(streams)
-            yield Received(read, self._redactor, self._on_end), Sent(write)
+            yield RepairedReplies(read, self._redactor, self._on_end), MetaFilter(write)
 
     def _on_end(self) -> None:
         if self._client:  # before that, the handshake fails and says why
@@ -340,7 +380,7 @@ class Connection:
         tools = client.server_capabilities.tools
         if not (_is_stateless(client) and tools and tools.list_changed):
             return
-        answered = asyncio.Event()
+        answered = anyio.Event()
 
         async def follow() -> None:
             # If it ends, the list is still renewed when it expires.
@@ -352,20 +392,14 @@ class Connection:
             answered.set()
             self.forget_tools()
 
-        self._share(follow())
+        assert self._tasks
+        self._tasks.start_shared("mcp tool changes", follow)
         with anyio.move_on_after(1):
             await answered.wait()
 
 
 def _is_stateless(client: Client) -> bool:
     return client.protocol_version in MODERN_PROTOCOL_VERSIONS
-
-
-async def _result_of(task: asyncio.Task[_T]) -> _T | None:
-    """Wait without being able to cancel it. None if its connection closed."""
-    if not task.done():
-        await asyncio.wait([task])
-    return None if task.cancelled() else task.result()
 
 
 def _unavailable(reason: str) -> Problem:

@@ -84,7 +84,7 @@ def _text_of(block: Any) -> str:
     return ""
 
 
-class EventReader:
+class ResumableEvents:
     """Server-sent events, with what it takes to resume their stream."""
 
     def __init__(self, limit: int) -> None:

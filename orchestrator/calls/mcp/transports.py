@@ -3,6 +3,10 @@
 A message is posted from the task that sends it. So a call needs no task of its own, cancelling
 it closes its request, and a fault reaches the caller with what we know: the HTTP status, or that
 nothing was sent. No message is ever posted twice, except after a redirect while connecting.
+
+Two things do run in tasks, which `streams` owns: the listener, which reads the server's own stream,
+and notices, which are messages that nobody waits for. Both are shielded, so that a connection
+closes in order however it ends: the notices go out, the session is ended, and the listener stops.
 """
 
 from __future__ import annotations
@@ -30,7 +34,8 @@ from mcp_types import (
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from yarl import URL
 
-from orchestrator.calls.mcp.replies import MAX_LIST_BYTES, EventReader, Payload
+from orchestrator.calls.mcp.replies import MAX_LIST_BYTES, Payload, ResumableEvents
+from orchestrator.concurrency.tasks import Tasks
 from orchestrator.safety.addresses import why_unreachable
 
 _VERSION = "mcp-protocol-version"
@@ -90,24 +95,36 @@ class _HttpTransport:
         }
         self._limit = limit
         self._inbox, self._received = anyio.create_memory_object_stream[SessionMessage](16)
-        self._listener: asyncio.Task[None] | None = None
-        self._notices: set[asyncio.Task[None]] = set()
+        self._tasks: Tasks | None = None  # while the streams are open
+        self._listening = anyio.CancelScope(shield=True)
+        self._notices: set[anyio.Event] = set()  # each is set when its notice has been posted
 
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[tuple[Any, Any]]:
-        try:
-            await self._open()
-            yield self._received, self
-        finally:
-            self._inbox.close()
-            self._received.close()
-            with anyio.move_on_after(_FAREWELL_SECONDS, shield=True):
-                await asyncio.gather(*self._notices)
-                await self._end_session()
-            if self._listener:
-                self._listener.cancel()
-                with anyio.CancelScope(shield=True):
-                    await asyncio.wait([self._listener])
+        async with anyio.create_task_group() as group:
+            self._tasks = Tasks(group)
+            try:
+                await self._open()
+                yield self._received, self
+            finally:
+                self._tasks = None
+                self._inbox.close()
+                self._received.close()
+                try:
+                    with anyio.move_on_after(_FAREWELL_SECONDS, shield=True):
+                        for posted in list(self._notices):
+                            await posted.wait()
+                        await self._end_session()
+                finally:
+                    self._listening.cancel()
+
+    def _start_listener(self, listen: Callable[[], Awaitable[None]]) -> None:
+        async def run() -> None:
+            with self._listening:
+                await listen()
+
+        if self._tasks:
+            self._tasks.start("mcp listener", run)
 
     async def _open(self) -> None:
         pass
@@ -151,17 +168,23 @@ class _HttpTransport:
 
     def _notify(self, posting: Callable[[], Awaitable[None]]) -> None:
         """Post a cancellation or an answer in the background: nothing should wait or fail on it."""
-        if len(self._notices) >= _MAX_NOTICES:
+        if self._tasks is None or len(self._notices) >= _MAX_NOTICES:
             return
+        posted = anyio.Event()
 
         async def post() -> None:
-            with suppress(NotSent, MCPError, TimeoutError):
-                async with asyncio.timeout(_FAREWELL_SECONDS):
+            try:
+                with (
+                    suppress(NotSent, MCPError),
+                    anyio.move_on_after(_FAREWELL_SECONDS, shield=True),
+                ):
                     await posting()
+            finally:
+                self._notices.discard(posted)
+                posted.set()
 
-        task = asyncio.create_task(post())
-        self._notices.add(task)
-        task.add_done_callback(self._notices.discard)
+        self._notices.add(posted)
+        self._tasks.start("mcp notice", post)
 
     async def _deliver(self, message: JSONRPCMessage) -> None:
         try:
@@ -180,7 +203,8 @@ class _HttpTransport:
                     return JSONRPCResponse.model_validate(fields)  # cheaper than trying each kind
                 return jsonrpc_message_adapter.validate_python(fields, by_name=False)
             reply_id = request.id if request else payload.reply_id()
-            if reply_id is not None and (start := payload.start_of_result()):
+            start = None if reply_id is None else payload.start_of_result()
+            if reply_id is not None and start:
                 return JSONRPCResponse(jsonrpc="2.0", id=reply_id, result=start)
         except (ValueError, RecursionError):
             if not payload.is_cut:
@@ -191,7 +215,17 @@ class _HttpTransport:
 class StreamableHttp(_HttpTransport):
     """Both generations: with a handshake and a session, and stateless."""
 
-    on_interruption: Callable[[], None]  # the server's own stream ended: it may have restarted
+    def __init__(
+        self,
+        http: aiohttp.ClientSession,
+        url: URL,
+        headers: dict[str, str],
+        limit: int,
+        on_interruption: Callable[[], None],
+    ) -> None:
+        """`on_interruption` is called when the server's own stream ends: it may have restarted."""
+        super().__init__(http, url, headers, limit)
+        self._on_interruption = on_interruption
 
     async def send(self, item: SessionMessage, /) -> None:
         message = item.message
@@ -211,7 +245,7 @@ class StreamableHttp(_HttpTransport):
             with suppress(HttpStatus):  # servers that do not need it may not know it
                 await self._exchange(message, headers)
             if self.session_id:
-                self._listener = asyncio.create_task(self._listen())
+                self._start_listener(self._listen)
         elif headers.get(_VERSION) not in MODERN_PROTOCOL_VERSIONS:  # there, to hang up cancels
             self._notify(partial(self._exchange, message, headers))
 
@@ -220,21 +254,23 @@ class StreamableHttp(_HttpTransport):
     ) -> None:
         async with self._request("POST", self._url, headers, message) as response:
             if response.status >= 300:
-                if may_move and (moved := _with_other_slash(self._url, response)):
+                moved = _with_other_slash(self._url, response) if may_move else None
+                if moved:
                     self._url = moved
                     raise _Moved
                 raise HttpStatus(response.status)
             if not isinstance(message, JSONRPCRequest):
                 return
-            if message.method == "initialize" and (session := response.headers.get(_SESSION)):
-                self.session_id = self._headers[_SESSION] = session
+            if message.method == "initialize" and response.headers.get(_SESSION):
+                self.session_id = response.headers[_SESSION]
+                self._headers[_SESSION] = self.session_id
             limit = MAX_LIST_BYTES if message.method == "tools/list" else self._limit
             if not response.headers.get("content-type", "").lower().startswith(_EVENTS):
                 reply = self._parse(await _read(response, limit, _MAX_REPLY_BYTES), message)
                 if not await self._pass_on(reply, message):
                     raise NoReply("its reply holds no result")
                 return
-            events = EventReader(limit)
+            events = ResumableEvents(limit)
             if await self._read_events(response, events, message):
                 return
         await self._resume(events, message)
@@ -252,7 +288,10 @@ class StreamableHttp(_HttpTransport):
         return answers
 
     async def _read_events(
-        self, response: aiohttp.ClientResponse, events: EventReader, request: JSONRPCRequest | None
+        self,
+        response: aiohttp.ClientResponse,
+        events: ResumableEvents,
+        request: JSONRPCRequest | None,
     ) -> bool:
         """Read until `request` is answered (True) or the stream ends."""
         events.restart()
@@ -266,11 +305,11 @@ class StreamableHttp(_HttpTransport):
                         return True
         return False
 
-    async def _resume(self, events: EventReader, request: JSONRPCRequest) -> None:
+    async def _resume(self, events: ResumableEvents, request: JSONRPCRequest) -> None:
         """Ask for the rest of a reply's stream. This does not send the request again."""
         failures = 0
         while events.last_id and failures < _RESUME_ATTEMPTS:
-            await asyncio.sleep(events.retry_seconds)
+            await anyio.sleep(events.retry_seconds)
             try:
                 if await self._get_events(events, request):
                     return
@@ -279,7 +318,7 @@ class StreamableHttp(_HttpTransport):
                 failures += 1
         raise NoReply("the connection was lost")
 
-    async def _get_events(self, events: EventReader, request: JSONRPCRequest | None) -> bool:
+    async def _get_events(self, events: ResumableEvents, request: JSONRPCRequest | None) -> bool:
         headers = self._headers | ({"last-event-id": events.last_id} if events.last_id else {})
         async with self._request("GET", self._url, headers) as response:
             if response.content_type != _EVENTS:
@@ -288,12 +327,12 @@ class StreamableHttp(_HttpTransport):
 
     async def _listen(self) -> None:
         """Read what the server says unasked, if it offers such a stream."""
-        events = EventReader(self._limit)
+        events = ResumableEvents(self._limit)
         with suppress(NotSent, MCPError):
             while True:
                 await self._get_events(events, None)
-                self.on_interruption()
-                await asyncio.sleep(events.retry_seconds)
+                self._on_interruption()
+                await anyio.sleep(events.retry_seconds)
 
 
 class LegacySse(_HttpTransport):
@@ -301,7 +340,7 @@ class LegacySse(_HttpTransport):
 
     async def _open(self) -> None:
         endpoint: asyncio.Future[URL] = asyncio.get_running_loop().create_future()
-        self._listener = asyncio.create_task(self._listen(endpoint))
+        self._start_listener(partial(self._listen, endpoint))
         self._endpoint = await endpoint
 
     async def send(self, item: SessionMessage, /) -> None:
@@ -317,7 +356,7 @@ class LegacySse(_HttpTransport):
             await _await_end(response)
 
     async def _listen(self, endpoint: asyncio.Future[URL]) -> None:
-        events = EventReader(max(self._limit, MAX_LIST_BYTES))
+        events = ResumableEvents(max(self._limit, MAX_LIST_BYTES))
         try:
             async with self._request("GET", self._url, self._headers) as response:
                 async for chunk in response.content.iter_any():
@@ -373,6 +412,5 @@ async def _error_in(response: aiohttp.ClientResponse) -> ErrorData | None:
 async def _await_end(response: aiohttp.ClientResponse) -> None:
     """Give a body a moment to end: only then can its socket be used again."""
     if not response.content.is_eof():
-        with suppress(TimeoutError, aiohttp.ClientError):
-            async with asyncio.timeout(0.02):
-                await response.content.wait_eof()
+        with suppress(TimeoutError, aiohttp.ClientError), anyio.move_on_after(0.02):
+            await response.content.wait_eof()

@@ -22,17 +22,19 @@ def forwarded(context: CallContext) -> RequestParamsMeta:
     return cast(RequestParamsMeta, {_FORWARDED: {"tenant": context.tenant, **trace}})
 
 
-class Sent:
-    """The SDK's write stream."""
+class MetaFilter:
+    """The SDK's write stream, which takes out of `_meta` what the server is not to get."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
 
     async def send(self, item: SessionMessage, /) -> None:
         params = getattr(item.message, "params", None)
-        if params and (meta := params.pop("_meta", None)):
+        meta = params.pop("_meta", None) if params else None
+        if params is not None and meta:
             kept = {key: value for key, value in meta.items() if key.startswith(_PROTOCOL_KEYS)}
-            if kept := kept | meta.get(_FORWARDED, {}):
+            kept |= meta.get(_FORWARDED, {})
+            if kept:
                 params["_meta"] = kept
         await self._stream.send(item)
 

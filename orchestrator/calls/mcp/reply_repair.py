@@ -16,7 +16,7 @@ from mcp_types import JSONRPCError, JSONRPCResponse
 from orchestrator.calls.mcp.redaction import Redactor
 
 
-class Received:
+class RepairedReplies:
     """The SDK's read stream, which also tells us when it ends."""
 
     def __init__(self, stream: Any, redactor: Redactor, on_end: Callable[[], None]) -> None:
