@@ -222,7 +222,7 @@ class RawSteering:
         def opening(name: str) -> str:
             return spelling.batch_open + spelling.before_arguments(name, index)
 
-        envelope = grammar.envelope(self._format) if self._fills_arguments else None
+        envelope = grammar.json_call_shape(self._format) if self._fills_arguments else None
         if envelope:
             # Cutting in before the whole object leaves the model its usual tokens.
             output.insert(spelling.batch_open + envelope.before, "call")

@@ -1,6 +1,6 @@
 """Raw model output to reasoning, text and calls: one scanner, a reader per family, formats as data.
 
-Pure: no I/O, and nothing else of the orchestrator is imported.
+Pure: no I/O, and of the orchestrator only `schema_refs` is imported.
 """
 
 from orchestrator.parsing.envelope import JsonEnvelope, PythonCalls

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from orchestrator.parsing.notation import is_json, quote
+from orchestrator.schema_refs import BrokenReference, References
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _TYPE_BY_FIRST = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean"}
@@ -17,48 +19,43 @@ class Schema:
     Schemas come from clients, so whatever is malformed in one is ignored.
     """
 
-    def __init__(self, root: object, *schemas: object) -> None:
-        self._root = root
+    def __init__(self, references: References, *schemas: object) -> None:
+        self._references = references
         self._options: list[Mapping[str, Any]] = []
-        pending, seen = list(schemas), set()
+        pending = list(schemas)
+        seen = set()
         while pending:
             schema = pending.pop()
             if not isinstance(schema, Mapping) or id(schema) in seen:
                 continue
             seen.add(id(schema))
             self._options.append(schema)
-            if isinstance(reference := schema.get("$ref"), str):
-                pending.append(self._resolve(reference))
+            reference = schema.get("$ref")
+            if isinstance(reference, str):
+                with suppress(BrokenReference):
+                    pending.append(references.resolve(reference))
             for keyword in ("anyOf", "oneOf", "allOf"):
                 pending += _listed(schema.get(keyword))
         self.types = {name for option in self._options for name in _types(option)}
-
-    def _resolve(self, reference: str) -> object:
-        target = self._root if reference.startswith("#") else None
-        for step in reference.split("/")[1:]:
-            step = step.replace("~1", "/").replace("~0", "~")
-            if isinstance(target, list):
-                target = {str(index): item for index, item in enumerate(target)}
-            target = _member(target, step)
-        return target
 
     def member(self, key: str) -> "Schema":
         found = (
             _member(option.get("properties"), key) or option.get("additionalProperties")
             for option in self._options
         )
-        return Schema(self._root, *found)
+        return Schema(self._references, *found)
 
     def item(self, index: int) -> "Schema":
         found = []
         for option in self._options:
             leading = _listed(option.get("prefixItems"))
             found.append(leading[index] if index < len(leading) else option.get("items"))
-        return Schema(self._root, *found)
+        return Schema(self._references, *found)
 
     def to_json(self, raw: str) -> str:
         """A value that fits no other declared type stays a string, for validation to judge."""
-        if self.types != {"string"} and (value := as_json(raw)):
+        value = None if self.types == {"string"} else as_json(raw)
+        if value:
             kind = _type_of(value)
             if "string" not in self.types:
                 return value if self.types or kind != "string" else quote(raw)

@@ -8,6 +8,7 @@ from orchestrator.parsing.notation import JSON, MAX_DEPTH, is_json, quote
 from orchestrator.parsing.reading import NAME, Markers, ParsedCall, Parts, Reading
 from orchestrator.parsing.scanner import END, OTHER, Read
 from orchestrator.parsing.schema import Schema, as_json
+from orchestrator.schema_refs import References
 
 _NAME = re.compile(NAME)
 _NEXT_ATTRIBUTE = '" '
@@ -166,7 +167,7 @@ def _value(element: _Element, schema: Schema) -> str:
 
 def _parameters(reading: Reading, name: str) -> Schema:
     root = reading.schemas.get(name)
-    return Schema(root, root)
+    return Schema(References(root), root)
 
 
 def _object(members: dict[str, str]) -> str:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from orchestrator.core.toolbox import OfferedTool
 from orchestrator.core.tools import Schema
 from orchestrator.parsing import Format
+from orchestrator.schema_refs import moved_to
 
 Tag = dict[str, Any]
 _ANY_OBJECT: Schema = {"type": "object", "additionalProperties": True}
-_ENVELOPE = re.compile(r'([^{]*)\{"(\w+)": ?"NAME", ?"(\w+)": ?')
+_JSON_CALL_HEAD = re.compile(r'([^{]*)\{"(\w+)": ?"NAME", ?"(\w+)": ?')
 
 
 def arguments_schema(tool: OfferedTool, guide: bool) -> Schema:
@@ -22,7 +23,7 @@ def arguments_schema(tool: OfferedTool, guide: bool) -> Schema:
     return tool.parameters if tool.strict or guide else _ANY_OBJECT
 
 
-class Envelope(NamedTuple):
+class JsonCallShape(NamedTuple):
     """A call that is one JSON object between two markers."""
 
     before: str
@@ -31,10 +32,11 @@ class Envelope(NamedTuple):
     after: str
 
     def schema(self, tools: Sequence[OfferedTool], guide: bool) -> Schema:
-        calls, parameters = [], {}
+        calls = []
+        parameters = {}
         for number, tool in enumerate(tools):
             place = f"#/$defs/tool{number}"
-            parameters[f"tool{number}"] = _moved(arguments_schema(tool, guide), place)
+            parameters[f"tool{number}"] = moved_to(place, arguments_schema(tool, guide))
             members = {self.name_key: {"const": tool.name}, self.arguments_key: {"$ref": place}}
             calls.append(
                 {
@@ -47,21 +49,12 @@ class Envelope(NamedTuple):
         return {"anyOf": calls, "$defs": parameters}
 
 
-def envelope(format: Format) -> Envelope | None:
-    head, after = _ENVELOPE.fullmatch(format.spelling.head), format.spelling.after_arguments
-    return Envelope(head[1], head[2], head[3], after[1:]) if head and after[:1] == "}" else None
-
-
-def _moved(schema: Any, place: str) -> Any:
-    """A schema whose references to its own parts hold where it now stands."""
-    if isinstance(schema, list):
-        return [_moved(part, place) for part in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved(part, place) for key, part in schema.items()}
-    if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
-        moved["$ref"] = place + target[1:]
-    return moved
+def json_call_shape(format: Format) -> JsonCallShape | None:
+    head = _JSON_CALL_HEAD.fullmatch(format.spelling.head)
+    after = format.spelling.after_arguments
+    if not head or not after.startswith("}"):
+        return None
+    return JsonCallShape(head[1], head[2], head[3], after[1:])
 
 
 def calls_only(format: Format, tools: Sequence[OfferedTool], *, parallel: bool, guide: bool) -> Tag:
@@ -103,7 +96,8 @@ def _call(format: Format, tool: OfferedTool, guide: bool, lead: str) -> Tag:
     if spelling.style != "json":
         held = tool.strict or guide
         content = content | {"style": spelling.style} if held else {"type": "any_text"}
-    first, second = (lead + spelling.before_arguments(tool.name, index) for index in (0, 1))
+    first = lead + spelling.before_arguments(tool.name, 0)
+    second = lead + spelling.before_arguments(tool.name, 1)
     if first == second:
         return _tag(first, content, spelling.after_arguments)
     # The model numbers its calls itself. The number is the only place where these two differ.

@@ -11,11 +11,11 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
 
 import regex
 
 from orchestrator.core.tools import Schema
+from orchestrator.schema_refs import BrokenReference, References
 
 MAX_PATTERN_LENGTH = 8192
 
@@ -71,10 +71,9 @@ class Graph:
     def __init__(self, schema: Schema, spend: Callable[[int], None]) -> None:
         self.faults: list[str] = []
         self.pattern_atoms = 0
-        self._schema = schema
+        self._references = References(schema)
         self._spend = spend
         self._nodes: dict[int, Node] = {}
-        self._named: dict[str, Schema] | None = None
         self._unfilled: list[tuple[Node, Schema]] = []
         self.root = self._node(schema)
         while self._unfilled:
@@ -105,7 +104,7 @@ class Graph:
             try:
                 for name, constraint in self._constraints(keyword, value):
                     node[name] = node.get(name, []) + constraint if name == "allOf" else constraint
-            except _Malformed as error:
+            except (_Malformed, BrokenReference) as error:
                 node["fault"] = f"{keyword} {error}"
                 self.faults.append(node["fault"])
         if schema.get("nullable") is True:  # OpenAPI's way
@@ -123,7 +122,7 @@ class Graph:
         elif value is None or value == []:
             return
         elif keyword in _REFERENCES:
-            yield "allOf", [self._node(self._resolve(_expect(value, str)))]
+            yield "allOf", [self._node(self._references.resolve(_expect(value, str)))]
         elif keyword in _ONE_SCHEMA:
             yield keyword, self._node(value)
         elif keyword in _SCHEMA_LISTS:
@@ -137,8 +136,10 @@ class Graph:
             yield keyword, self._pattern(_expect(value, str))
         elif keyword in _BOUNDS:
             yield keyword, _number(keyword, value)
-        elif keyword == "type" and (types := _types(value)):
-            yield keyword, types
+        elif keyword == "type":
+            types = _types(value)
+            if types:
+                yield keyword, types
         elif keyword == "enum":
             yield keyword, _expect(value, list)
         elif keyword == "required" and not isinstance(value, bool):
@@ -165,41 +166,13 @@ class Graph:
         except Exception:  # the compiler raises several kinds
             raise _Malformed("is not a regular expression") from None
 
-    def _resolve(self, reference: str) -> Any:
-        document, _, fragment = reference.partition("#")
-        target: Any = self._by_name(document) if document else self._schema
-        if target is None:
-            raise _Malformed("points outside the schema, and nothing is fetched; use $defs")
-        try:
-            if fragment and not fragment.startswith("/"):
-                return _expect(self._by_name(f"#{fragment}"), dict)
-            for part in unquote(fragment).split("/")[1:]:
-                key = part.replace("~1", "/").replace("~0", "~")
-                target = target[int(key)] if isinstance(target, list) else target[key]
-        except (LookupError, TypeError, ValueError, _Malformed):
-            raise _Malformed(f"{reference[:80]!r} points to nothing") from None
-        return target
-
-    def _by_name(self, name: str) -> Schema | None:
-        if self._named is None:
-            self._named, unseen = {}, list[Any]([self._schema])
-            while unseen:
-                self._spend(_PART_STEPS)
-                if isinstance(value := unseen.pop(), list):
-                    unseen += value
-                elif isinstance(value, dict):
-                    unseen += value.values()
-                    for key, mark in (("$id", ""), ("$anchor", "#"), ("$dynamicAnchor", "#")):
-                        if isinstance(value.get(key), str):
-                            self._named.setdefault(mark + value[key].rstrip("#"), value)
-        return self._named.get(name)
-
 
 def _modernised(schema: Schema) -> Schema:
     """Drafts 4 to 7 in today's words."""
     schema = dict(schema)
     if isinstance(schema.get("items"), list):
-        schema["prefixItems"], schema["items"] = schema["items"], schema.get("additionalItems")
+        schema["prefixItems"] = schema["items"]
+        schema["items"] = schema.get("additionalItems")
     for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if isinstance(schema.get(flag), bool):
             schema[flag] = schema.get(bound) if schema[flag] else None
@@ -243,7 +216,8 @@ def _types(value: Any) -> list[str]:
 
 def _unrolled(pattern: str) -> int:
     """About how many atoms a pattern compiles to, since each least count is written out."""
-    sizes, last = [0], 0  # of each open group, and of what a repeat would apply to
+    sizes = [0]  # of each open group
+    last = 0  # the size of what a repeat would apply to
     for token in _PATTERN_TOKEN.finditer(pattern):
         if token[0] == "(":
             sizes.append(0)
