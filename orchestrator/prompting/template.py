@@ -24,7 +24,11 @@ _LOOP_FACTS = frozenset(("index", "index0", "first", "last", "length", "previtem
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Skips the sandbox's checks, most of a render's cost, where they could only say yes."""
+    """Skips the sandbox's checks, most of a render's cost, where they could only say yes.
+
+    That rests on Jinja's internals, so its version is capped, and tests/unit/test_dependencies.py
+    compares this with the stock sandbox.
+    """
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)

@@ -62,6 +62,7 @@ from orchestrator.settings import Settings
 
 CONNECT_SECONDS = 30.0  # to connect, and again to list, unless the server has its own timeout
 PROBE_SECONDS = 5.0
+SDK_LOGGERS = ("client", "mcp.client.stdio", "mcp.shared.jsonrpc_dispatcher")
 
 _TRUST_SECONDS = 2  # how long a reply shows that the server still knows our session
 _MAX_MESSAGE = 2000
@@ -81,7 +82,7 @@ def _redact_record(record: logging.LogRecord) -> bool:
     return True
 
 
-for _name in ("client", "mcp.client.stdio", "mcp.shared.jsonrpc_dispatcher"):
+for _name in SDK_LOGGERS:
     logging.getLogger(_name).addFilter(_redact_record)
 
 
