@@ -75,7 +75,9 @@ class JsonEnvelope:
         return self._call(text, members, end == len(text))
 
     def _call(self, text: str, members: list[str], closed: bool) -> ParsedCall | str:
-        names, arguments, unknown = [], [], False
+        names = []
+        arguments = []
+        unknown = False
         outline = []  # the envelope without its arguments, which are checked apart
         for member in members:
             key = _MEMBER.match(member)
@@ -125,7 +127,8 @@ class PythonCalls:
         return name in reading.schemas
 
     def _call(self, text: str) -> ParsedCall | str:
-        if not (head := _PYTHON_CALL.match(text)):
+        head = _PYTHON_CALL.match(text)
+        if not head:
             return text
         written = text[head.end() :]
         value = PYTHON.to_json("{" + written[:-1] + "}") if written.endswith(")") else None

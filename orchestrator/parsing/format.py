@@ -152,14 +152,17 @@ class Format:
         return CallSpelling(head, after, separator, batch_open, batch_close, style=None)
 
     def _plain_spelling(self) -> CallSpelling:
-        body, after = self.body, self.call.close
+        body = self.body
+        after = self.call.close
         style = None
         if isinstance(body, JsonEnvelope):
-            head, after = f'{{"{body.name_key}": "NAME", "{body.arguments_key}": ', "}" + after
+            head = f'{{"{body.name_key}": "NAME", "{body.arguments_key}": '
+            after = "}" + after
         elif isinstance(body, NameThenJson):
             head = f"{body.before_name}NAME{':INDEX' * body.numbered}{body.after_name}"
             if body.fence:
-                head, after = f"{head}{body.fence.open}\n", f"\n{body.fence.close}{after}"
+                head = f"{head}{body.fence.open}\n"
+                after = f"\n{body.fence.close}{after}"
         elif isinstance(body, TaggedValues):
             head = f"{''.join(body.before_name)}NAME{body.after_name}"
         else:

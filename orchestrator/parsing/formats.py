@@ -299,7 +299,9 @@ def _dsml(name: str, block: str, style: str, gap: str = "") -> Format:
     def tag(word: str) -> Markers:
         return Markers(f"<｜DSML｜{gap}{word}", f"</｜DSML｜{gap}{word}>")
 
-    batch, invoke, parameter = tag(block), tag("invoke"), tag("parameter")
+    batch = tag(block)
+    invoke = tag("invoke")
+    parameter = tag("parameter")
     return Format(
         name,
         Markers(f'{invoke.open} name="', invoke.close),

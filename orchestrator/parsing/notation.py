@@ -58,7 +58,9 @@ class Notation:
 
     def items(self, text: str, start: int = 0) -> tuple[list[str], int | None]:
         """Split what the bracket at `start` holds at its commas. Also its end, if it has one."""
-        items, depth, begin = [], 0, start + 1
+        items = []
+        depth = 0
+        begin = start + 1
         for token in self._structure.finditer(text, start):
             kind = token.lastindex
             if kind == 1:
@@ -106,7 +108,8 @@ class _Literal(Notation):
         with_comma: set[int] = set()
         previous = None
         for token in tokens:
-            kind, text = token.lastgroup, token[0]
+            kind = token.lastgroup
+            text = token[0]
             if kind == "string":
                 text = quote(self.unquote(text))
             elif kind == "key":

@@ -36,7 +36,9 @@ class Parser:
             format = get_format(format)
         thinking = thinking and format.reasoning is not None
         reading = Reading(format.call, format.interruptions, format.suffixed, tools, thinking)
-        self._reading, self._scanner, self._prose = reading, reading.scanner, reading.prose
+        self._reading = reading
+        self._scanner = reading.scanner
+        self._prose = reading.prose
         self._endings = _endings((*format.end_of_turn, *end_markers))
         self._closed = False
         self.calls: list[ParsedCall] = reading.calls  # final after `close`
@@ -81,14 +83,16 @@ class Parser:
         if self._closed:
             return []
         self._closed = True
-        reading, text = self._reading, self._scanner.held
+        reading = self._reading
+        text = self._scanner.held
         reading.clean = finish == "stop"
         reading.ended_by = self._endings.of(text)
         self._scanner.scan(text, len(text) - len(reading.ended_by or ""), final=True)
         return self._pieces()
 
     def _pieces(self) -> list[Piece]:
-        pieces, self._reading.pieces = self._reading.pieces, []
+        pieces = self._reading.pieces
+        self._reading.pieces = []
         return pieces
 
 

@@ -119,7 +119,9 @@ class Reading:
         """
         bracket = "" if closers else {"{": "}", "[": "]"}[opened]
         wanted = self.until(bracket, *closers, *self.interruptions)
-        parts, in_string, depth = [opened], "", 1
+        parts = [opened]
+        in_string = ""
+        depth = 1
         while True:
             text, marker = yield wanted
             parts.append(text)

@@ -147,11 +147,16 @@ class Scanner:
             match = (wanted.whole.search if final else wanted.search)(text, position, limit)
             marker: str | None
             if match is None:
-                start, found, marker = limit, "", END if final else None
+                start = limit
+                found = ""
+                marker = END if final else None
             elif match.lastindex:
-                start, found, marker = match.start(), "", OTHER
+                start = match.start()
+                found = ""
+                marker = OTHER
             else:
-                start, found = match.start(), match[0]
+                start = match.start()
+                found = match[0]
                 marker = found
                 if not final and found in wanted.prefixes and match.end() == limit:
                     marker = None
@@ -176,8 +181,11 @@ class Scanner:
                 self.held = ""
                 del self._say  # a reference cycle would keep the output in memory
                 return
-            if again := self._again:
+            again = self._again
+            if again:
                 self._again = ""
                 position -= len(again)
                 if position < 0:
-                    text, limit, position = again[:-position] + text, limit - position, 0
+                    text = again[:-position] + text
+                    limit = limit - position
+                    position = 0

@@ -114,9 +114,12 @@ class NestedTags:
 
     def _elements(self, reading: Reading, root: _Element) -> Read[bool]:
         """Read up to the end of the call, and tell whether it was well formed."""
-        start, close = self.prefix + "<", reading.call.close
-        in_value, in_tag = reading.until(start), reading.until(">", start)
-        path, sound = [root], True
+        start = self.prefix + "<"
+        close = reading.call.close
+        in_value = reading.until(start)
+        in_tag = reading.until(">", start)
+        path = [root]
+        sound = True
         while True:
             if len(path) > 1 and sound:
                 text, marker = yield in_value
@@ -156,7 +159,8 @@ def _members(element: _Element, schema: Schema) -> str:
 
 
 def _value(element: _Element, schema: Schema) -> str:
-    types, children = schema.types, element.children
+    types = schema.types
+    children = element.children
     if not children and (element.text.strip() or "string" in types):
         return schema.to_json(element.text)
     listed = "array" in types or (bool(children) and "object" not in types)

@@ -100,7 +100,8 @@ def _read_unmarked(body: JsonEnvelope | PythonCalls, reading: Reading) -> Read[N
     promising = yield from body.begins_unmarked(reading)
     if promising:
         reading.scanner.rewind()
-        marked, reading.call = reading.call, Markers("")
+        marked = reading.call
+        reading.call = Markers("")
         parts = yield from body.read(reading)
         reading.call = marked
         alone = (yield from reading.expect()) != OTHER

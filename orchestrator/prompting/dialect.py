@@ -1,4 +1,8 @@
-"""The shape of messages that a template takes, found by trying it, and fitting messages to it."""
+"""The shape of messages that a template takes, found by trying it, and fitting messages to it.
+
+Templates do not declare what they take. So `Probe` renders small samples that hold made-up words
+("zzask"), and looks for those words in the prompt. What it learns is a `Dialect`.
+"""
 
 from __future__ import annotations
 
@@ -76,9 +80,11 @@ def fit_fields(messages: list[ChatMessage], dialect: Dialect) -> list[Any]:
 
 def _fit_turn(message: ChatMessage, dialect: Dialect) -> dict[str, Any]:
     turn: dict[str, Any] = dict(message)
-    if reasoning := turn.pop("reasoning_content", None):
+    reasoning = turn.pop("reasoning_content", None)
+    if reasoning:
         if dialect.reasoning_or_text and "tool_calls" in turn and turn["content"]:
-            reasoning, turn["content"] = f"{reasoning}\n\n{turn['content']}", ""
+            reasoning = f"{reasoning}\n\n{turn['content']}"
+            turn["content"] = ""
         if dialect.reasoning_key == "content":
             thought = {"type": "thinking", "thinking": reasoning}
             turn["content"] = [thought, {"type": "text", "text": turn["content"]}]
@@ -118,9 +124,11 @@ def _alternating(messages: list[ChatMessage]) -> list[ChatMessage]:
 
 def _numbered(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
     """Kimi K2's template prints a call's id where its name belongs."""
-    numbers, renamed = count(), {}
+    numbers = count()
+    renamed = {}
     for message in messages:
-        if calls := message.get("tool_calls"):
+        calls = message.get("tool_calls")
+        if calls:
             renamed = {c["id"]: f"functions.{c['function']['name']}:{next(numbers)}" for c in calls}
             yield {**message, "tool_calls": [{**c, "id": renamed[c["id"]]} for c in calls]}
         elif "tool_call_id" in message:
@@ -132,7 +140,8 @@ def _numbered(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
 def _one_call_each(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
     waiting: dict[str | None, dict[str, Any]] = {}
     for message in messages:
-        if calls := message.get("tool_calls"):
+        calls = message.get("tool_calls")
+        if calls:
             waiting = {call["id"]: call for call in calls[1:]}
             message = {**message, "tool_calls": calls[:1]}
         elif call := waiting.get(message.get("tool_call_id")):
@@ -178,7 +187,8 @@ class Probe:
     """Renders small samples with a template, to see what it takes and what it shows."""
 
     def __init__(self, template: Template, variables: Mapping[str, Any]) -> None:
-        self._template, self._variables = template, variables
+        self._template = template
+        self._variables = variables
 
     def render(self, messages: list[ChatMessage], dialect: Dialect, tools: bool = True) -> str:
         """The prompt, or "" if the template refuses."""

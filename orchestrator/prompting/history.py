@@ -1,4 +1,10 @@
-"""A session's items as chat messages, with one assistant turn for each generation."""
+"""A session's items as chat messages, with one assistant turn for each generation.
+
+The log holds a flat list of items, and a template expects turns. So the items are read once, in
+order, into entries: a plain message, or an assistant's turn that gathers one generation's
+reasoning, text and calls. A result or an approval may come much later, and is filed under its
+call. `messages` then writes the entries out, less the oldest turns if the prompt has to shrink.
+"""
 
 from __future__ import annotations
 
@@ -71,8 +77,11 @@ class Transcript:
         images: bool | None = None,
         summarising: bool = False,
     ) -> None:
-        self._request, self._history, self._toolbox = request, history, toolbox
-        self._images, self._summarising = images, summarising
+        self._request = request
+        self._history = history
+        self._toolbox = toolbox
+        self._images = images
+        self._summarising = summarising
         self._entries: list[_Entry] = []
         self._calls: dict[str | None, _Call] = {}  # by call id, or by approval request id
         self._waiting: dict[str | None, tuple[it.Item, int]] = {}  # calls not run, and their turn
@@ -115,7 +124,8 @@ class Transcript:
 
     def _droppable(self) -> list[list[int]]:
         """Past exchanges go whole. Then go the steps of the current one, all but the latest."""
-        entries, last_user = self._entries, _last_user(self._entries)
+        entries = self._entries
+        last_user = _last_user(self._entries)
         turns: list[list[int]] = []
         for index in range(self._kept, len(entries)):
             entry = entries[index]
@@ -178,7 +188,8 @@ class Transcript:
     def _read_message(self, item: it.Message) -> None:
         if item.abandoned:
             return
-        parts, role = item.content, item.role
+        parts = item.content
+        role = item.role
         content: str | list[dict[str, Any]]
         if role in _INSTRUCTING:
             content = "\n\n".join(filter(None, map(_without_billing_header, _texts(parts))))
@@ -200,13 +211,15 @@ class Transcript:
             case it.McpCall():
                 self._read_server_call(item)
             case it.Reasoning(abandoned=False):
-                if text := item.text or "\n\n".join(part.text for part in item.summary):
+                text = item.text or "\n\n".join(part.text for part in item.summary)
+                if text:
                     self._turn_of(item).reasoning.append(text)
             case it.FunctionCall():
                 name = flat_name(item.namespace, item.name)
                 self._await(item.call_id, item, name, _object(item.arguments))
             case it.CustomToolCall():
-                name, arguments = flat_name(item.namespace, item.name), {"input": item.input}
+                name = flat_name(item.namespace, item.name)
+                arguments = {"input": item.input}
                 self._await(item.call_id, item, name, _dump(arguments))
             case it.ToolSearchCall():
                 self._await(item.call_id, item, "tool_search", _object(_dump(item.arguments)))
@@ -223,7 +236,8 @@ class Transcript:
                 self._await(item.id, item, name, _object(item.arguments)).missing = _NOT_APPROVED
             case it.McpApprovalResponse():
                 self._repeat_call(item.approval_request_id, if_turns_followed=True)
-                if asked := self._calls.get(item.approval_request_id):
+                asked = self._calls.get(item.approval_request_id)
+                if asked:
                     denial = f"Not run: the user refused this call. {item.reason or ''}".rstrip()
                     asked.missing = _NOT_RUN if item.approve else denial
                     self._close_turn()
@@ -242,7 +256,8 @@ class Transcript:
 
     def _repeat_call(self, key: str | None, *, if_turns_followed: bool) -> None:
         """Show a call again beside its answer, which the model would otherwise not see as news."""
-        if earlier := self._waiting.get(key):
+        earlier = self._waiting.get(key)
+        if earlier:
             item, turn = earlier
             if key not in self._calls or (if_turns_followed and turn != self._turns):
                 self._read(item)
@@ -262,14 +277,16 @@ class Transcript:
             result = "" if item.status == "completed" else _INTERRUPTED
         # Nobody chose to send these, so they must not break a model that may take no images.
         result, images = _shown(result, item.images or (), self._images is True)
-        call.results, call.images = [result], list(images)
+        call.results = [result]
+        call.images = list(images)
         self._close_turn()
 
     def _read_output(self, call_id: str | None, text: str, images: Sequence[str]) -> None:
         text, images = _shown(text, images, self._images is not False)
         self._repeat_call(call_id, if_turns_followed=False)
         self._waiting.pop(call_id, None)
-        if call := self._calls.get(call_id):
+        call = self._calls.get(call_id)
+        if call:
             call.results.append(text)
             call.images += images
             self._close_turn()
@@ -288,8 +305,10 @@ class Transcript:
 
     def _turn_of(self, item: it.Item) -> _AssistantTurn:
         """Our ids say which generation wrote an item. Others' items go by their neighbours."""
-        if turn := self._turn:
-            ours, its = _generation(turn.item_id), _generation(item.id)
+        turn = self._turn
+        if turn:
+            ours = _generation(turn.item_id)
+            its = _generation(item.id)
             if ours and its:
                 if ours == its:
                     return turn
@@ -302,7 +321,8 @@ class Transcript:
         return turn
 
     def _add_call(self, item: it.Item, name: str, arguments: str) -> _Call:
-        turn, origin = self._turn_of(item), ids.origin(item.id)
+        turn = self._turn_of(item)
+        origin = ids.origin(item.id)
         ours = origin is not None and origin.generation != ids.INPUT
         call = _Call(name, arguments, origin.position if origin and ours else len(turn.calls))
         turn.calls.append(call)
@@ -392,7 +412,8 @@ def _object(arguments: str) -> str:
     try:
         value = json.decode(arguments)
         if isinstance(value, str):
-            arguments, value = value, json.decode(value)
+            arguments = value
+            value = json.decode(value)
     except (DecodeError, RecursionError):
         return "{}"
     return arguments if isinstance(value, dict) else "{}"

@@ -101,7 +101,8 @@ def arrange(
         if not local:
             data = data.replace(BREAK.encode(), VISIBLE_BREAK.encode())
         shielded = json.decode(data)
-        messages, listed = shielded["messages"], shielded["tools"]
+        messages = shielded["messages"]
+        listed = shielded["tools"]
     return Arranged(messages, listed, data, found, breaks)
 
 

@@ -176,7 +176,8 @@ def _modernised(schema: Schema) -> Schema:
     for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if isinstance(schema.get(flag), bool):
             schema[flag] = schema.get(bound) if schema[flag] else None
-    if isinstance(needs := schema.get("dependencies"), dict):
+    needs = schema.get("dependencies")
+    if isinstance(needs, dict):
         schema["dependentRequired"] = {k: v for k, v in needs.items() if isinstance(v, list)}
         schema["dependentSchemas"] = {k: v for k, v in needs.items() if not isinstance(v, list)}
     return schema
@@ -209,7 +210,8 @@ def _types(value: Any) -> list[str]:
     names = [str(name).lower() for name in (value if isinstance(value, list) else [value])]
     if "any" in names or "" in names:
         return []
-    if unknown := [name for name in names if name not in _TYPES]:
+    unknown = [name for name in names if name not in _TYPES]
+    if unknown:
         raise _Malformed(f"{unknown[0][:40]!r} is not a JSON type")
     return sorted({_TYPES[name] for name in names})
 

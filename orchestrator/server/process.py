@@ -124,7 +124,8 @@ def storage_policy(settings: Settings) -> str:
         if settings.keep_unstored
         else "`store: false` keeps no content, and DELETE erases."
     )
-    if days := settings.retention_days:
+    days = settings.retention_days
+    if days:
         return f"{unstored} A session is erased {days:g} days after its newest response."
     return f"{unstored} Nothing is pruned."
 

@@ -41,7 +41,8 @@ class BoundedSocket(WebSocketsSansIOProtocol):
 
     def data_received(self, data: bytes) -> None:
         try:
-            if share := self._arriving():
+            share = self._arriving()
+            if share:
                 share.grow(len(data))
         except Problem as problem:
             self.conn.fail(_TRY_AGAIN_LATER, problem.message)
@@ -52,7 +53,8 @@ class BoundedSocket(WebSocketsSansIOProtocol):
             super().data_received(data)
 
     def send_receive_event_to_app(self) -> None:
-        if share := self._arriving():
+        share = self._arriving()
+        if share:
             share.resize(0)
         super().send_receive_event_to_app()
 

@@ -1,10 +1,13 @@
 """The pool owns its connections: no request does, and none outlives the pool."""
 
 import asyncio
+import sys
 
 import anyio
+import psutil
 import pytest
 
+from tests.support import mcp_server
 from tests.support.mcp_wire import call, event_stream, hold, pool_with, until, wire_server
 
 
@@ -76,3 +79,22 @@ async def test_a_pool_closes_in_order_when_the_event_loop_ends_under_it(wire, ca
     assert task.cancelled()
     assert (wire.count("DELETE"), wire.sessions) == (1, set())
     assert [record.message for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+def test_a_command_is_stopped_when_the_event_loop_ends_under_its_pool():
+    async def use(answered):
+        command = {"command": sys.executable, "args": [mcp_server.__file__]}
+        async with pool_with(mcp_servers={"shop": command}) as pool:
+            await call(hold(pool), "ping")
+            answered.set()
+            await anyio.sleep_forever()
+
+    async def main():
+        answered = asyncio.Event()
+        task = asyncio.create_task(use(answered))
+        await answered.wait()
+        return task, set(psutil.Process().children()) - others
+
+    others = set(psutil.Process().children())
+    task, [child] = asyncio.run(main())
+    assert task.cancelled() and not child.is_running()

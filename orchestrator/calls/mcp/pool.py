@@ -136,7 +136,8 @@ class McpPool:
         if target in self._idle:
             self._idle.pop(target).cancel()
         self._per_tenant[target.tenant] -= 1
-        if connection := self._slots.pop(target).connection:
+        connection = self._slots.pop(target).connection
+        if connection:
             connection.retire()
 
     async def _connection(self, target: Target, slot: _Slot) -> McpConnection:

@@ -95,7 +95,8 @@ class ResumableEvents:
 
     def restart(self) -> None:
         """Drop an unfinished event."""
-        self._kind, self._id = "message", self.last_id
+        self._kind = "message"
+        self._id = self.last_id
         self._data = Payload(self._limit)
         self._line = b""
         self._in_data = False  # the rest of this line goes straight to `_data`
@@ -111,13 +112,18 @@ class ResumableEvents:
             self._extend_line(text, ended)
             if not ended:
                 return
-            line, in_data = self._line, self._in_data
-            self._line, self._in_data = b"", False
+            line = self._line
+            in_data = self._in_data
+            self._line = b""
+            self._in_data = False
             if line:
                 self._read_field(line)
             elif not in_data:
-                kind, data, self.last_id = self._kind, self._data, self._id
-                self._kind, self._data = "message", Payload(self._limit)
+                kind = self._kind
+                data = self._data
+                self.last_id = self._id
+                self._kind = "message"
+                self._data = Payload(self._limit)
                 if data.size:
                     yield kind, data
 
@@ -130,7 +136,8 @@ class ResumableEvents:
             if self._data.size:
                 self._data.add(b"\n")
             self._data.add(line[len(b"data:") :].removeprefix(b" "))
-            self._line, self._in_data = b"", True
+            self._line = b""
+            self._in_data = True
         else:
             self._line = line[:_MAX_FIELD]
 

@@ -37,13 +37,15 @@ async def all_tools(
 ) -> list[ListedTool]:
     """Every page of the list. Raises a Problem, with the bare reason, if it cannot be used."""
     tools: dict[str, ListedTool] = {}
-    cursor, size = None, 0
+    cursor = None
+    size = 0
     for _ in range(settings.max_tools + 1):
         page = await client.list_tools(cursor=cursor)
         for tool in page.tools:
             schema_size = len(msgspec.json.encode(tool.input_schema))
             size += schema_size + len(tool.description or "")
-            if not (entry := _listed(tool, config, redactor)):
+            entry = _listed(tool, config, redactor)
+            if not entry:
                 continue
             tools.setdefault(entry.name, entry)
             if schema_size > settings.max_schema_bytes:
@@ -55,7 +57,8 @@ async def all_tools(
                 raise _over(f"it has more tools than max_tools ({settings.max_tools})")
             if size > MAX_LIST_BYTES:
                 raise _over(f"its list is larger than {MAX_LIST_BYTES} bytes")
-        if not (cursor := page.next_cursor):
+        cursor = page.next_cursor
+        if not cursor:
             _check_approval_names(config, tools)
             return list(tools.values())
     raise _over(f"its list has more pages than max_tools ({settings.max_tools})")
@@ -92,7 +95,8 @@ def _listed(tool: Tool, config: McpServerSettings, redactor: Redactor) -> Listed
 
 def returned(result: CallToolResult, limit: int, redactor: Redactor) -> Returned:
     """Text has the first claim on `limit` bytes; whole images take what is left."""
-    texts, images = [], []
+    texts = []
+    images = []
     for block in result.content:
         if isinstance(block, ImageContent) and _IMAGE_TYPE.fullmatch(block.mime_type):
             images.append(f"data:{block.mime_type};base64,{block.data}")

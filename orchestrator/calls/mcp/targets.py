@@ -101,7 +101,8 @@ class Policy:
                 param=f"{param}.server_label",
             )
         url = _parse_url(spec.server_url, f"{param}.server_url")
-        if (reach := self._reach(url, keyless)) is None:
+        reach = self._reach(url, keyless)
+        if reach is None:
             raise Problem(
                 f"The server_url of MCP server {label!r} is not allowed. "
                 "The operator can allow it with --allow-mcp URL_PREFIX.",
@@ -154,9 +155,11 @@ def _configured_endpoint(param: str, config: McpServerSettings) -> tuple[URL | N
 
 def _request_headers(spec: McpTool, param: str) -> Pairs:
     headers = _checked(spec.headers or {}, f"{param}.headers")
-    if reserved := next(filter(_RESERVED_HEADER.fullmatch, headers), None):
+    reserved = next(filter(_RESERVED_HEADER.fullmatch, headers), None)
+    if reserved:
         raise Problem(f"The header {reserved!r} cannot be set.", param=f"{param}.headers")
-    if token := spec.authorization:
+    token = spec.authorization
+    if token:
         param = f"{param}.authorization"
         if "authorization" in headers:
             raise Problem("Give authorization or an Authorization header, not both.", param=param)
