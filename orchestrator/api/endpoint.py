@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from msgspec import json
@@ -14,12 +14,17 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from orchestrator.api.access import Access, authenticate
+from orchestrator.api.attempts import attempt_of, connection_of, is_clients_own
 from orchestrator.api.body import Json, convert, read_json
 from orchestrator.core.access import Caller
+from orchestrator.core.continuation import was_cut_short
 from orchestrator.core.problems import Problem, server_fault
+from orchestrator.core.state import State
 from orchestrator.diagnostics import get_logger
 from orchestrator.intake.capacity import Share
+from orchestrator.intake.order import Order
 from orchestrator.runtime.facade import Runtime
+from orchestrator.runtime.feed import Feed
 from orchestrator.runtime.wiring import Services
 
 logger = get_logger(__name__)
@@ -37,6 +42,7 @@ class Exchange:
     caller: Caller
     http: Request
     share: Share
+    awaited: State | None = None  # a response whose reply is expected to reach the client
 
     @property
     def runtime(self) -> Runtime:
@@ -45,6 +51,27 @@ class Exchange:
     async def body(self) -> Json:
         self.runtime.check_room(self.caller.tenant)  # under overload, no body is read
         return await read_json(self.http, self.services.settings, self.share)
+
+    async def start(self, order: Order) -> Feed:
+        """Begin a response, or find the one that an earlier try at this request began."""
+        headers = self.http.headers
+        key = headers.get("idempotency-key")
+        order = replace(order, idempotency_key=key, attempt=attempt_of(headers))
+        feed = await self.runtime.start(order)
+        requested = feed.state.requested
+        if requested.retry_digest and is_clients_own(self.http.scope, headers):
+            # Now and not after the reply, since the client's next request may overtake us.
+            self.services.retries.expect_reply(connection_of(self.http.scope), requested)
+            self.awaited = feed.state
+        return feed
+
+    def end(self, *, replied: bool) -> None:
+        state = self.awaited
+        if state is None:
+            return
+        whole = state.requested.background or (state.ended and not was_cut_short(state))
+        if not (replied and whole):
+            self.services.retries.withdraw_reply(connection_of(self.http.scope), state.requested)
 
     def query(self, kind: type[T]) -> T:
         return convert(dict(self.http.query_params), kind, strict=False)
@@ -104,6 +131,7 @@ class Endpoint:
         state = scope["app"].state
         services: Services = state.services
         http = Request(scope, receive)
+        services.retries.note_request(connection_of(scope))
         tenant = None
         try:
             caller = await authenticate(http, services.keys, self.access)
@@ -112,9 +140,14 @@ class Endpoint:
                 return await self._answer(Exchange(services, caller, http, share), send)
             tenant = caller.tenant
             share = services.capacity.enter(tenant)
+            exchange = Exchange(services, caller, http, share)
+            replied = False
             try:
-                return await self._answer(Exchange(services, caller, http, share), send)
+                await self._answer(exchange, send)
+                replied = True
+                return
             finally:
+                exchange.end(replied=replied)
                 services.capacity.leave(tenant, share)
         except Problem as problem:
             reply = error_reply(problem, self.errors)

@@ -140,7 +140,9 @@ class State(Struct):
 
     @property
     def dispatched(self) -> bool:
-        return any(call.dispatched for call in self.calls.values())
+        """Has a call been sent for it, here or by a response whose result it has copied?"""
+        calls = self.calls.values()
+        return any(c.dispatched or (c.returned and c.returned.recorded_in) for c in calls)
 
     @property
     def failed_early(self) -> bool:

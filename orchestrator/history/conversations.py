@@ -16,7 +16,7 @@ from orchestrator.core.events import (
 )
 from orchestrator.core.items import Item
 from orchestrator.core.problems import not_found
-from orchestrator.history.sessions import Sessions, is_shown
+from orchestrator.history.sessions import Sessions, shown_members
 from orchestrator.log.reader import Reader
 from orchestrator.log.store import Store
 
@@ -50,11 +50,11 @@ class Conversations:
         return await self._sessions.conversation(conversation_id, caller)
 
     async def items(self, conversation: Conversation) -> list[Item]:
-        members = await self._sessions.members(conversation)
+        members = shown_members(await self._sessions.members(conversation))
 
         def of_response(key: str) -> list[Item]:
             state = members.get(key)
-            return state.input_items() + state.output if state and is_shown(state) else []
+            return state.input_items() + state.output if state else []
 
         return conversation.items(of_response)
 

@@ -100,7 +100,9 @@ class Sessions:
         self._cache.keep(read)
         return read.members
 
-    async def view(self, conversation_id: str, caller: Caller) -> tuple[ConversationView, Past]:
+    async def view(
+        self, conversation_id: str, caller: Caller, continues: str | None
+    ) -> tuple[ConversationView, Past]:
         """What a new response reads, and the reference by which it can be read again."""
         while True:
             begun = self._read_so_far(conversation_id)
@@ -108,7 +110,8 @@ class Sessions:
             members = await self.members(conversation)
             if not self._cache.is_stale(begun):
                 break
-        skipped = [key for key in conversation.responses if not is_shown(members.get(key))]
+        shown = shown_members(members).keys() - {continues}
+        skipped = [key for key in conversation.responses if key not in shown]
         view = ConversationView(conversation.id, conversation.events, skipped)
         items = _history(conversation, members, skipped)
         return view, Past(items, len(json.encode(items)) if items else 0, begun.as_of)
@@ -152,9 +155,17 @@ class Sessions:
         return Past(items, 0, as_of).extended(tip.state, tip.final_hash, size)
 
 
-def is_shown(member: State | None) -> bool:
-    """An early failure was an HTTP error: its client will send the same input again."""
-    return member is not None and not member.failed_early and not member.ownership.hidden
+def shown_members(members: dict[str, State]) -> dict[str, State]:
+    """An early failure was an HTTP error, so its client will send the same input again.
+
+    An attempt that was continued is left out too: its continuation has the same items.
+    """
+    continued = {member.requested.continues for member in members.values()}
+    return {
+        key: member
+        for key, member in members.items()
+        if not (member.failed_early or member.ownership.hidden or key in continued)
+    }
 
 
 def _is_gone(state: State, caller: Caller | None) -> bool:

@@ -21,6 +21,7 @@ from orchestrator.intake.credentials import Credentials, redacted
 from orchestrator.intake.idempotency import with_digests
 from orchestrator.intake.inputs import Inputs
 from orchestrator.intake.order import Api, Order
+from orchestrator.intake.retries import identity_of
 from orchestrator.log.keyring import Keyring
 from orchestrator.models.catalog import Catalog
 from orchestrator.models.model import Model
@@ -57,7 +58,8 @@ class Admission:
         self._inputs = inputs
         self._approvals = approvals
 
-    async def admit(self, order: Order) -> Admitted:
+    async def admit(self, order: Order, earlier: Requested | None = None) -> Admitted:
+        """`earlier` is an attempt at the same request, which this one continues."""
         request = order.request
         caller = order.caller
         model = await self._catalog.model(request.model)
@@ -68,6 +70,7 @@ class Admission:
         with checking_for(response_id):
             await without_stalling(partial(check_limits, request, self._settings))
 
+        continues = earlier.id if earlier else None
         parent = None
         view = None
         past = self._sessions.empty()
@@ -75,9 +78,12 @@ class Admission:
             parent = await self._parent(order, request.previous_response_id)
             past = Past(parent.items, parent.size, parent.as_of)
         elif request.conversation is not None:
-            view, past = await self._sessions.view(request.conversation, caller)
+            view, past = await self._sessions.view(request.conversation, caller, continues)
 
         content = await self._content(order, past, providers)
+        if earlier:  # its answers to them are among the events that are copied
+            content = replace(content, approvals=earlier.content.approvals)
+        identity = identity_of(order)
         requested = Requested(
             version=VERSION,
             id=response_id,
@@ -95,11 +101,13 @@ class Admission:
             stored=request.store or self._settings.keep_unstored,
             visible=request.store,
             background=request.background,
+            retry_digest=self._keyring.digest(identity) if identity else None,
+            continues=continues,
             rules=self._rules(order.api),
             providers={label: provider.display for label, provider in providers.items()},
             content=content,
         )
-        if order.idempotency_key:
+        if order.idempotency_key and not earlier:  # the key stays with the first attempt
             requested = with_digests(requested, order, self._keyring)
         credentials = None
         if request.background:

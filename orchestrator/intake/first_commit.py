@@ -1,4 +1,4 @@
-"""What is committed before a response runs: its idempotency key and its place in a conversation."""
+"""What is committed before a response runs: its claims, and its place in a conversation."""
 
 from __future__ import annotations
 
@@ -6,23 +6,36 @@ import anyio
 
 from orchestrator import clock
 from orchestrator.core import events as ev
+from orchestrator.core.continuation import finished_work
 from orchestrator.core.problems import not_found
 from orchestrator.history.conversations import Conversations
 from orchestrator.history.erasure import Eraser
 from orchestrator.intake.idempotency import claim_key
 from orchestrator.intake.order import Order
+from orchestrator.intake.retries import continuation_key
 from orchestrator.log import database
 from orchestrator.log.database import DatabaseUnavailable
 from orchestrator.log.follower import Follower, StoredFeed
 from orchestrator.log.journal import Journal
+from orchestrator.log.reader import Reader
 from orchestrator.log.store import Store
+
+
+class ContinuedElsewhere(Exception):
+    """Another retry was first to continue the earlier attempt. Nothing has been written."""
 
 
 class FirstCommit:
     def __init__(
-        self, store: Store, follower: Follower, conversations: Conversations, eraser: Eraser
+        self,
+        store: Store,
+        reader: Reader,
+        follower: Follower,
+        conversations: Conversations,
+        eraser: Eraser,
     ) -> None:
         self._store = store
+        self._reader = reader
         self._follower = follower
         self._conversations = conversations
         self._eraser = eraser
@@ -30,12 +43,14 @@ class FirstCommit:
     async def make(self, journal: Journal, order: Order) -> StoredFeed | None:
         """If the request is a repeat, return the feed of the first. It must then not run."""
         requested = journal.state.requested
-        if not requested.idempotency_key and not requested.conversation:
+        if not (requested.idempotency_key or requested.continues or requested.conversation):
             return None
         try:
             with anyio.fail_after(database.OUTAGE_SECONDS):
                 first = None
-                if requested.idempotency_key:
+                if requested.continues:
+                    await self._copy_work(journal, requested.continues)
+                elif requested.idempotency_key:
                     first = await claim_key(journal, order, self._store, self._follower)
                 if requested.conversation and not first:
                     await self._join(journal, requested.conversation.id, order)
@@ -45,6 +60,14 @@ class FirstCommit:
             if requested.background and not requested.idempotency_key:
                 problem.should_retry = False  # it may be on disk, and is then run
             raise problem from None
+
+    async def _copy_work(self, journal: Journal, earlier: str) -> None:
+        """In one commit with the claim, so that a crash cannot leave a continuation without it."""
+        events = await self._reader.events(earlier)
+        for event in finished_work(events, earlier, journal.state.requested.at):
+            journal.append(event)
+        if await journal.claim(continuation_key(earlier)):
+            raise ContinuedElsewhere
 
     async def _join(self, journal: Journal, conversation_id: str, order: Order) -> None:
         await journal.committed()

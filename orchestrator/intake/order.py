@@ -23,6 +23,14 @@ class Api:
 
 
 @dataclass(slots=True, frozen=True)
+class Attempt:
+    """What a client says of its tries at one request."""
+
+    retries: int = 0  # how many have gone before this one
+    timeout_ms: int = 600_000  # how long it waits for each
+
+
+@dataclass(slots=True, frozen=True)
 class Order:
     """A request, with what its API adds."""
 
@@ -32,6 +40,7 @@ class Order:
     purpose: Literal["respond", "compact", "hold"] = "respond"
     ignored_tools: Sequence[str] = ()
     idempotency_key: str | None = None
+    attempt: Attempt | None = None  # None where no reply can be lost on its way
     called_by: str | None = None
     providers: Mapping[str, Provider] = field(default_factory=dict)  # the caller's own, by label
     held: Session | None = None  # the parent, where a connection holds its unstored history

@@ -44,8 +44,14 @@ class Cancellation:
         raise Problem(why, status=503, code="cancel_pending", retry_after=1)
 
     async def delete(self, response_id: str, caller: Caller) -> None:
-        await self.cancel(response_id, caller)
-        await self.eraser.erase([response_id], caller)
+        """With the attempts that it continued: they hold the same content, under unknown ids."""
+        attempts = [response_id]
+        earlier = (await self.cancel(response_id, caller)).requested.continues
+        while earlier:
+            attempts.append(earlier)
+            stored = await self.reader.load(earlier)
+            earlier = stored.state.requested.continues if stored else None
+        await self.eraser.erase(attempts[::-1], caller)  # it goes last, so a retry finds the rest
 
     async def delete_conversation(self, conversation_id: str, caller: Caller) -> None:
         members = (await self.sessions.conversation(conversation_id, caller)).responses

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +14,7 @@ from orchestrator.calls.provider import Provider
 from orchestrator.calls.providers import Providers
 from orchestrator.core import events as ev
 from orchestrator.core.access import Caller
+from orchestrator.core.continuation import was_cut_short
 from orchestrator.core.problems import Problem, shutting_down
 from orchestrator.core.state import State
 from orchestrator.history.cache import HistoryCache, Session
@@ -21,9 +23,11 @@ from orchestrator.history.sessions import Past, Sessions
 from orchestrator.intake.admission import Admission
 from orchestrator.intake.capacity import Capacity
 from orchestrator.intake.credentials import Credentials
-from orchestrator.intake.first_commit import FirstCommit
+from orchestrator.intake.first_commit import ContinuedElsewhere, FirstCommit
 from orchestrator.intake.order import Order
+from orchestrator.intake.retries import Retries
 from orchestrator.log.database import DatabaseUnavailable
+from orchestrator.log.follower import StoredFeed
 from orchestrator.log.journal import Position
 from orchestrator.log.keyring import Keyring
 from orchestrator.log.leases import Orphan
@@ -43,6 +47,7 @@ class Launcher:
     capacity: Capacity
     admission: Admission
     first_commit: FirstCommit
+    retries: Retries
     cache: HistoryCache
     observers: Sequence[Observer]
 
@@ -54,12 +59,23 @@ class Launcher:
         self.capacity.check_place(tenant)
 
     async def start(self, order: Order, on_end: OnEnd | None) -> Feed:
+        while True:
+            earlier = await self.retries.earlier_attempt(order)
+            if earlier and not was_cut_short(earlier.state):
+                return earlier
+            with suppress(ContinuedElsewhere):
+                return await self._start(order, earlier, on_end)
+
+    async def _start(self, order: Order, earlier: StoredFeed | None, on_end: OnEnd | None) -> Feed:
         self.check_room(order.caller.tenant)
         place = self.capacity.take_place(order.caller.tenant)
         try:
-            admitted = await self.admission.admit(order)
-            if admitted.extra_bytes:
-                place.share.grow(admitted.extra_bytes)
+            admitted = await self.admission.admit(
+                order, earlier.state.requested if earlier else None
+            )
+            extra_bytes = admitted.extra_bytes + (earlier.size if earlier else 0)
+            if extra_bytes:
+                place.share.grow(extra_bytes)
             requested = admitted.requested
             response = RunningResponse(
                 self.writer,

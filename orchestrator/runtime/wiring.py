@@ -22,6 +22,7 @@ from orchestrator.intake.approvals import Approvals
 from orchestrator.intake.capacity import Capacity
 from orchestrator.intake.first_commit import FirstCommit
 from orchestrator.intake.inputs import Inputs
+from orchestrator.intake.retries import Retries
 from orchestrator.log.api_keys import KnownKeys
 from orchestrator.log.follower import Follower
 from orchestrator.log.leases import Leases, OwnLease, hold_lease
@@ -56,6 +57,7 @@ class Services:
     store: Store
     keys: KnownKeys
     capacity: Capacity
+    retries: Retries
     lease: OwnLease
     tasks: Tasks
 
@@ -98,7 +100,8 @@ async def open_services(
         capacity = Capacity(settings)
         approvals = Approvals(reader, keyring)
         admission = Admission(settings, keyring, catalog, providers, sessions, inputs, approvals)
-        first_commit = FirstCommit(store, follower, conversations, eraser)
+        first_commit = FirstCommit(store, reader, follower, conversations, eraser)
+        retries = Retries(store, follower)
 
         shared = SharedByLoops(catalog, store, follower, Pacer(settings.max_tick_ms / 1000))
         worker = Worker(settings, tasks, writer, leases, shared)
@@ -110,7 +113,7 @@ async def open_services(
         )
         runtime = Runtime(
             admission,
-            Launcher(worker, writer, capacity, admission, first_commit, cache, observers),
+            Launcher(worker, writer, capacity, admission, first_commit, retries, cache, observers),
             Cancellation(
                 worker, leases, reader, responses, sessions, eraser, settings.lease_seconds
             ),
@@ -130,6 +133,7 @@ async def open_services(
         if serves:
             await keys.open(settings.api_key.get_secret_value() if settings.api_key else "")
             tasks.start_chore("watch keys", keys.watch)
+            tasks.start_chore("note arrived replies", retries.keep_removing_marks, vital=False)
         if serves and settings.retention_days:
             retention = Retention(store, settings.retention_days)
             tasks.start_chore("prune", retention.keep_pruning, vital=False)
@@ -146,6 +150,7 @@ async def open_services(
             store=store,
             keys=keys,
             capacity=capacity,
+            retries=retries,
             lease=lease,
             tasks=tasks,
         )

@@ -116,6 +116,8 @@ class Metrics:
         tenant = self._tenant(requested.tenant)
         model = requested.model
         if type(event) is ev.GenerationFinished:
+            if event.recorded_in:
+                return
             usage = event.usage
             self._tokens(tenant, model, "input").inc(max(usage.input_tokens, 0))
             self._tokens(tenant, model, "output").inc(max(usage.output_tokens, 0))

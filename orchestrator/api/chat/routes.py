@@ -24,9 +24,8 @@ async def create_chat_completion(exchange: Exchange) -> ASGIApp:
         exchange.caller,
         api=CHAT,
         ignored_tools=[] if given.get("web_search_options") is None else ["web_search"],
-        idempotency_key=exchange.http.headers.get("idempotency-key"),
     )
-    feed = await exchange.runtime.start(order)
+    feed = await exchange.start(order)
     include_usage = bool(body.stream_options and body.stream_options.include_usage)
     view = ChatView(feed.state, include_usage=include_usage)
     return Reply(feed, view, stream=order.request.stream)

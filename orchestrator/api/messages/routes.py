@@ -20,10 +20,7 @@ MESSAGES = Api("messages", no_input="`messages` has no content.", objects_only=T
 async def create_message(exchange: Exchange) -> ASGIApp:
     """Create a message. Its id is that of a response."""
     request, ignored = read_request(await exchange.body())
-    key = exchange.http.headers.get("idempotency-key")
-    feed = await exchange.runtime.start(
-        Order(request, exchange.caller, MESSAGES, ignored_tools=ignored, idempotency_key=key)
-    )
+    feed = await exchange.start(Order(request, exchange.caller, MESSAGES, ignored_tools=ignored))
     reply = Reply(feed, MessagesView(feed.state), stream=request.stream)
     reply.headers.append((b"request-id", feed.state.id.encode()))  # where this API's SDKs look
     return reply

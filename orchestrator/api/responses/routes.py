@@ -26,6 +26,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 from orchestrator.core.state import with_ids
 from orchestrator.intake.order import Order
+from orchestrator.log.follower import StoredFeed
 from orchestrator.runtime.feed import outcome
 
 
@@ -36,22 +37,19 @@ class Retrieval(Struct):
 
 async def _order(exchange: Exchange, purpose: Literal["respond", "compact"] = "respond") -> Order:
     request, ignored = read_request(await exchange.body())
-    key = exchange.http.headers.get("idempotency-key")
-    return Order(
-        request, exchange.caller, purpose=purpose, ignored_tools=ignored, idempotency_key=key
-    )
+    return Order(request, exchange.caller, purpose=purpose, ignored_tools=ignored)
 
 
 async def create(exchange: Exchange) -> ASGIApp:
     """Create a response."""
     order = await _order(exchange)
-    feed = await exchange.runtime.start(order)
+    feed = await exchange.start(order)
     if order.request.background and not order.request.stream:
         try:
             await feed.read()  # its request is on disk
         finally:
             feed.leave()
-        if order.idempotency_key:
+        if feed.state.requested.idempotency_key or isinstance(feed, StoredFeed):  # a repeat, maybe
             return json_reply(
                 response_object(await exchange.services.responses.load(feed.state.id, order.caller))
             )
@@ -113,7 +111,7 @@ async def compact(exchange: Exchange) -> ASGIApp:
     """Summarise a history into one item that stands for it."""
     order = await _order(exchange, "compact")
     request = replace(order.request, stream=False, background=False)
-    feed = await exchange.runtime.start(dataclasses.replace(order, request=request))
+    feed = await exchange.start(dataclasses.replace(order, request=request))
     try:
         state = await outcome(feed)
     finally:

@@ -74,6 +74,9 @@ class ShownPrompt(Struct, frozen=True):
 async def prompt_of(logs: Logs, response_id: str, generation: int = 1) -> ShownPrompt:
     recorded = await Recorded.read(logs, response_id)
     state = recorded.before(generation)
+    finished = recorded.state.generations[generation - 1].finished
+    if finished and finished.recorded_in:  # an earlier attempt wrote the prompt
+        return await prompt_of(logs, finished.recorded_in, generation)
     toolbox = recorded.toolbox()
     started = recorded.state.generations[generation - 1].started
     template = await logs.template(started.template) if started.template else None

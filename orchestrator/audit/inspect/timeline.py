@@ -214,6 +214,8 @@ def _call(seq: int, at: int, state: State, call: CallState) -> st.CallStep:
 
 def _note(event: ev.Event) -> str | None:
     match event:
+        case ev.Requested(continues=str(earlier)):
+            return f"Its caller retried, so it continues {earlier} with a copy of that one's work"
         case ev.ToolsListed():
             names = ", ".join(tool.name for tool in event.content.tools)
             return f"Tools listed by {event.server}{': ' if names else ''}{names}"

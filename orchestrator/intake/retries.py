@@ -1,0 +1,158 @@
+"""A client's SDK sends a request again when it has had no reply. Its tools must not run again.
+
+The retry is matched to the earlier attempts by a digest of its caller and its request. An attempt
+that still runs is waited for. Then:
+
+- one that was cut short after a tool ran is continued;
+- one that came to its end is given as the answer, since its reply may have been lost;
+- otherwise the request runs as a new one.
+
+A caller may also make the same request twice on purpose, and have to retry the second. So a reply
+counts as lost only if the retry comes when an SDK would send it, and not once the connection that
+carried the reply has carried another request.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Hashable
+from contextlib import suppress
+
+import anyio
+from msgspec import json
+
+from orchestrator import clock
+from orchestrator.core.continuation import may_have_run_a_tool, was_cut_short
+from orchestrator.core.events import Requested
+from orchestrator.core.problems import Problem
+from orchestrator.core.state import State
+from orchestrator.intake.order import Attempt, Order
+from orchestrator.log.attempts import earlier_attempts, marks_of, remove_marks
+from orchestrator.log.database import DatabaseUnavailable
+from orchestrator.log.follower import Follower, StoredFeed
+from orchestrator.log.store import Store
+
+_PAUSE_MS = 20_000  # at most, from a lost reply to the retry: an SDK's back-off, or a failed try
+_MOST_CONNECTIONS = 4096  # whose last reply is remembered
+_GATHER_SECONDS = 0.1  # less than an SDK's shortest back-off
+
+
+def identity_of(order: Order) -> bytes | None:
+    """What a request and its retries have in common. None if running it twice repeats no tool."""
+    if order.attempt is None or not order.request.servers:
+        return None
+    caller = order.caller
+    who = [caller.tenant, caller.key_id, order.idempotency_key]
+    return json.encode(["attempt", who, order.api.name, order.purpose, order.request])
+
+
+def continuation_key(response_id: str) -> str:
+    """The claim of the one response that continues this one."""
+    return f"continue:{response_id}"
+
+
+class Retries:
+    def __init__(self, store: Store, follower: Follower) -> None:
+        self._store = store
+        self._follower = follower
+        self._last_replies: OrderedDict[Hashable, list[str]] = OrderedDict()  # marks, by connection
+        self._arrived: list[str] = []  # marks that are yet to be removed
+        self._has_arrived = asyncio.Event()
+
+    async def earlier_attempt(self, order: Order) -> StoredFeed | None:
+        """The response that a retry is to continue if it was cut short, or else to be given."""
+        attempt = order.attempt
+        identity = identity_of(order) if attempt and attempt.retries else None
+        if attempt is None or identity is None:
+            return None
+        now = clock.now()
+        await self._remove_arrived()
+        found = await self._find(identity, now - _longest_wait(attempt))
+        if order.request.background:  # its reply was only its id, and it runs on without a caller
+            newest = await self._follower.follow(found[0]) if found else None
+            sent_at = newest.state.requested.at if newest else 0
+            return newest if newest and _is_due(attempt, sent_at, sent_at, now) else None
+        chosen = await self._choose(found, attempt, now)
+        if chosen is None:
+            return None
+        if not chosen.requested.stored or chosen.erased:
+            why = (
+                f"This request already ran a tool as {chosen.id}, whose content is not kept, so "
+                "it cannot be continued. To run it again, send it as a new request."
+            )
+            raise Problem(why, status=409, code="retry_not_stored", should_retry=False)
+        return await self._follower.follow(chosen.id)
+
+    async def _find(self, identity: bytes, since: int) -> list[str]:
+        found = []
+        for digest in self._store.keyring.digests(identity):
+            found += await earlier_attempts(self._store.database, digest, max(since, 0))
+        return sorted(found, reverse=True)
+
+    async def _choose(self, newest_first: list[str], attempt: Attempt, now: int) -> State | None:
+        """Equal requests may run side by side, so the newest need not be this caller's."""
+        fallback = None
+        for response_id in newest_first:
+            state = await self._ended(response_id)
+            assert state.ended is not None
+            if not may_have_run_a_tool(state):
+                continue
+            due = _is_due(attempt, state.requested.at, state.ended.at, now)
+            cut_short = was_cut_short(state)
+            if cut_short and await self._store.holder(continuation_key(response_id)):
+                continue
+            if cut_short and due:
+                return state
+            if response_id == newest_first[0] and (cut_short or due):
+                fallback = state
+        return fallback
+
+    async def _ended(self, response_id: str) -> State:
+        feed = await self._follower.follow(response_id)
+        while await feed.read():
+            pass
+        return feed.state
+
+    def expect_reply(self, connection: Hashable, requested: Requested) -> None:
+        """A response's reply is to be written to a connection of the client's own."""
+        self._last_replies[connection] = marks_of(requested)
+        if len(self._last_replies) > _MOST_CONNECTIONS:
+            self._last_replies.popitem(last=False)
+
+    def withdraw_reply(self, connection: Hashable, requested: Requested) -> None:
+        """The client got an error in its place, or nothing."""
+        if self._last_replies.get(connection) == marks_of(requested):
+            del self._last_replies[connection]
+
+    def note_request(self, connection: Hashable) -> None:
+        """A client uses a connection again only when it has read the last reply on it."""
+        marks = self._last_replies.pop(connection, None)
+        if marks:
+            self._arrived += marks
+            self._has_arrived.set()
+
+    async def keep_removing_marks(self) -> None:
+        while True:
+            await self._has_arrived.wait()
+            await anyio.sleep(_GATHER_SECONDS)
+            self._has_arrived.clear()
+            with suppress(DatabaseUnavailable):  # they go with the next ones
+                await self._remove_arrived()
+
+    async def _remove_arrived(self) -> None:
+        marks = self._arrived.copy()
+        if marks:
+            await remove_marks(self._store.database, marks)
+            removed = set(marks)
+            self._arrived = [mark for mark in self._arrived if mark not in removed]
+
+
+def _longest_wait(attempt: Attempt) -> int:
+    """How many milliseconds ago the first attempt may have been sent."""
+    return attempt.retries * (attempt.timeout_ms + _PAUSE_MS)
+
+
+def _is_due(attempt: Attempt, sent_at: int, answered_at: int, now: int) -> bool:
+    """A client misses a reply when its connection breaks, or else when its timeout runs out."""
+    return now - answered_at < attempt.retries * _PAUSE_MS or now - sent_at >= attempt.timeout_ms
