@@ -20,9 +20,15 @@ class OpenStream:
     def __init__(self, peer, chunked):
         self.peer = peer
         self._chunked = chunked
+        # The test may see the head before its write has returned, and TLS takes one writer.
+        self._writing = threading.Lock()
+
+    def write(self, data):
+        with self._writing:
+            self.peer.sendall(data)
 
     def send(self, data):
-        self.peer.sendall(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+        self.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
     def say(self, text):
         self.send(event(text))
@@ -34,7 +40,8 @@ class OpenStream:
 
     def close(self):
         """Over TLS this sends no close_notify."""
-        self.peer.close()
+        with self._writing:
+            self.peer.close()
 
 
 class ManualEngine:
@@ -80,7 +87,7 @@ class ManualEngine:
         if status == 200 and path == "/v1/chat/completions":
             stream = OpenStream(peer, CHUNKED in self._headers)
             self.streams.append(stream)
-            peer.sendall(b"HTTP/1.1 200 OK\r\n%b\r\n" % self._headers)
+            stream.write(b"HTTP/1.1 200 OK\r\n%b\r\n" % self._headers)
             return self._on_stream(stream)
         body = _MODELS if status == 200 else b""
         with peer:
