@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
 import anyio
@@ -123,7 +123,8 @@ class Client:
         """The body, cut short after `limit` bytes."""
         data = bytearray()
         try:
-            with anyio.fail_after(seconds):
+            # Most replies come whole with their head, and a scope is a fifth of their cost.
+            with nullcontext() if connection.complete else anyio.fail_after(seconds):
                 while len(data) < limit:
                     part = await connection.read()
                     if not part:

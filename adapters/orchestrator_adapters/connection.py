@@ -43,7 +43,7 @@ class HttpConnection(asyncio.Protocol):
         self.on_body = self._body.append
         self._parser = httptools.HttpResponseParser(self)
         self._unread = 0
-        self._complete = self._reusable = self._released = False
+        self.complete = self._reusable = self._released = False
         self._fault: OSError | None = None
         self._patience = 0.0
         self._waiter: asyncio.Future[None] | None = None
@@ -63,14 +63,14 @@ class HttpConnection(asyncio.Protocol):
         self.status = 0
         self.retry_after = ""
         self._patience = patience
-        self.heard = self.has_length = self._complete = self._released = False
+        self.heard = self.has_length = self.complete = self._released = False
         self._transport.write(head + body)  # not writelines: asyncio may never drain an empty part
         while not self.status:
             await self._wait()
 
     async def read(self) -> bytes:
         """All of the body that has arrived. Raises OSError if the connection fails first."""
-        while not self._body and not self._complete:
+        while not self._body and not self.complete:
             await self._wait()
         data = b"".join(self._body)
         self._body.clear()
@@ -82,7 +82,7 @@ class HttpConnection(asyncio.Protocol):
     def pause(self) -> None:
         # The socket is paused, and never TLS. Paused TLS goes on reading into a buffer of its own,
         # which uvloop throws away if the engine closes without close_notify.
-        if not self._complete and not self._fault:
+        if not self.complete and not self._fault:
             self._socket.pause_reading()
 
     def resume(self) -> None:
@@ -93,13 +93,13 @@ class HttpConnection(asyncio.Protocol):
         """Closing a connection whose reply is unfinished is what aborts a generation."""
         self._released = True
         self._body.clear()
-        if self._fault or not self._reusable or not (self._complete or linger):
+        if self._fault or not self._reusable or not (self.complete or linger):
             return self.close()
         self.resume()
         self._unread = 0
-        if self._complete:
+        if self.complete:
             self._idle[self] = None
-        self._expect_within(_IDLE_SECONDS if self._complete else _LINGER_SECONDS)
+        self._expect_within(_IDLE_SECONDS if self.complete else _LINGER_SECONDS)
 
     def close(self, fault: OSError | None = None) -> None:
         self._fault = self._fault or fault or ConnectionAbortedError()
@@ -151,7 +151,7 @@ class HttpConnection(asyncio.Protocol):
         self._alive.add(self)
 
     def data_received(self, data: bytes) -> None:
-        if self._complete:  # nothing was asked
+        if self.complete:  # nothing was asked
             return self.close()
         self.heard = True
         try:
@@ -160,7 +160,7 @@ class HttpConnection(asyncio.Protocol):
             return self.close(OSError(0, "the reply is not HTTP"))
         if self._released:
             self._body.clear()
-            if self._complete:
+            if self.complete:
                 self.release()
             return
         self._unread += len(data)
@@ -171,7 +171,7 @@ class HttpConnection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         closed_by_engine = error is None and self._fault is None
         if self.status and not self.has_length and closed_by_engine:
-            self._complete = True
+            self.complete = True
         self.close(error if isinstance(error, OSError) else OSError(0, "it closed the connection"))
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -190,7 +190,7 @@ class HttpConnection(asyncio.Protocol):
             self._reusable = self._parser.should_keep_alive()
 
     def on_message_complete(self) -> None:
-        self._complete = bool(self.status)
+        self.complete = bool(self.status)
 
 
 class ConnectionPool:
