@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
 import msgspec
@@ -14,11 +13,8 @@ from orchestrator.intake.capacity import Share
 from orchestrator.settings import Settings
 
 Json = dict[str, Any]
-T = TypeVar("T")
 _VALUE_BYTES = 32  # of text that costs as much memory, over a response's life, as one value
 _UNMARKED = bytes(set(range(256)) - set(b'"{[,'))
-_PLACE = re.compile(r" - at `(?:key` in `)?\$([^`]*)`$")
-_MISSING = re.compile(r"missing required field `(\w+)`")
 
 
 async def read_json(request: Request, settings: Settings, share: Share) -> Json:
@@ -101,28 +97,9 @@ def _deeper(value: Any, limit: int) -> bool:
     return True
 
 
-def convert(value: Any, kind: type[T], at: str = "", *, strict: bool = True) -> T:
-    """Check a value against a type. The error names the field, under `at`."""
-    try:
-        return msgspec.convert(value, kind, strict=strict)
-    except msgspec.ValidationError as error:
-        place = _PLACE.search(str(error))
-        absent = _MISSING.search(str(error))
-        param = (at + (place[1] if place else "") + (f".{absent[1]}" if absent else "")).strip(".")
-        if absent:
-            raise missing(param) from None
-        why = f"Invalid {param or 'request'!r}: {_PLACE.sub('', str(error))[:300]}."
-        raise Problem(why, param=param or None) from None
-
-
 def without_nulls(value: Json) -> Json:
     """Clients send null for what they leave to the default."""
     return {key: each for key, each in value.items() if each is not None}
-
-
-def missing(param: str) -> Problem:
-    why = f"Missing required parameter: {param!r}."
-    return Problem(why, code="missing_required_parameter", param=param)
 
 
 def unsupported(param: str, why: str = "") -> Problem:

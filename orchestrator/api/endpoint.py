@@ -15,13 +15,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from orchestrator.api.access import Access, authenticate
 from orchestrator.api.attempts import attempt_of, connection_of, is_clients_own
-from orchestrator.api.body import Json, convert, read_json
+from orchestrator.api.body import Json, read_json
 from orchestrator.core.access import Caller
 from orchestrator.core.continuation import was_cut_short
 from orchestrator.core.problems import Problem, server_fault
 from orchestrator.core.state import State
 from orchestrator.diagnostics import get_logger
 from orchestrator.intake.capacity import Share
+from orchestrator.intake.conversion import convert
 from orchestrator.intake.order import Order
 from orchestrator.runtime.facade import Runtime
 from orchestrator.runtime.feed import Feed

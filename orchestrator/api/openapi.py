@@ -9,7 +9,7 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any, get_args
 
-from msgspec import json
+from msgspec import json, structs
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
@@ -20,6 +20,7 @@ from orchestrator.api.shapes import ErrorReply
 from orchestrator.core.items import InputImage, Item, Part
 from orchestrator.core.request import Request, TextOptions
 from orchestrator.core.tools import ToolSpec
+from orchestrator.intake.bounds import BOUNDS, CLOSED
 
 _COMPONENT = "#/components/schemas/{name}"
 _PATH_PARAMETER = re.compile(r"\{(\w+)(?::\w+)?\}")
@@ -41,9 +42,10 @@ def endpoint(endpoints: Sequence[Endpoint]) -> Endpoint:
 
 def document(endpoints: Sequence[Endpoint]) -> Json:
     used = [kind for each in endpoints for kind in (each.body, each.query, each.reply) if kind]
-    kinds = [*used, *_LENIENT, Item, Part, ToolSpec, ErrorReply]
+    kinds = [*used, *_LENIENT, *BOUNDS, *CLOSED, Item, Part, ToolSpec, ErrorReply]
     references, components = json.schema_components(kinds, ref_template=_COMPONENT)
     schemas = _Schemas(dict(zip(kinds, references, strict=True)), components)
+    _add_bounds(schemas)
     _widen_responses_request(schemas)
     paths: dict[str, Json] = {}
     for each in endpoints:
@@ -106,6 +108,16 @@ def _operation(endpoint: Endpoint, schemas: _Schemas) -> Json:
     if endpoint.access == "public":
         operation["security"] = []
     return operation
+
+
+def _add_bounds(schemas: _Schemas) -> None:
+    """The stored types hold no bounds, so theirs come from what admission checks."""
+    for kind, bounds in BOUNDS.items():
+        properties = schemas.definition(kind)["properties"]
+        for field in structs.fields(bounds):
+            properties[field.name] |= json.schema(field.type)
+    for kind in CLOSED:
+        schemas.definition(kind)["additionalProperties"] = False
 
 
 # The types in which `read_request` takes a null for a field that was left out.

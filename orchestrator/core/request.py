@@ -1,24 +1,18 @@
-"""What a caller asks for. Every API and the SDK translate into this one request."""
+"""What a caller asks for. Every API and the SDK translate into this one request.
+
+It is stored as it is, so it holds no limits. Those are in `intake.bounds`.
+"""
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from orchestrator.core.items import Item
 from orchestrator.core.tools import McpTool, Schema, ToolSpec
 
-Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Fraction = Annotated[float, Meta(ge=0, le=1)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Metadata = Annotated[
-    dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]],
-    Meta(max_length=16),
-]
-StopSequence = Annotated[str, Meta(min_length=1, max_length=256)]
-StopSequences = Annotated[list[StopSequence], Meta(max_length=16)]
 
 
 class _Part(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -44,7 +38,7 @@ class ReasoningOptions(_Part, frozen=True, kw_only=True):
     effort: Effort | None = None
     summary: Literal["auto", "concise", "detailed"] | None = None
     context: Literal["auto", "current_turn", "all_turns"] | None = None
-    budget_tokens: Positive | None = None
+    budget_tokens: int | None = None
 
 
 class TextFormat(_Part, frozen=True, kw_only=True):
@@ -62,26 +56,20 @@ class TextOptions(_Part, frozen=True, kw_only=True):
 
 class ContextManagement(_Part, frozen=True, kw_only=True):
     type: Literal["compaction"]
-    compact_threshold: Positive | None = None
+    compact_threshold: int | None = None
 
 
-class SamplingOptions(_Part, frozen=True, kw_only=True):
-    """Every API takes these, under the same names."""
+class Request(_Part, frozen=True, kw_only=True):
+    # The order of the fields is that of their JSON, which idempotency digests are made of.
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
 
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: Fraction | None = None
-    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
-    min_p: Fraction | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
-    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
-
-    def sampling(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in SamplingOptions.__struct_fields__}
-
-
-class Request(SamplingOptions, frozen=True, kw_only=True):
     model: str | None = None  # may be left out when one model is served
     input: list[Item] = []
     instructions: str | None = None
@@ -94,18 +82,18 @@ class Request(SamplingOptions, frozen=True, kw_only=True):
     tools: list[ToolSpec] = []
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    max_tool_calls: Positive | None = None
-    max_output_tokens: Positive | None = None
+    max_tool_calls: int | None = None
+    max_output_tokens: int | None = None
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
     truncation: Literal["disabled", "auto"] = "disabled"
     context_management: list[ContextManagement] = []
 
-    stop: StopSequences = []
-    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    stop: list[str] = []
+    top_logprobs: int | None = None
 
     include: list[str] = []
-    metadata: Metadata = {}
+    metadata: dict[str, str] = {}
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
     user: str | None = None

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 Schema = dict[str, Any]
-Name = Annotated[str, Meta(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]+\Z")]
 
 
 class _Tool(Struct, tag_field="type", frozen=True, kw_only=True, omit_defaults=True):
@@ -15,7 +14,7 @@ class _Tool(Struct, tag_field="type", frozen=True, kw_only=True, omit_defaults=T
 
 
 class FunctionTool(_Tool, tag="function", frozen=True, kw_only=True, omit_defaults=False):
-    name: Name
+    name: str
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
@@ -23,14 +22,14 @@ class FunctionTool(_Tool, tag="function", frozen=True, kw_only=True, omit_defaul
 
 
 class CustomTool(_Tool, tag="custom", frozen=True, kw_only=True):
-    name: Name
+    name: str
     description: str | None = None
     format: dict[str, str] | None = None
     defer_loading: bool = False
 
 
 class NamespaceTool(_Tool, tag="namespace", frozen=True, kw_only=True, omit_defaults=False):
-    name: Name
+    name: str
     description: str = ""
     tools: list[FunctionTool | CustomTool]
 
@@ -41,8 +40,7 @@ class ToolSearchTool(_Tool, tag="tool_search", frozen=True, kw_only=True):
     parameters: Schema | None = None
 
 
-# A misspelt key in a filter would otherwise match every tool.
-class ToolFilter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class ToolFilter(Struct, frozen=True, omit_defaults=True):
     tool_names: list[str] | None = None
     read_only: bool | None = None
 
@@ -51,7 +49,7 @@ class ToolFilter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
         return named and self.read_only in (None, tool.read_only)
 
 
-class ApprovalFilters(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class ApprovalFilters(Struct, frozen=True, omit_defaults=True):
     always: ToolFilter | None = None
     never: ToolFilter | None = None
 
@@ -59,7 +57,7 @@ class ApprovalFilters(Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
 class McpTool(_Tool, tag="mcp", frozen=True, kw_only=True):
     """A server: by `server_url`, or by its label alone if the operator has configured it."""
 
-    server_label: Name
+    server_label: str
     server_url: str | None = None
     server_description: str | None = None
     headers: dict[str, str] | None = None

@@ -16,6 +16,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.history.cache import Session
 from orchestrator.history.sessions import Past, Sessions
 from orchestrator.intake.approvals import Approvals
+from orchestrator.intake.bounds import check_bounds
 from orchestrator.intake.checks import check_limits, check_options, check_outputs
 from orchestrator.intake.credentials import Credentials, redacted
 from orchestrator.intake.idempotency import with_digests
@@ -62,6 +63,7 @@ class Admission:
         """`earlier` is an attempt at the same request, which this one continues."""
         request = order.request
         caller = order.caller
+        check_bounds(request)
         model = await self._catalog.model(request.model)
         providers = self._providers.for_tools(request.tools, caller, order.providers)
         at = clock.now()

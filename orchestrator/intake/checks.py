@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from msgspec import json
 
 from orchestrator.core.items import (
-    AdditionalTools,
     ClientCall,
     CustomToolCallOutput,
     FunctionCallOutput,
     Item,
-    ToolSearchOutput,
 )
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 from orchestrator.core.toolbox import flat_name
-from orchestrator.core.tools import FunctionTool, McpTool, NamespaceTool, Schema, ToolSpec
+from orchestrator.core.tools import FunctionTool, McpTool, NamespaceTool, Schema
+from orchestrator.intake.bounds import declared_tools
 from orchestrator.intake.order import Order
 from orchestrator.safety.schemas import schema_fault
 from orchestrator.settings import Settings
@@ -84,7 +82,7 @@ def check_limits(request: Request, settings: Settings) -> None:
 
     if len(request.input) > settings.max_input_items:
         raise over("The number of input items", "max_input_items", "input")
-    for count, (tool, param) in enumerate(_declared_tools(request), 1):
+    for count, (tool, param) in enumerate(declared_tools(request.tools, request.input), 1):
         if count > settings.max_tools:
             raise over("The number of tools", "max_tools", "tools")
         schema = getattr(tool, "parameters", None)
@@ -93,17 +91,3 @@ def check_limits(request: Request, settings: Settings) -> None:
             check(schema, f"{param}.parameters", enforced=strict)
     if request.answer_schema:
         check(request.answer_schema, "text.format.schema", enforced=True)
-
-
-def _declared_tools(request: Request) -> Iterator[tuple[ToolSpec, str]]:
-    lists: list[tuple[Sequence[ToolSpec], str]] = [(request.tools, "tools")]
-    lists += [
-        (item.tools, f"input[{index}].tools")
-        for index, item in enumerate(request.input)
-        if isinstance(item, AdditionalTools | ToolSearchOutput)
-    ]
-    for tools, path in lists:
-        for index, tool in enumerate(tools):
-            yield tool, f"{path}[{index}]"
-            if isinstance(tool, NamespaceTool):
-                lists.append((tool.tools, f"{path}[{index}].tools"))

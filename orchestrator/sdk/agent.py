@@ -17,6 +17,7 @@ from orchestrator.calls.python import PythonTools, Tool, Untitled, faults
 from orchestrator.config import load_settings, suggestion, validated
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request, TextFormat, TextOptions
+from orchestrator.intake.conversion import check_storable
 from orchestrator.sdk import hosting
 from orchestrator.sdk.events import Event, Finished, Progress
 from orchestrator.sdk.hosting import Host
@@ -77,6 +78,7 @@ class Agent(Generic[Output]):
         self._settings, specs = with_servers(self.settings, servers)
         text, self._parse = _answer_format(output_type)
         request = Request(model=model, instructions=instructions, tools=[*specs], text=text)
+        check_storable(request)
         self._request = with_options(request, defaults)
         self._providers = {PYTHON: PythonTools(functions, self._settings)} if functions else {}
         self._approve = approve

@@ -12,6 +12,8 @@ from orchestrator.config import suggestion
 from orchestrator.core.items import Item, user_message
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Effort, Request
+from orchestrator.intake.bounds import RequestBounds
+from orchestrator.intake.conversion import check_storable
 
 Input = str | Sequence[Mapping[str, Any]]  # text, or items as the Responses API takes them
 
@@ -50,10 +52,12 @@ def with_options(request: Request, options: Mapping[str, Any]) -> Request:
         values["reasoning"] = {"effort": values.pop("reasoning_effort")}
     try:
         checked = msgspec.convert(values, Request)
+        msgspec.convert(checked, RequestBounds, from_attributes=True)
     except msgspec.ValidationError as error:
         why, _, place = str(error).partition(" - at ")
         name = re.sub(r".*\$\.|`", "", place).replace(".effort", "_effort")
         raise Problem(f"Invalid {name}: {why}.") from None
+    check_storable(checked)
     return msgspec.structs.replace(request, **{name: getattr(checked, name) for name in values})
 
 
@@ -66,7 +70,7 @@ def checked_id(given: object) -> str:
 def items_of(given: Input) -> list[Item]:
     try:
         msgspec.json.encode(given)
-    except (UnicodeError, TypeError) as error:
+    except (UnicodeError, TypeError, RecursionError) as error:
         raise Problem(f"The input must be Unicode text, or a list of items: {error}.") from None
     if isinstance(given, str):
         return [user_message(given)]

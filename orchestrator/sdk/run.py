@@ -17,6 +17,7 @@ from orchestrator.core.limits import carried_on
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 from orchestrator.core.state import State
+from orchestrator.intake.conversion import check_storable
 from orchestrator.intake.order import Api, Order
 from orchestrator.sdk.events import Progress, progress
 from orchestrator.sdk.options import checked_id
@@ -121,6 +122,8 @@ class Run:
         return await self._continue(_answers(self.states[-1], decisions))
 
     async def _continue(self, answers: list[McpApprovalResponse]) -> Feed:
+        for answer in answers:
+            check_storable(answer)
         parent = self.states[-1].id
         request = replace(self._within_limits(), input=[*answers], previous_response_id=parent)
         try:

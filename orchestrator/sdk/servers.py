@@ -14,6 +14,8 @@ from orchestrator.calls.provider import PYTHON
 from orchestrator.config import read_mcp_config, suggestion, transport_of, validated
 from orchestrator.core.problems import Problem
 from orchestrator.core.tools import McpTool
+from orchestrator.intake.bounds import check_label
+from orchestrator.intake.conversion import check_storable
 from orchestrator.settings import McpServerSettings, Settings
 
 _LAUNCHER = re.compile(r"-.*|python[\d.]*|uvx?|pipx|npx|bunx?|node|deno|docker|run")
@@ -37,6 +39,8 @@ class MCPServer:
         allowed_tools: Iterable[str] | None = None,
         needs_approval: bool | Iterable[str] = False,
     ) -> None:
+        if label not in (None, ""):
+            check_label(label)
         self.label = label
         self._allowed = None if allowed_tools is None else _names(allowed_tools, "allowed_tools")
         self._asks: bool | list[str] = (
@@ -108,6 +112,7 @@ def with_servers(
         specs[label] = McpTool(
             server_label=label, allowed_tools=server._allowed, require_approval="never"
         )
+        check_storable(specs[label])
     return settings.model_copy(update={"mcp_servers": configs}), list(specs.values())
 
 

@@ -11,7 +11,6 @@ from starlette.responses import StreamingResponse
 from starlette.types import ASGIApp
 
 from orchestrator.api.audit import page
-from orchestrator.api.body import convert
 from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
 from orchestrator.api.responses.replay import replay_stream
 from orchestrator.api.responses.view import response_object
@@ -29,7 +28,8 @@ from orchestrator.audit.verify.seals import TrustedKeys, spell
 from orchestrator.audit.verify.tables import Tables
 from orchestrator.core.ids import is_log_id
 from orchestrator.core.problems import Problem, not_found
-from orchestrator.core.request import Positive
+from orchestrator.intake.bounds import Positive
+from orchestrator.intake.conversion import convert
 from orchestrator.log.reader import Logs
 
 _JSON_LINES = "application/jsonl"

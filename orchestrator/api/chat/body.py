@@ -6,15 +6,17 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from orchestrator.core.request import (
-    Effort,
+from orchestrator.core.request import Effort
+from orchestrator.core.tools import Schema
+from orchestrator.intake.bounds import (
     Metadata,
+    Name,
     Positive,
     SamplingOptions,
     StopSequence,
     StopSequences,
+    TopLogprobs,
 )
-from orchestrator.core.tools import Name, Schema
 
 
 class TextPart(Struct, tag="text"):
@@ -148,7 +150,7 @@ class ChatBody(SamplingOptions, frozen=True, kw_only=True):
     verbosity: Literal["low", "medium", "high"] | None = None
     stop: StopSequence | StopSequences | None = None
     logprobs: bool | None = None
-    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    top_logprobs: TopLogprobs | None = None
     metadata: Metadata | None = None
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Literal
 
-from orchestrator.api.body import Json, convert, missing, unsupported
+from orchestrator.api.body import Json, unsupported
 from orchestrator.api.chat import body as wire
 from orchestrator.api.unsupported import ENGINE_FIELDS, refuse_fields
 from orchestrator.core import items as it
@@ -18,6 +18,7 @@ from orchestrator.core.request import (
     ToolChoice,
 )
 from orchestrator.core.tools import CustomTool, FunctionTool
+from orchestrator.intake.conversion import convert, missing
 
 _UNSUPPORTED = ENGINE_FIELDS | {
     "functions": "Send `tools`.",

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from orchestrator.core.request import Effort, Positive, SamplingOptions, StopSequences
-from orchestrator.core.tools import Name, Schema
+from orchestrator.core.request import Effort
+from orchestrator.core.tools import Schema
+from orchestrator.intake.bounds import Name, Positive, SamplingOptions, StopSequences
 
 
 class TextBlock(Struct, tag="text"):

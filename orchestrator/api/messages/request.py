@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 from msgspec import json
 from msgspec.structs import replace
 
-from orchestrator.api.body import Json, convert, missing, unsupported
+from orchestrator.api.body import Json, unsupported
 from orchestrator.api.messages import body as wire
 from orchestrator.api.messages.history import history
 from orchestrator.api.unsupported import ENGINE_FIELDS, refuse_fields
@@ -21,6 +21,7 @@ from orchestrator.core.request import (
     ToolChoice,
 )
 from orchestrator.core.tools import FunctionTool, McpTool, ToolSpec
+from orchestrator.intake.conversion import convert, missing
 
 _UNSUPPORTED = ENGINE_FIELDS | {
     "container": "No code runs here.",

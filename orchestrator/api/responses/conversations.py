@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from starlette.types import ASGIApp
 
 from orchestrator.api import shapes
-from orchestrator.api.body import Json, convert
+from orchestrator.api.body import Json
 from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
 from orchestrator.api.responses.paging import Paging, as_listed, item_list, item_page
 from orchestrator.api.responses.request import read_items
@@ -16,7 +16,8 @@ from orchestrator.core.conversation import Conversation
 from orchestrator.core.events import ConversationContent
 from orchestrator.core.items import Item
 from orchestrator.core.problems import not_found
-from orchestrator.core.request import Metadata
+from orchestrator.intake.bounds import Metadata
+from orchestrator.intake.conversion import convert
 
 Items = Annotated[list[dict[str, Any]], Meta(max_length=20)]
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any, get_args
 
-from orchestrator.api.body import Json, convert, unsupported, without_nulls
+from orchestrator.api.body import Json, unsupported, without_nulls
 from orchestrator.api.unsupported import ENGINE_FIELDS, refuse_fields
 from orchestrator.core.items import Item
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 from orchestrator.core.tools import McpTool
+from orchestrator.intake.bounds import check_filter_keys, check_item_bounds
+from orchestrator.intake.conversion import convert
 
 _UNSUPPORTED = ENGINE_FIELDS | {
     "prompt": "Stored prompts are not kept here; send `instructions`.",
@@ -64,11 +66,17 @@ def read_request(body: Json) -> tuple[Request, list[str]]:
         body["stop"] = [body["stop"]]
     if isinstance(body.get("tool_choice"), dict):
         body["tool_choice"] = _tidy_choice(body["tool_choice"])
-    return convert(body, Request), ignored
+    request = convert(body, Request)
+    for index, tool in enumerate(request.tools):
+        if type(tool) is McpTool:
+            check_filter_keys(body["tools"][index], f"tools[{index}]")
+    return request, ignored
 
 
-def read_items(items: Any, at: str) -> list[Item]:
-    return convert(_tidy_items(convert(items, list, at), at, []), list[Item], at)
+def read_items(given: Any, at: str) -> list[Item]:
+    items = convert(_tidy_items(convert(given, list, at), at, []), list[Item], at)
+    check_item_bounds(items, at)
+    return items
 
 
 def _nested(body: Json, outer: str, inner: str) -> Any:

@@ -18,7 +18,7 @@ from starlette.routing import WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from orchestrator.api.access import authenticate, invalid_key
-from orchestrator.api.body import Json, convert, parse_json, unsupported
+from orchestrator.api.body import Json, parse_json, unsupported
 from orchestrator.api.endpoint import encode, error_reply, openai_error
 from orchestrator.api.responses.request import read_request
 from orchestrator.api.responses.view import ResponsesView
@@ -29,6 +29,7 @@ from orchestrator.core.problems import Problem, server_fault
 from orchestrator.diagnostics import get_logger
 from orchestrator.history.cache import Session
 from orchestrator.intake.capacity import Share
+from orchestrator.intake.conversion import convert
 from orchestrator.intake.order import Order
 from orchestrator.runtime.feed import opening
 from orchestrator.runtime.wiring import Services

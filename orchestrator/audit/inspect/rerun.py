@@ -20,9 +20,11 @@ from orchestrator.calls.provider import PYTHON, CallContext, Provider, Returned
 from orchestrator.core.access import Caller
 from orchestrator.core.limits import carried_on
 from orchestrator.core.problems import Problem
-from orchestrator.core.request import Positive, Request
+from orchestrator.core.request import Request
 from orchestrator.core.state import State
 from orchestrator.core.tools import ListedTool
+from orchestrator.intake.bounds import Positive
+from orchestrator.intake.conversion import check_storable
 from orchestrator.intake.credentials import REDACTED
 from orchestrator.intake.order import Order
 from orchestrator.log.reader import Logs
@@ -89,6 +91,7 @@ class RecordedProvider:
 
 async def rerun(services: Services, response_id: str, fork: Fork, caller: Caller) -> Rerun:
     """`caller` is of the response's tenant, and may read it."""
+    check_storable(Request(model=fork.model, instructions=fork.instructions))
     tenant_logs = TenantLogs(services.reader, caller)
     visible = await tenant_logs.sees(response_id)
     # A fork that its tenant can read must not copy what is hidden from that tenant.

@@ -45,9 +45,9 @@ def sessions(
     as_json: Json = False,
 ) -> None:
     """List and search sessions, newest first."""
-    from orchestrator.api.body import convert
     from orchestrator.audit.inspect.search import Filters, search
     from orchestrator.cli.audit.text import print_sessions
+    from orchestrator.intake.conversion import convert
 
     values = (since, until, tenant, model, status, tool, refused, unknown, after, limit)
     filters = convert(dict(zip(Filters.__struct_fields__, values, strict=True)), Filters)

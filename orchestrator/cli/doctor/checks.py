@@ -15,6 +15,7 @@ from orchestrator.config import suggestion
 from orchestrator.core.access import DEFAULT_TENANT
 from orchestrator.core.problems import Problem
 from orchestrator.core.tools import McpTool
+from orchestrator.intake.bounds import check_label
 from orchestrator.log.database import Database
 from orchestrator.log.store import Store, keyring_for, open_reader
 from orchestrator.models.catalog import Catalog, Model
@@ -89,6 +90,10 @@ def _model(model: Model) -> Diagnosis:
 async def _mcp_server(label: str, settings: Settings) -> list[Diagnosis]:
     config = settings.mcp_servers[label]
     subject = f"MCP server {label} ({config.command or _without_secrets(config.url or '')})"
+    try:
+        check_label(label)
+    except Problem as problem:
+        return [Diagnosis("fault", subject, [problem.message])]
     alone = {label: config.model_copy(update={"tenants": None})}
     try:
         async with McpPool(settings.model_copy(update={"mcp_servers": alone})) as pool:
