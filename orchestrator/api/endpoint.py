@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 
 from msgspec import json
 from starlette.requests import Request
@@ -30,9 +30,31 @@ from orchestrator.runtime.wiring import Services
 
 logger = get_logger(__name__)
 T = TypeVar("T")
-ErrorShape = Callable[[Problem], Json]
 encode = json.Encoder().encode
 _LARGE_BYTES = 64 * 1024
+
+
+class Cause(TypedDict):
+    code: str
+    message: str
+
+
+class ErrorDetail(Cause):
+    type: str
+    param: NotRequired[str | None]
+
+
+class ErrorReply(TypedDict):
+    """The Messages routes add `type` and `request_id`."""
+
+    error: ErrorDetail
+
+
+class TokenCount(TypedDict):
+    input_tokens: int
+
+
+ErrorShape = Callable[[Problem], ErrorReply]
 
 
 @dataclass(slots=True)
@@ -85,11 +107,16 @@ def json_reply(value: Any, status: int = 200, headers: Mapping[str, str] | None 
     return Response(encode(value), status, headers, "application/json")
 
 
-def openai_error(problem: Problem) -> Json:
+def openai_error(problem: Problem) -> ErrorReply:
     kinds = {401: "authentication_error", 424: "external_connector_error", 429: "rate_limit_error"}
     usual = "invalid_request_error" if problem.status < 500 else "server_error"
     kind = kinds.get(problem.status, usual)
-    error = {"message": problem.message, "type": kind, "param": problem.param, "code": problem.code}
+    error: ErrorDetail = {
+        "message": problem.message,
+        "type": kind,
+        "param": problem.param,
+        "code": problem.code,
+    }
     return {"error": error}
 
 

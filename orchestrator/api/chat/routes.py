@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from starlette.types import ASGIApp
 
-from orchestrator.api import shapes
 from orchestrator.api.chat.body import ChatBody
 from orchestrator.api.chat.request import read_body, translate
-from orchestrator.api.chat.view import ChatView, chat_error
+from orchestrator.api.chat.view import ChatCompletion, ChatView, chat_error
 from orchestrator.api.endpoint import Endpoint, Exchange
 from orchestrator.api.reply import Reply
 from orchestrator.intake.order import Api, Order
@@ -38,6 +37,6 @@ ENDPOINTS = [
         create_chat_completion,
         body=ChatBody,
         errors=chat_error,
-        reply=shapes.ChatCompletion,
+        reply=ChatCompletion,
     ),
 ]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+from typing import Literal, NotRequired, TypedDict
 
 from orchestrator.api.body import Json
-from orchestrator.api.endpoint import encode, openai_error
+from orchestrator.api.endpoint import ErrorReply, encode, openai_error
 from orchestrator.core.changes import Began, Change, Concluded, StillWorking, TextGrew
-from orchestrator.core.events import Usage
+from orchestrator.core.events import EndedBy, Usage
 from orchestrator.core.items import (
     CustomToolCall,
     FunctionCall,
@@ -19,6 +20,12 @@ from orchestrator.core.items import (
 from orchestrator.core.problems import Problem, problem_of
 from orchestrator.core.state import State
 
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+_FINISH_REASONS: dict[EndedBy, FinishReason] = {
+    "truncation": "length",
+    "client_calls": "tool_calls",
+}
 _OWN_PARAMS = (
     (re.compile(r"^input\b.*"), "messages"),
     (re.compile(r"^text\.format\.schema"), "response_format.json_schema.schema"),
@@ -28,7 +35,45 @@ _OWN_PARAMS = (
 _NO_LOGPROBS = b'null,"finish_reason":null}]}\n\n'
 
 
-def chat_error(problem: Problem) -> Json:
+class ChatReply(TypedDict):
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[Json]]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[Logprob]
+    refusal: None
+
+
+class CompletionChoice(TypedDict):
+    index: int
+    message: ChatReply
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason
+
+
+class CompletionUsage(TypedDict):
+    prompt_tokens: int
+    prompt_tokens_details: dict[str, int]
+    completion_tokens: int
+    completion_tokens_details: dict[str, int]
+    total_tokens: int
+
+
+class ChatCompletion(TypedDict):
+    id: str
+    object: Literal["chat.completion"]
+    created: int
+    model: str
+    choices: list[CompletionChoice]
+    usage: CompletionUsage
+    ended_by: EndedBy
+
+
+def chat_error(problem: Problem) -> ErrorReply:
     """OpenAI's shape, with `param` as this API spells it."""
     body = openai_error(problem)
     for pattern, own in _OWN_PARAMS:
@@ -43,7 +88,7 @@ class ChatView:
         self._include_usage = include_usage
         self._forms: dict[str, bytes] = {}
 
-    def whole(self) -> Json:
+    def whole(self) -> ChatCompletion:
         state = self._state
         problem = problem_of(state)
         if problem:
@@ -53,22 +98,27 @@ class ChatView:
         text = "".join(part.text for part in parts)
         calls = self._calls()
         content = text or (None if calls else "")
-        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        message: ChatReply = {"role": "assistant", "content": content, "refusal": None}
         thought = "".join(item.text for item in state.output if type(item) is Reasoning)
         if thought:
             message["reasoning_content"] = thought
         if calls:
             message["tool_calls"] = calls
-        choice = {
+        assert state.ended is not None
+        choice: CompletionChoice = {
             "index": 0,
             "message": message,
             "logprobs": _logprobs([entry for part in parts for entry in part.logprobs]),
-            "finish_reason": self._finish_reason(),
+            "finish_reason": _FINISH_REASONS.get(state.ended.ended_by, "stop"),
         }
-        return self._head("chat.completion") | {
+        return {
+            "id": state.id,
+            "object": "chat.completion",
+            "created": state.requested.at // 1000,
+            "model": state.requested.model,
             "choices": [choice],
             "usage": _usage(state.usage),
-            "ended_by": state.ended and state.ended.ended_by,
+            "ended_by": state.ended.ended_by,
         }
 
     def frames(self, changes: list[Change]) -> list[bytes]:
@@ -93,13 +143,16 @@ class ChatView:
     def broken(self, problem: Problem) -> bytes:
         return b"data: %b\n\n" % encode(chat_error(problem))
 
-    def _head(self, kind: str) -> Json:
-        requested = self._state.requested
-        created = requested.at // 1000
-        return {"id": requested.id, "object": kind, "created": created, "model": requested.model}
-
     def _frame(self, **fields: object) -> bytes:
-        return b"data: %b\n\n" % encode(self._head("chat.completion.chunk") | fields)
+        requested = self._state.requested
+        chunk = {
+            "id": requested.id,
+            "object": "chat.completion.chunk",
+            "created": requested.at // 1000,
+            "model": requested.model,
+            **fields,
+        }
+        return b"data: %b\n\n" % encode(chunk)
 
     def _chunk(self, delta: Json, finish: str | None = None, **fields: object) -> bytes:
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}
@@ -119,7 +172,8 @@ class ChatView:
             self._chunk({"tool_calls": [{"index": index, **call}]})
             for index, call in enumerate(self._calls())
         ]
-        frames.append(self._chunk({}, self._finish_reason(), ended_by=change.ended.ended_by))
+        ended_by = change.ended.ended_by
+        frames.append(self._chunk({}, _FINISH_REASONS.get(ended_by, "stop"), ended_by=ended_by))
         if self._include_usage:
             frames.append(self._frame(choices=[], usage=_usage(self._state.usage)))
         return [*frames, b"data: [DONE]\n\n"]
@@ -135,16 +189,12 @@ class ChatView:
                 calls.append({"id": item.call_id, "type": "custom", "custom": custom})
         return calls
 
-    def _finish_reason(self) -> str:
-        ended_by = self._state.ended and self._state.ended.ended_by
-        return {"truncation": "length", "client_calls": "tool_calls"}.get(ended_by or "", "stop")
 
-
-def _logprobs(entries: list[Logprob]) -> Json | None:
+def _logprobs(entries: list[Logprob]) -> ChatLogprobs | None:
     return {"content": entries, "refusal": None} if entries else None
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(usage: Usage) -> CompletionUsage:
     return {
         "prompt_tokens": usage.input_tokens,
         "completion_tokens": usage.output_tokens,

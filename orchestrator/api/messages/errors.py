@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from orchestrator.api.body import Json
+from collections.abc import Mapping
+from typing import Literal, NotRequired
+
+from orchestrator.api.endpoint import ErrorDetail, ErrorReply
 from orchestrator.core.problems import Problem
 
 _KINDS = {
@@ -16,23 +19,33 @@ _KINDS = {
 }
 
 
+class MessagesError(ErrorReply):
+    type: Literal["error"]
+    request_id: str | None
+    partial_message: NotRequired[Mapping[str, object]]
+
+
 class FailedMessage(Problem):
     """A failure that comes with the message so far, so that no tool's result is lost."""
 
-    def __init__(self, cause: Problem, partial: Json) -> None:
+    def __init__(self, cause: Problem, partial: Mapping[str, object]) -> None:
         super().__init__(
             cause.message, status=cause.status, code=cause.code, should_retry=cause.should_retry
         )
         self.partial = partial
 
 
-def messages_error(problem: Problem) -> Json:
+def messages_error(problem: Problem) -> MessagesError:
     usual = "invalid_request_error" if problem.status < 500 else "api_error"
     message = problem.message
     if problem.code == "context_length_exceeded":
         message = f"prompt is too long: {message}"  # clients compact on these words
-    error = {"type": _KINDS.get(problem.status, usual), "message": message, "code": problem.code}
-    body = {"type": "error", "error": error, "request_id": problem.response_id}
+    error: ErrorDetail = {
+        "type": _KINDS.get(problem.status, usual),
+        "message": message,
+        "code": problem.code,
+    }
+    body: MessagesError = {"type": "error", "error": error, "request_id": problem.response_id}
     if isinstance(problem, FailedMessage):
-        return body | {"partial_message": problem.partial}
+        body["partial_message"] = problem.partial
     return body

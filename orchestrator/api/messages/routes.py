@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from starlette.types import ASGIApp
 
-from orchestrator.api import shapes
-from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
+from orchestrator.api.endpoint import Endpoint, Exchange, TokenCount, json_reply
 from orchestrator.api.messages.body import CountBody, MessagesBody
 from orchestrator.api.messages.errors import messages_error
 from orchestrator.api.messages.request import read_count_request, read_request
-from orchestrator.api.messages.view import MessagesView
+from orchestrator.api.messages.view import MessageObject, MessagesView
 from orchestrator.api.reply import Reply
 from orchestrator.intake.order import Api, Order
 
@@ -29,7 +28,7 @@ async def create_message(exchange: Exchange) -> ASGIApp:
 async def count_message_tokens(exchange: Exchange) -> ASGIApp:
     """Count the tokens of a message request's prompt."""
     order = Order(read_count_request(await exchange.body()), exchange.caller, MESSAGES)
-    return json_reply({"input_tokens": await exchange.runtime.count_tokens(order)})
+    return json_reply(TokenCount(input_tokens=await exchange.runtime.count_tokens(order)))
 
 
 ENDPOINTS = [
@@ -39,7 +38,7 @@ ENDPOINTS = [
         create_message,
         body=MessagesBody,
         errors=messages_error,
-        reply=shapes.MessageObject,
+        reply=MessageObject,
     ),
     Endpoint(
         "POST",
@@ -47,6 +46,6 @@ ENDPOINTS = [
         count_message_tokens,
         body=CountBody,
         errors=messages_error,
-        reply=shapes.TokenCount,
+        reply=TokenCount,
     ),
 ]

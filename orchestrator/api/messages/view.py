@@ -7,6 +7,7 @@ batch shows as all its uses, then all its results in call order.
 from __future__ import annotations
 
 from itertools import groupby
+from typing import Literal, NotRequired, TypedDict
 
 from msgspec import Raw
 
@@ -24,17 +25,71 @@ from orchestrator.core.changes import (
     StillWorking,
     TextGrew,
 )
-from orchestrator.core.events import Usage
+from orchestrator.core.events import EndedBy, Usage
 from orchestrator.core.items import FunctionCall, Item, McpCall, Message, ProtocolError, Reasoning
 from orchestrator.core.problems import Problem, problem_of
 from orchestrator.core.results import NOT_SENT
 from orchestrator.core.state import State
 from orchestrator.core.tools import McpTool
 
+StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+
+_STOP_REASONS: dict[EndedBy, StopReason] = {"truncation": "max_tokens", "client_calls": "tool_use"}
+_NO_INPUT = Raw(b"{}")
 _DELTA = (
     'event: content_block_delta\ndata: {{"type":"content_block_delta","index":{0},'
     '"delta":{{"type":"{1}_delta","{1}":%b}}}}\n\n'
 )
+
+
+class ContentBlock(TypedDict):
+    type: Literal["text", "thinking", "tool_use", "mcp_tool_use", "mcp_tool_result"]
+
+
+class _TextContent(ContentBlock):
+    text: str
+
+
+class _ThinkingContent(ContentBlock):
+    thinking: str
+    signature: str
+
+
+class _UseContent(ContentBlock):
+    id: str | None
+    name: str
+    server_name: NotRequired[str]
+    input: Raw
+
+
+class _ResultContent(ContentBlock):
+    tool_use_id: str | None
+    is_error: bool
+    content: list[_TextContent]
+
+
+class _Stop(TypedDict):
+    stop_reason: StopReason
+    stop_sequence: str | None
+    ended_by: EndedBy
+
+
+class _MessageBase(TypedDict):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[ContentBlock]
+    usage: dict[str, int]
+
+
+class _UnfinishedMessage(_MessageBase):
+    stop_reason: None
+    stop_sequence: None
+
+
+class MessageObject(_MessageBase, _Stop):
+    pass
 
 
 class MessagesView:
@@ -48,9 +103,9 @@ class MessagesView:
         self._batch: int | None = None
         self._unanswered: dict[int, McpCall | None] = {}  # uses shown, and results held back
 
-    def whole(self) -> Json:
+    def whole(self) -> MessageObject:
         state = self._state
-        content: list[Json] = []
+        content: list[ContentBlock] = []
         for _, run in groupby(filter(self._shows, state.output), _batch):
             items = list(run)
             content += map(self._block, items)
@@ -59,7 +114,7 @@ class MessagesView:
         problem = problem_of(state)
         if problem:
             raise FailedMessage(problem, message)
-        return message | self._stop()
+        return {**message, **self._stop()}
 
     def frames(self, changes: list[Change]) -> list[bytes]:
         frames: list[bytes] = []
@@ -93,7 +148,7 @@ class MessagesView:
             return self._has_servers and bool(item.arguments)
         return isinstance(item, Message | Reasoning | FunctionCall)
 
-    def _message(self, content: list[Json], usage: Usage) -> Json:
+    def _message(self, content: list[ContentBlock], usage: Usage) -> _UnfinishedMessage:
         return {
             "id": self._state.id,
             "type": "message",
@@ -105,16 +160,16 @@ class MessagesView:
             "usage": _usage(usage),
         }
 
-    def _block(self, item: Item) -> Json:
+    def _block(self, item: Item) -> ContentBlock:
         if isinstance(item, FunctionCall | McpCall):
-            return _use(item) | {"input": Raw(_input(item))}
+            return _use(item, Raw(_input(item)))
         if isinstance(item, Reasoning):
             thinking = "" if self._omits_thinking else item.text
-            return {"type": "thinking", "thinking": thinking, "signature": signature(item)}
+            return _ThinkingContent(type="thinking", thinking=thinking, signature=signature(item))
         assert isinstance(item, Message)
-        return {"type": "text", "text": item.text}
+        return _TextContent(type="text", text=item.text)
 
-    def _stop(self) -> Json:
+    def _stop(self) -> _Stop:
         state = self._state
         assert state.ended is not None
         ended_by = state.ended.ended_by
@@ -122,14 +177,14 @@ class MessagesView:
         sequence = finished.content.stop_sequence if finished and ended_by == "answer" else None
         if sequence in state.request.stop:
             return {"stop_reason": "stop_sequence", "stop_sequence": sequence, "ended_by": ended_by}
-        reason = {"truncation": "max_tokens", "client_calls": "tool_use"}.get(ended_by, "end_turn")
+        reason = _STOP_REASONS.get(ended_by, "end_turn")
         return {"stop_reason": reason, "stop_sequence": None, "ended_by": ended_by}
 
     def _emit(self, kind: str, /, **fields: object) -> None:
         data = encode({"type": kind, **fields})
         self._frames.append(b"event: %b\ndata: %b\n\n" % (kind.encode(), data))
 
-    def _begin(self, block: Json) -> None:
+    def _begin(self, block: ContentBlock) -> None:
         self._index += 1
         self._emit("content_block_start", index=self._index, content_block=block)
 
@@ -144,16 +199,16 @@ class MessagesView:
             self._batch = batch
             self._send_results()
         if isinstance(item, FunctionCall | McpCall):
-            self._begin(_use(item))
+            self._begin(_use(item, _NO_INPUT))
             self._end({"type": "input_json_delta", "partial_json": _input(item)})
             if isinstance(item, McpCall):
                 self._unanswered[index] = None
         elif isinstance(item, Reasoning):
-            self._begin({"type": "thinking", "thinking": "", "signature": ""})
+            self._begin(_ThinkingContent(type="thinking", thinking="", signature=""))
             shown = not self._omits_thinking
             self._delta_form = _DELTA.format(self._index, "thinking").encode() if shown else b""
         else:
-            self._begin({"type": "text", "text": ""})
+            self._begin(_TextContent(type="text", text=""))
             self._delta_form = _DELTA.format(self._index, "text").encode()
 
     def _item_closed(self, index: int, item: Item) -> None:
@@ -195,11 +250,16 @@ def _batch(item: Item) -> int | None:
     return origin.generation if origin else None
 
 
-def _use(call: FunctionCall | McpCall) -> Json:
+def _use(call: FunctionCall | McpCall, input: Raw) -> _UseContent:
     if isinstance(call, FunctionCall):
-        return {"type": "tool_use", "id": call.call_id, "name": call.name, "input": {}}
-    block = {"type": "mcp_tool_use", "id": call.id, "name": call.name}
-    return block | {"server_name": call.server_label, "input": {}}
+        return {"type": "tool_use", "id": call.call_id, "name": call.name, "input": input}
+    return {
+        "type": "mcp_tool_use",
+        "id": call.id,
+        "name": call.name,
+        "server_name": call.server_label,
+        "input": input,
+    }
 
 
 def _input(call: FunctionCall | McpCall) -> str:
@@ -207,7 +267,7 @@ def _input(call: FunctionCall | McpCall) -> str:
     return call.arguments if call.arguments.lstrip().startswith("{") else "{}"
 
 
-def _result(call: McpCall) -> Json:
+def _result(call: McpCall) -> _ResultContent:
     return {
         "type": "mcp_tool_result",
         "tool_use_id": call.id,
@@ -216,7 +276,7 @@ def _result(call: McpCall) -> Json:
     }
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(usage: Usage) -> dict[str, int]:
     return {
         "input_tokens": usage.input_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

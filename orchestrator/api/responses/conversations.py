@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, TypedDict
 
 from msgspec import Meta, Struct
 from starlette.types import ASGIApp
 
-from orchestrator.api import shapes
-from orchestrator.api.body import Json
 from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
-from orchestrator.api.responses.paging import Paging, as_listed, item_list, item_page
+from orchestrator.api.responses.paging import ItemPage, Paging, as_listed, item_list, item_page
 from orchestrator.api.responses.request import read_items
+from orchestrator.api.responses.view import Deleted
 from orchestrator.core.conversation import Conversation
 from orchestrator.core.events import ConversationContent
 from orchestrator.core.items import Item
@@ -35,7 +34,14 @@ class NewItems(Struct):
     items: Items
 
 
-def _object(conversation: Conversation) -> Json:
+class ConversationObject(TypedDict):
+    id: str
+    object: Literal["conversation"]
+    created_at: int
+    metadata: dict[str, str]
+
+
+def _object(conversation: Conversation) -> ConversationObject:
     return {
         "id": conversation.id,
         "object": "conversation",
@@ -81,9 +87,7 @@ async def update_conversation(exchange: Exchange) -> ASGIApp:
 async def delete_conversation(exchange: Exchange) -> ASGIApp:
     """Erase a conversation and its responses."""
     await exchange.runtime.delete_conversation(exchange.path("id"), exchange.caller)
-    return json_reply(
-        {"id": exchange.path("id"), "object": "conversation.deleted", "deleted": True}
-    )
+    return json_reply(Deleted(id=exchange.path("id"), object="conversation.deleted", deleted=True))
 
 
 async def add_items(exchange: Exchange) -> ASGIApp:
@@ -118,30 +122,24 @@ ENDPOINTS = [
         "/v1/conversations",
         create_conversation,
         body=NewConversation,
-        reply=shapes.ConversationObject,
+        reply=ConversationObject,
     ),
-    Endpoint(
-        "GET", "/v1/conversations/{id}", retrieve_conversation, reply=shapes.ConversationObject
-    ),
+    Endpoint("GET", "/v1/conversations/{id}", retrieve_conversation, reply=ConversationObject),
     Endpoint(
         "POST",
         "/v1/conversations/{id}",
         update_conversation,
         body=ConversationUpdate,
-        reply=shapes.ConversationObject,
+        reply=ConversationObject,
     ),
-    Endpoint("DELETE", "/v1/conversations/{id}", delete_conversation, reply=shapes.Deleted),
-    Endpoint(
-        "POST", "/v1/conversations/{id}/items", add_items, body=NewItems, reply=shapes.ItemPage
-    ),
-    Endpoint(
-        "GET", "/v1/conversations/{id}/items", list_items, query=Paging, reply=shapes.ItemPage
-    ),
+    Endpoint("DELETE", "/v1/conversations/{id}", delete_conversation, reply=Deleted),
+    Endpoint("POST", "/v1/conversations/{id}/items", add_items, body=NewItems, reply=ItemPage),
+    Endpoint("GET", "/v1/conversations/{id}/items", list_items, query=Paging, reply=ItemPage),
     Endpoint("GET", "/v1/conversations/{id}/items/{item}", retrieve_item, reply=Item),
     Endpoint(
         "DELETE",
         "/v1/conversations/{id}/items/{item}",
         delete_item,
-        reply=shapes.ConversationObject,
+        reply=ConversationObject,
     ),
 ]

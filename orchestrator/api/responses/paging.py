@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, TypedDict
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from orchestrator.api.body import Json
+from orchestrator.api.responses.view import ResponseObject, response_object
 from orchestrator.core.items import AdditionalTools, Item, ToolSearchCall, ToolSearchOutput
 from orchestrator.core.problems import not_found
+from orchestrator.core.state import State
 
 
 class Paging(Struct):
@@ -18,13 +19,27 @@ class Paging(Struct):
     order: Literal["asc", "desc"] = "desc"
 
 
-def list_object(data: list[Any], ids: list[str | None], *, has_more: bool = False) -> Json:
-    first, last = (ids[0], ids[-1]) if ids else (None, None)
+class _Page(TypedDict):
+    object: Literal["list"]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+class ResponsePage(_Page):
+    data: list[ResponseObject]
+
+
+class ItemPage(_Page):
+    data: list[Item]
+
+
+def response_list(states: list[State], *, has_more: bool) -> ResponsePage:
     return {
         "object": "list",
-        "data": data,
-        "first_id": first,
-        "last_id": last,
+        "data": list(map(response_object, states)),
+        "first_id": states[0].id if states else None,
+        "last_id": states[-1].id if states else None,
         "has_more": has_more,
     }
 
@@ -38,11 +53,17 @@ def as_listed(item: Item) -> Item:
     return replace(item, status="completed") if getattr(item, "status", "") is None else item
 
 
-def item_list(items: list[Item], *, has_more: bool = False) -> Json:
-    return list_object(list(map(as_listed, items)), [item.id for item in items], has_more=has_more)
+def item_list(items: list[Item], *, has_more: bool = False) -> ItemPage:
+    return {
+        "object": "list",
+        "data": list(map(as_listed, items)),
+        "first_id": items[0].id if items else None,
+        "last_id": items[-1].id if items else None,
+        "has_more": has_more,
+    }
 
 
-def item_page(items: list[Item], paging: Paging) -> Json:
+def item_page(items: list[Item], paging: Paging) -> ItemPage:
     """Clients may repeat an id. As a cursor it means its last item, so a page runs on to that."""
     ordered = items if paging.order == "asc" else items[::-1]
     after = {item.id: n for n, item in enumerate(ordered, 1)}

@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypedDict
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 from starlette.types import ASGIApp
 
-from orchestrator.api import shapes
-from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
+from orchestrator.api.endpoint import Endpoint, Exchange, TokenCount, json_reply
 from orchestrator.api.reply import Reply
-from orchestrator.api.responses.paging import Paging, as_listed, item_page, list_object
+from orchestrator.api.responses.paging import (
+    ItemPage,
+    Paging,
+    ResponsePage,
+    as_listed,
+    item_page,
+    response_list,
+)
 from orchestrator.api.responses.request import read_request
 from orchestrator.api.responses.view import (
+    Deleted,
+    ResponseObject,
     ResponsesView,
+    ResponseUsage,
     begun_object,
     response_object,
     usage_object,
 )
 from orchestrator.core.compaction import compacted
-from orchestrator.core.items import Compaction
+from orchestrator.core.items import Compaction, Item
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 from orchestrator.core.state import with_ids
@@ -33,6 +42,18 @@ from orchestrator.runtime.feed import outcome
 class Retrieval(Struct):
     stream: bool = False
     starting_after: Annotated[int, Meta(ge=-1)] = -1
+
+
+class CompactedResponse(TypedDict):
+    id: str
+    object: Literal["response.compaction"]
+    created_at: int
+    output: list[Item]
+    usage: ResponseUsage
+
+
+class InputTokens(TokenCount):
+    object: Literal["response.input_tokens"]
 
 
 async def _order(exchange: Exchange, purpose: Literal["respond", "compact"] = "respond") -> Order:
@@ -78,8 +99,7 @@ async def list_responses(exchange: Exchange) -> ASGIApp:
         oldest_first=paging.order == "asc",
         reserve=exchange.share.grow,
     )
-    data = [response_object(state) for state in states]
-    return json_reply(list_object(data, [each["id"] for each in data], has_more=more))
+    return json_reply(response_list(states, has_more=more))
 
 
 async def cancel(exchange: Exchange) -> ASGIApp:
@@ -91,7 +111,7 @@ async def cancel(exchange: Exchange) -> ASGIApp:
 async def delete(exchange: Exchange) -> ASGIApp:
     """Cancel a response, and erase its content."""
     await exchange.runtime.delete(exchange.path("id"), exchange.caller)
-    return json_reply({"id": exchange.path("id"), "object": "response.deleted", "deleted": True})
+    return json_reply(Deleted(id=exchange.path("id"), object="response.deleted", deleted=True))
 
 
 async def input_items(exchange: Exchange) -> ASGIApp:
@@ -104,7 +124,7 @@ async def input_items(exchange: Exchange) -> ASGIApp:
 async def input_tokens(exchange: Exchange) -> ASGIApp:
     """Count the tokens of a request's prompt."""
     count = await exchange.runtime.count_tokens(await _order(exchange))
-    return json_reply({"object": "response.input_tokens", "input_tokens": count})
+    return json_reply(InputTokens(object="response.input_tokens", input_tokens=count))
 
 
 async def compact(exchange: Exchange) -> ASGIApp:
@@ -125,30 +145,23 @@ async def compact(exchange: Exchange) -> ASGIApp:
     past = await exchange.services.sessions.before(state.requested, exchange.caller)
     history = past + state.request.input
     output = with_ids(compacted(history, summaries[-1]), state.id, len(history))
-    return json_reply(
-        {
-            "id": state.id,
-            "object": "response.compaction",
-            "created_at": state.requested.at // 1000,
-            "output": list(map(as_listed, output)),
-            "usage": usage_object(state.usage),
-        }
-    )
+    reply: CompactedResponse = {
+        "id": state.id,
+        "object": "response.compaction",
+        "created_at": state.requested.at // 1000,
+        "output": list(map(as_listed, output)),
+        "usage": usage_object(state.usage),
+    }
+    return json_reply(reply)
 
 
 ENDPOINTS = [
-    Endpoint("POST", "/v1/responses", create, body=Request, reply=shapes.ResponseObject),
-    Endpoint("GET", "/v1/responses", list_responses, query=Paging, reply=shapes.ResponsePage),
-    Endpoint(
-        "POST", "/v1/responses/input_tokens", input_tokens, body=Request, reply=shapes.TokenCount
-    ),
-    Endpoint(
-        "POST", "/v1/responses/compact", compact, body=Request, reply=shapes.CompactedResponse
-    ),
-    Endpoint("GET", "/v1/responses/{id}", retrieve, query=Retrieval, reply=shapes.ResponseObject),
-    Endpoint("DELETE", "/v1/responses/{id}", delete, reply=shapes.Deleted),
-    Endpoint("POST", "/v1/responses/{id}/cancel", cancel, reply=shapes.ResponseObject),
-    Endpoint(
-        "GET", "/v1/responses/{id}/input_items", input_items, query=Paging, reply=shapes.ItemPage
-    ),
+    Endpoint("POST", "/v1/responses", create, body=Request, reply=ResponseObject),
+    Endpoint("GET", "/v1/responses", list_responses, query=Paging, reply=ResponsePage),
+    Endpoint("POST", "/v1/responses/input_tokens", input_tokens, body=Request, reply=TokenCount),
+    Endpoint("POST", "/v1/responses/compact", compact, body=Request, reply=CompactedResponse),
+    Endpoint("GET", "/v1/responses/{id}", retrieve, query=Retrieval, reply=ResponseObject),
+    Endpoint("DELETE", "/v1/responses/{id}", delete, reply=Deleted),
+    Endpoint("POST", "/v1/responses/{id}/cancel", cancel, reply=ResponseObject),
+    Endpoint("GET", "/v1/responses/{id}/input_items", input_items, query=Paging, reply=ItemPage),
 ]

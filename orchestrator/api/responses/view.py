@@ -5,11 +5,13 @@ Both depend on the events alone, so a replay gives the bytes that the client got
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Annotated, Any, Literal, TypedDict
 
-from msgspec import json
+from msgspec import Meta, json
 from msgspec.structs import replace
 
+from orchestrator.api.body import Json
+from orchestrator.api.endpoint import Cause
 from orchestrator.core.changes import (
     Began,
     Change,
@@ -19,7 +21,7 @@ from orchestrator.core.changes import (
     StillWorking,
     TextGrew,
 )
-from orchestrator.core.events import Requested, Usage
+from orchestrator.core.events import EndedBy, FinalStatus, Requested, Usage
 from orchestrator.core.items import (
     CustomToolCall,
     FunctionCall,
@@ -32,13 +34,73 @@ from orchestrator.core.items import (
     ReasoningText,
 )
 from orchestrator.core.problems import Problem
+from orchestrator.core.request import ToolChoice
 from orchestrator.core.state import State
 from orchestrator.core.tools import McpTool, ToolSpec
 
 _encode = json.Encoder().encode
 
+Status = FinalStatus | Literal["queued", "in_progress"]
+# These two have the shape of the request's own types, with the defaults that those leave out.
+_COMPONENTS = "#/components/schemas"
+SpeltReasoning = Annotated[
+    Json, Meta(extra_json_schema={"$ref": f"{_COMPONENTS}/ReasoningOptions"})
+]
+SpeltText = Annotated[Json, Meta(extra_json_schema={"$ref": f"{_COMPONENTS}/TextOptions"})]
 
-def begun_object(requested: Requested, status: str = "in_progress") -> dict[str, Any]:
+
+class ResponseUsage(TypedDict):
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+
+
+class ResponseObject(TypedDict):
+    id: str
+    object: Literal["response"]
+    created_at: int
+    completed_at: int | None
+    status: Status
+    ended_by: EndedBy | None
+    error: Cause | None
+    incomplete_details: dict[str, str] | None
+    model: str
+    output: list[Item]
+    usage: ResponseUsage | None
+    previous_response_id: str | None
+    conversation: dict[str, str] | None
+    instructions: str | None
+    tools: list[ToolSpec]
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice
+    parallel_tool_calls: bool
+    max_output_tokens: int | None
+    max_tool_calls: int | None
+    reasoning: SpeltReasoning
+    text: SpeltText
+    truncation: Literal["disabled", "auto"]
+    temperature: float
+    top_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    top_logprobs: int
+    store: bool
+    background: bool
+    service_tier: str
+    metadata: dict[str, str]
+    safety_identifier: str | None
+    prompt_cache_key: str | None
+    user: str | None
+
+
+class Deleted(TypedDict):
+    id: str
+    object: str
+    deleted: bool
+
+
+def begun_object(requested: Requested, status: Status = "in_progress") -> ResponseObject:
     """A response before it has any output."""
     request = requested.content.request
     conversation = requested.conversation
@@ -80,7 +142,7 @@ def begun_object(requested: Requested, status: str = "in_progress") -> dict[str,
     }
 
 
-def response_object(state: State) -> dict[str, Any]:
+def response_object(state: State) -> ResponseObject:
     response = begun_object(state.requested, state.status)
     response["output"] = state.items()
     ended = state.ended
@@ -96,7 +158,7 @@ def response_object(state: State) -> dict[str, Any]:
     return response
 
 
-def usage_object(usage: Usage) -> dict[str, Any]:
+def usage_object(usage: Usage) -> ResponseUsage:
     return {
         "input_tokens": usage.input_tokens,
         "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -117,7 +179,7 @@ def _tools(requested: Requested) -> list[ToolSpec]:
     return [*given, *request.tools]
 
 
-def _text_options(requested: Requested) -> dict[str, Any]:
+def _text_options(requested: Requested) -> SpeltText:
     text = requested.content.request.text
     shape = text.format
     if shape.type == "json_schema" and shape.name is None:
@@ -137,7 +199,7 @@ class ResponsesView:
         spec = state.requested.rules.reasoning_events == "open-responses"
         self._reasoning = "reasoning" if spec else "reasoning_text"
 
-    def whole(self) -> dict[str, Any]:
+    def whole(self) -> ResponseObject:
         return response_object(self._state)
 
     def frames(self, changes: list[Change]) -> list[bytes]:
@@ -181,7 +243,7 @@ class ResponsesView:
         requested = self._state.requested
         begun = begun_object(requested)
         if requested.background:
-            queued = begun | {"status": "queued"}
+            queued = begun_object(requested, "queued")
             self._emit("created", response=queued)
             self._emit("queued", response=queued)
         else:
