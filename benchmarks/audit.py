@@ -35,7 +35,7 @@ from orchestrator.log.schema import log_rows, responses
 from orchestrator.log.store import open_reader
 from tests.support.postgres import fresh_database, postgres_server
 
-KEYRING = Keyring("benchmark")
+KEYRING = Keyring("a secret for the benchmark")
 DELTAS = 2000  # in one response
 RESPONSES = 10, 40  # memory is measured at both sizes, and speed at the second
 

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from orchestrator.calls.python import Tool
+    from orchestrator.calls.python import Tool, ToolError
     from orchestrator.core.problems import Problem
     from orchestrator.sdk.agent import Agent
     from orchestrator.sdk.app import App
@@ -49,6 +49,7 @@ __all__ = [
     "Started",
     "TextDelta",
     "Tool",
+    "ToolError",
 ]
 _HOMES = {
     "Agent": "sdk.agent",
@@ -60,4 +61,5 @@ _HOMES = {
     "Problem": "core.problems",
     "Result": "sdk.result",
     "Tool": "calls.python",
+    "ToolError": "calls.python",
 }

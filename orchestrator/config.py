@@ -31,6 +31,7 @@ Table = dict[str, Any]
 Origin = Callable[[str], str]  # says where a dotted key was set
 
 _SECTIONS: dict[str, type[BaseModel]] = {"models": ModelSettings, "mcp_servers": McpServerSettings}
+_ONLY_TO_CALL_OUT = (*_SECTIONS, "engine", "engine_api_key", "template_kwargs", "api_key")
 _REFERENCE = re.compile(r"\$(\$?)\{(?:env:)?([^{}]*?)(?::-([^{}]*))?\}")
 # Other tools' words for our keys, their transports, and their ways to hold tools back.
 _URL_KEYS = ("serverUrl", "httpUrl")
@@ -50,9 +51,10 @@ def gather(
     """Without `calls_out`, engines and MCP servers are left out, and need no secrets set."""
     named = config or os.environ.get(f"{PREFIX}CONFIG")
     path = Path(named or DEFAULT_FILE).expanduser()
-    from_file = _read_config(path, calls_out) if named or path.exists() else {}
     variables = _variables(os.environ)
     given = {name: value for name, value in given.items() if value is not None}
+    unneeded = {*variables, *given, *(() if calls_out else _ONLY_TO_CALL_OUT)}
+    from_file = _read_config(path, unneeded) if named or path.exists() else {}
 
     def where(key: str) -> str:
         name = key.partition(".")[0]
@@ -110,7 +112,7 @@ def read_mcp_config(path: Path) -> dict[str, McpServerSettings]:
         if not isinstance(entry, dict):
             raise Problem(f"{at} should be an object.")
         if entry.get("disabled") in (None, False) and entry.get("enabled") in (None, True):
-            servers[label] = _server(_translated(entry, at), at, path)
+            servers[label] = _server(_expanded(_translated(entry, at), at), at, path)
     settings = validated(
         {"mcp_servers": servers}, lambda key: f"{path}: {top}{key.removeprefix('mcp_servers')}"
     )
@@ -136,16 +138,23 @@ def _translated(entry: Table, at: str) -> Table:
     return ours
 
 
-def _read_config(path: Path, calls_out: bool) -> Table:
+def _read_config(path: Path, unneeded: Collection[str]) -> Table:
+    """What is `unneeded` is left out, so the variables that it names need not be set."""
     if path.suffix.lower() == ".json":
         return {"mcp_config": path}
-    values: Table = _parse(path, tomllib.loads)
-    if not calls_out:
-        values = {key: value for key, value in values.items() if key not in _SECTIONS}
-        values.pop("engine_api_key", None)
-    _anchor(values, f"{path}: ", path)
-    for name, model in _sections(values, "models"):
-        _anchor(model, f"{path}: models.{name}.", path)
+    written: Table = _parse(path, tomllib.loads)
+    values = {
+        key: _expanded(value, f"{path}: {key}")
+        for key, value in written.items()
+        if key not in unneeded
+    }
+    for key in values.keys() & {"api_key", "secret"}:
+        # Empty means none, which is for the file to say and not for a variable that was forgotten.
+        if values[key] == "" and written[key] and ":-" not in written[key]:
+            raise Problem(f"{path}: {key} names an environment variable that is empty.")
+    _anchor(values, path)
+    for _, model in _sections(values, "models"):
+        _anchor(model, path)
     for label, server in _sections(values, "mcp_servers"):
         if "command" in server:
             server.setdefault("cwd", ".")  # so that paths among its arguments are the file's too
@@ -180,8 +189,8 @@ def _beside(file: Path, name: str) -> str:
     return str(file.absolute().parent / os.path.expanduser(name))
 
 
-def _anchor(values: Table, at: str, file: Path) -> None:
-    """Make the paths of one table relative to its file, and fill in its engine's key."""
+def _anchor(values: Table, file: Path) -> None:
+    """Make the paths of one table relative to its file."""
 
     def folder_or_hub_id(name: str) -> str:
         is_path = name.startswith((".", "~")) or os.path.isdir(_beside(file, name))
@@ -201,14 +210,12 @@ def _anchor(values: Table, at: str, file: Path) -> None:
                 values[key] = f"sqlite:///{_beside(file, found[1])}"
             case "engine", str() | list():
                 values[key] = list(map(engine, [value] if isinstance(value, str) else value))
-            case "engine_api_key", str():
-                values[key] = _expanded(value, at + key)
 
 
 def _server(entry: Table, at: str, file: Path) -> Table:
     server = entry.copy()
-    for key in entry.keys() & {"url", "headers", "command", "args", "env", "cwd"}:
-        server[key] = _expanded(entry[key], f"{at}.{key}")
+    for key in entry.keys() & {"headers", "args", "env"}:
+        server[key] = _as_text(entry[key])
     if isinstance(server.get("cwd"), str):
         server["cwd"] = _beside(file, server["cwd"])
     if isinstance(command := server.get("command"), str):
@@ -225,8 +232,19 @@ def transport_of(url: str) -> str:
     return "sse" if url.partition("?")[0].rstrip("/").endswith("/sse") else "http"
 
 
+def _as_text(value: Any) -> Any:
+    """In a list or a table, a port or a switch is one that a program gets as text."""
+
+    def text_of(each: Any) -> Any:
+        return json.dumps(each) if isinstance(each, int | float) else each
+
+    if isinstance(value, dict):
+        return {key: text_of(each) for key, each in value.items()}
+    return list(map(text_of, value)) if isinstance(value, list) else value
+
+
 def _expanded(value: Any, at: str) -> Any:
-    """Fill in `${NAME}` and `${NAME:-default}`. `$${` stands for `${`."""
+    """Fill in `${NAME}` and `${NAME:-default}` in every string. `$${` stands for `${`."""
 
     def fill(found: re.Match[str]) -> str:
         escaped, name, default = found.groups()
@@ -238,15 +256,10 @@ def _expanded(value: Any, at: str) -> Any:
             raise Problem(f"{at} needs the environment variable {name}, which is not set.")
         return text or default or ""
 
-    def text_of(each: Any, place: str) -> Any:
-        if isinstance(each, int | float):  # a port or a switch, which a program gets as text
-            return json.dumps(each)
-        return _expanded(each, place) if isinstance(each, str) else each
-
     if isinstance(value, dict):
-        return {key: text_of(each, f"{at}.{key}") for key, each in value.items()}
+        return {key: _expanded(each, f"{at}.{key}") for key, each in value.items()}
     if isinstance(value, list):
-        return [text_of(each, at) for each in value]
+        return [_expanded(each, at) for each in value]
     return _REFERENCE.sub(fill, value) if isinstance(value, str) else value
 
 

@@ -175,6 +175,12 @@ class Settings(EngineSettings):
         le=10_000,
         description="Rounds of calls in a response, before the model must answer.",
     )
+    max_batch_calls: PositiveInt = Field(
+        default=256, description="Server calls in one generation. Further ones are not run."
+    )
+    max_calls_in_flight: PositiveInt = Field(
+        default=32, description="Calls of one response that run at once. The others wait."
+    )
     repair_attempts: int = Field(
         default=0, ge=0, le=100, description="How often a malformed batch is generated again."
     )

@@ -9,7 +9,7 @@
     fit        fit      call_returned
 
 `decide` names the next step from the log alone, so a call can be picked up at any of them after a
-crash. Nothing here loops or retries.
+crash. Nothing here retries.
 
 A check of a call before it is sent belongs between `judge` and `ask`, as a step of its own in
 `decide`. A check of a result belongs at the top of `_take`, which is the last point before the
@@ -19,10 +19,12 @@ place of a result, and the response would end as it does for an approval.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
+import anyio
 from msgspec import json
 
 from orchestrator import clock
@@ -49,10 +51,11 @@ from orchestrator.safety.schemas import violation, without_stalling
 
 @dataclass(slots=True)
 class Claimed:
-    """A batch whose dispatches are committed."""
+    """A batch, of which as many dispatches are committed as may be in flight."""
 
     ours: list[CallState] = field(default_factory=list)
     held_elsewhere: list[tuple[CallState, str]] = field(default_factory=list)  # and by whom
+    queued: deque[CallState] = field(default_factory=deque)  # not claimed until a call has ended
 
 
 class Pipeline:
@@ -115,7 +118,10 @@ class Pipeline:
     async def claim(self, calls: list[CallState]) -> Claimed:
         """Commit each call's dispatch. If the response is stopped meanwhile, none is to be sent."""
         claimed = Claimed()
-        for call in calls:
+        most = self._state.requested.rules.max_calls_in_flight
+        # A journal makes one claim at a time, so approved calls wait for the loop's next step.
+        claimed.queued += (call for call in calls[most:] if not call.approval_id)
+        for call in calls[:most]:
             tool = self.toolbox.served(call.ruling.server, call.text.name)
             if tool is None:
                 self._close_unsent(call, "The tool is not offered now.")
@@ -145,10 +151,20 @@ class Pipeline:
             self._close_unsent(call, "The response was stopped first.")
         return Claimed()
 
-    async def send(self, claimed: Claimed) -> None:
+    async def send(self, claimed: Claimed, may_go_on: Callable[[], bool]) -> None:
         """Run the calls at the same time. Each result is logged as it comes."""
-        budget = self._budget(len(claimed.ours))
-        sending = [partial(self._send, call, budget) for call in claimed.ours]
+        queued = claimed.queued
+        budget = self._budget(len(claimed.ours) + len(queued))
+
+        async def send_in_turn(call: CallState) -> None:
+            await self._send(call, budget)
+            while queued and may_go_on():
+                with anyio.CancelScope(shield=True):  # it ends with the commit or the journal
+                    ours = (await self.claim([queued.popleft()])).ours
+                for call in ours:
+                    await self._send(call, budget)
+
+        sending = [partial(send_in_turn, call) for call in claimed.ours]
         copying = [partial(self._copy, call, holder) for call, holder in claimed.held_elsewhere]
         await together(sending + copying)
 

@@ -37,6 +37,10 @@ _NAME = re.compile(r"[\w-]{1,64}")
 _logger = logging.getLogger(__name__)
 
 
+class ToolError(Exception):
+    """Raise it in a tool to tell the model what went wrong."""
+
+
 class Untitled(GenerateJsonSchema):
     """A field's title only repeats its name, and costs tokens in every prompt."""
 
@@ -160,8 +164,8 @@ class PythonTools:
             task = asyncio.current_task()
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise  # otherwise it is the tool's own: it awaited something that was cancelled
-            _logger.info("tool %s raised", name, exc_info=error)
-            return self._returned(f"{type(error).__name__}: {error}".rstrip(": "), failed=True)
+            _logger.warning("tool %s raised", name, exc_info=error)
+            return self._returned(_told_of(error), failed=True)
         finally:
             current_call.reset(token)
 
@@ -190,6 +194,14 @@ class PythonTools:
         if failed:
             return Returned("error", CallResult(error=tool_error(text)), size)
         return Returned("ok", CallResult(output=text), size)
+
+
+def _told_of(error: BaseException) -> str:
+    """Other exceptions' messages were not written for a model, and may hold a password."""
+    if isinstance(error, ToolError):
+        return str(error) or "The tool failed."
+    message = str(error) if isinstance(error, ValueError) else ""
+    return f"{type(error).__name__}: {message}".rstrip(": ")
 
 
 async def call_users_function(call: Callable[[], object]) -> object:

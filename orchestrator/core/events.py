@@ -82,6 +82,8 @@ class Rules(_Record, frozen=True):
 
     # The operator's settings.
     max_iterations: int = 32
+    max_batch_calls: int = 256
+    max_calls_in_flight: int = 32
     repair_attempts: int = 0
     engine_retries: int = 2
     max_takeovers: int = 3

@@ -167,6 +167,7 @@ def _rule_on_calls(
     generation = state.generations[-1]
     allowed = {tool.name for tool in choice.allowed}
     left = calls_left(state.request, [state])
+    most = state.requested.rules.max_batch_calls
     accepted = 0
     for call in generation.calls:
         name = call.content.name
@@ -183,6 +184,9 @@ def _rule_on_calls(
             yield _ruled("reject", tool, name, text, "Not run: make one call at a time.")
         elif tool.kind == "server" and left <= 0:
             yield _ruled("reject", tool, name, text, "Not run: max_tool_calls has been reached.")
+        elif tool.kind == "server" and accepted >= most:
+            why = f"Not run: at most {most} calls are taken at a time. Make it again."
+            yield _ruled("reject", tool, name, text, why)
         elif state.requested.rules.objects_only and not isinstance(value, dict):
             yield _ruled("reject", tool, name, text, "Not run: the arguments must be an object.")
         elif fault := _argument_fault(tool, value, violation):

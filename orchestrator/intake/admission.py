@@ -155,6 +155,8 @@ class Admission:
         settings = self._settings
         return Rules(
             max_iterations=settings.max_iterations,
+            max_batch_calls=settings.max_batch_calls,
+            max_calls_in_flight=settings.max_calls_in_flight,
             repair_attempts=settings.repair_attempts,
             engine_retries=settings.engine_retries,
             max_takeovers=settings.max_takeovers,

@@ -18,10 +18,12 @@ from orchestrator.core.problems import Problem
 from orchestrator.diagnostics import get_logger
 from orchestrator.log.database import Database, DatabaseUnavailable
 from orchestrator.log.schema import api_keys
+from orchestrator.log.weak_secrets import is_placeholder
 
 logger = get_logger(__name__)
 
 PREFIX = "orch_"
+_OUR_PREFIX = PREFIX.encode()
 POLL_SECONDS = 0.5
 _PAUSE_SECONDS = 0.02  # between two looks, however many unknown keys arrive
 _TENANT = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@:-]{0,127}")
@@ -49,6 +51,8 @@ async def seed_key(database: Database, key: str, tenant: str) -> ApiKey:
     """Add a key that the operator chose, unless it is known. A revoked one stays revoked."""
     if not re.fullmatch(r"[!-~]+", key):
         raise Problem("ORCHESTRATOR_API_KEY must be ASCII with no spaces, to fit in a header.")
+    if is_placeholder(key):
+        raise Problem("ORCHESTRATOR_API_KEY is the name of a variable, and not its value.")
     return await _add(database, f"key_{token_hex(6)}", key, tenant, False)
 
 
@@ -89,13 +93,21 @@ class KnownKeys:
         self._database = database
         self._valid: dict[bytes, ApiKey] = {}
         self._valid_ids: set[str] = set()
+        self._revoked_ids: set[str] = set()
         self._version = (-1, -1)
         self._asked = asyncio.Event()
         self._looked = asyncio.Event()  # set at the end of the next look to begin
         self._reachable = True
 
     def find(self, key: bytes) -> ApiKey | None:
-        return self._valid.get(sha256(key).digest())
+        found = self._valid.get(sha256(key).digest())
+        # Only hashes are stored, so a placeholder that was once seeded is known only by its use.
+        if found and not key.startswith(_OUR_PREFIX) and is_placeholder(key.decode("latin-1")):
+            return None
+        return found
+
+    def is_revoked(self, key_id: str | None) -> bool:
+        return key_id in self._revoked_ids
 
     def admits(self, key_id: str | None) -> bool:
         """Would a caller who was let in with this key, or with none, still be?"""
@@ -114,6 +126,7 @@ class KnownKeys:
             keys = await list_keys(self._database)
             self._valid = {key.hash: key for key in keys if key.revoked_at is None}
             self._valid_ids = {key.id for key in self._valid.values()}
+            self._revoked_ids = {key.id for key in keys if key.revoked_at is not None}
             # Emptying the table by hand must not open a running server.
             self.required = bool(keys) or (self.required and self._version[0] >= 0)
             self._version = (count, revoked)

@@ -17,6 +17,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCMSIV
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from orchestrator.log.weak_secrets import weakness
+
 ID_BYTES = 6
 SEAL_CONTEXT = b"orchestrator seal 1"
 _NONCE_BYTES = 12
@@ -47,6 +49,7 @@ class Keyring:
     def __init__(self, secret: str, previous: Sequence[str] = ()) -> None:
         self._all = [_Keys(each) for each in (secret, *previous)]
         self._current = self._all[0]
+        self.weakness = weakness(secret)
         self.ids = [keys.id.hex() for keys in self._all]
         self.public_keys = [keys.public for keys in self._all]
 

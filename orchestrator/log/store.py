@@ -67,6 +67,11 @@ class Store:
             known = [row.id for row in await self.database.run(select(secrets.c.id))]
             if current in known:
                 return
+            if not known and self.keyring.weakness:
+                raise Problem(
+                    f"ORCHESTRATOR_SECRET {self.keyring.weakness}. "
+                    "Make one with `openssl rand -base64 32`."
+                )
             if known and not force and not set(known) & set(self.keyring.ids):
                 raise Problem(
                     f"{self.database.name} was written with another ORCHESTRATOR_SECRET. Set that "

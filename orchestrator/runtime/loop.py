@@ -101,7 +101,10 @@ class Loop:
             case steps.Dispatch():
                 claimed = await self._calls.claim(step.calls)
                 with response.interruptible(calling=True):
-                    await self._calls.send(claimed)
+                    await self._calls.send(claimed, self._may_go_on)
+
+    def _may_go_on(self) -> bool:
+        return not (self._state.stop or self._response.handing_over or self._journal.lost)
 
     async def _survive(self, error: Exception) -> None:
         state = self._state

@@ -97,6 +97,7 @@ async def open_services(
         conversations = Conversations(store, reader, sessions, inputs.resolve)
         eraser = Eraser(store, reader, cache, only_hide=settings.keep_unstored)
 
+        keys = KnownKeys(database)
         capacity = Capacity(settings)
         approvals = Approvals(reader, keyring)
         admission = Admission(settings, keyring, catalog, providers, sessions, inputs, approvals)
@@ -104,7 +105,7 @@ async def open_services(
         retries = Retries(store, follower)
 
         shared = SharedByLoops(catalog, store, follower, Pacer(settings.max_tick_ms / 1000))
-        worker = Worker(settings, tasks, writer, leases, shared)
+        worker = Worker(settings, tasks, writer, leases, keys, shared)
         takeover = Takeover(
             worker, writer, capacity, reader, keyring, providers, sessions, conversations, observers
         )
@@ -122,6 +123,8 @@ async def open_services(
             follower,
         )
 
+        if serves:  # before any takeover, which must know of revoked keys
+            await keys.open(settings.api_key.get_secret_value() if settings.api_key else "")
         tasks.start_chore("commit", writer.keep_committing)
         tasks.start_chore("follow the log", follower.keep_polling)
         tasks.start_chore("keep time", worker.keep_time)
@@ -129,9 +132,7 @@ async def open_services(
         tasks.start_chore("recover", recovery.watch)
         tasks.start_chore("watch erasures", eraser.watch)
         stack.push_async_callback(_stop_responses, worker)
-        keys = KnownKeys(database)
         if serves:
-            await keys.open(settings.api_key.get_secret_value() if settings.api_key else "")
             tasks.start_chore("watch keys", keys.watch)
             tasks.start_chore("note arrived replies", retries.keep_removing_marks, vital=False)
         if serves and settings.retention_days:

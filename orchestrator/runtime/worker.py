@@ -19,6 +19,7 @@ from orchestrator.core.state import State
 from orchestrator.diagnostics import get_logger
 from orchestrator.intake.capacity import Place
 from orchestrator.log import database
+from orchestrator.log.api_keys import KnownKeys
 from orchestrator.log.database import DatabaseUnavailable
 from orchestrator.log.journal import JournalLost
 from orchestrator.log.leases import Leases
@@ -42,6 +43,7 @@ class Worker:
         tasks: Tasks,
         writer: Writer,
         leases: Leases,
+        keys: KnownKeys,
         shared: SharedByLoops,
     ) -> None:
         self.running: dict[str, RunningResponse] = {}
@@ -51,6 +53,7 @@ class Worker:
         self._tasks = tasks
         self._writer = writer
         self._leases = leases
+        self._keys = keys
         self._shared = shared
 
     @contextmanager
@@ -67,6 +70,8 @@ class Worker:
         state = response.state
         self._tasks.start(state.id, partial(self._run, response, place))
         self.running[state.id] = response
+        if self._keys.is_revoked(state.requested.actor):
+            response.stop("cancel")
         if state.requested.background:
             response.journal.hurry()
             if self.draining:
@@ -104,7 +109,7 @@ class Worker:
                 journal.lose(JournalLost(TAKEN_OVER))
 
     async def keep_time(self) -> None:
-        """Keep-alives, deadlines, and callers who have waited too long for the database."""
+        """Keep-alives, deadlines, revoked keys, and callers who wait too long for the database."""
         while True:
             await anyio.sleep(min(0.25, self._settings.keep_alive_seconds / 2))
             self._check_times()
@@ -120,6 +125,8 @@ class Worker:
                 _give_up_waiting(response)
             elif state.ended or state.handed_over:
                 continue
+            elif self._keys.is_revoked(state.requested.actor):
+                response.stop("cancel")
             elif now - state.requested.at > most_seconds * 1000:
                 why = f"The response ran past max_run_seconds ({most_seconds:g})."
                 response.stop("error", Problem(why, status=504, code="timeout"))

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from orchestrator.calls.provider import PYTHON
-from orchestrator.calls.python import PythonTools, Tool, Untitled, faults
+from orchestrator.calls.python import PythonTools, Tool, ToolError, Untitled, faults
 from orchestrator.config import load_settings, suggestion, validated
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request, TextFormat, TextOptions
@@ -236,7 +236,10 @@ class Agent(Generic[Output]):
 class _AgentTool(Tool):
     def __init__(self, agent: Agent[Any], name: str, description: str, asks: bool) -> None:
         async def ask(input: str) -> str:
-            return (await agent.run(input)).text
+            try:
+                return (await agent.run(input)).text
+            except Problem as problem:  # our own words, so the model may read them
+                raise ToolError(f"{type(problem).__name__}: {problem.message}") from problem
 
         super().__init__(ask, name=name, description=description, needs_approval=asks)
         self.agent = agent

@@ -22,6 +22,7 @@ from orchestrator.log.store import Store, open_reader
 from orchestrator.log.writer import Writer
 from orchestrator_migrations import VERSION_TABLE
 
+FIRST = "the first secret of a database"
 KEYRING = Keyring("a secret for tests")
 
 
@@ -195,10 +196,10 @@ async def test_an_unknown_secret_is_refused_unless_it_names_its_predecessor(read
     def enrol(*keyring, **options):
         return Store(reader.database, Keyring(*keyring)).enrol_secret(**options)
 
-    await enrol("first")
+    await enrol(FIRST)
     with pytest.raises(Problem, match="ORCHESTRATOR_PREVIOUS_SECRETS"):
         await enrol("second")
-    await enrol("second", ["first"])
+    await enrol("second", [FIRST])
     await enrol("second")
     with pytest.raises(Problem, match="orchestrator db rotate"):
         await enrol("third", ["never used"])

@@ -94,9 +94,9 @@ async def cancelled():
 @pytest.mark.parametrize(
     ("function", "text"),
     [
-        (lambda: 1 / 0, "ZeroDivisionError: division by zero"),
-        (lambda: sys.exit(3), "SystemExit: 3"),
-        (lambda: next(iter(())), "StopIteration"),
+        (lambda: 1 / 0, "ZeroDivisionError"),
+        (lambda: sys.exit(3), "SystemExit"),
+        (lambda: next(iter(())), "RuntimeError"),
         (cancelled, "CancelledError"),
     ],
 )
