@@ -10,6 +10,7 @@ moment that the session lives. After that, or after any sign of trouble, `prepar
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import math
 import time
@@ -91,7 +92,7 @@ class _SharedWork(Generic[_T]):
 
     def __init__(self, tasks: Tasks | None, name: str, work: Callable[[], Awaitable[_T]]) -> None:
         self._value: _T | None = None
-        self._ended = anyio.Event()
+        self._ended = asyncio.Event()
         if tasks:
             tasks.start_shared(name, partial(self._run, work))
         else:
@@ -103,8 +104,7 @@ class _SharedWork(Generic[_T]):
 
     async def result(self) -> _T | None:
         """None if its connection closed."""
-        if not self.has_ended:
-            await self._ended.wait()
+        await self._ended.wait()
         return self._value
 
     async def _run(self, work: Callable[[], Awaitable[_T]]) -> None:
@@ -131,7 +131,7 @@ class McpConnection:
         self._http: StreamableHttp | None = None
         self._client: Client | None = None
         self._failure = _unavailable("the connection was closed")
-        self._settled = anyio.Event()
+        self._settled = asyncio.Event()  # anyio's would cost every call a turn of the loop
         self._calls = 0
         self._trusted_until = math.inf
         self._probe: _SharedWork[None] | None = None
@@ -199,11 +199,13 @@ class McpConnection:
         meta = forwarded(context) if self._config.forward_context else None
         self._calls += 1
         try:
-            with anyio.fail_after(self._call_seconds):
+            with _deadline_in(self._call_seconds) as deadline:
                 # The session's method: the client's may send a call again.
                 result = await self._client.session.call_tool(
                     name, arguments, meta=meta, allow_input_required=True
                 )
+            if deadline.cancelled_caught:
+                raise TimeoutError
             self._trust_session()
             if isinstance(result, CallToolResult):
                 return results.returned(result, self._settings.max_result_bytes, self._redactor)
@@ -269,18 +271,17 @@ class McpConnection:
 
     async def _probe_session(self, client: Client) -> None:
         try:
-            with anyio.fail_after(PROBE_SECONDS):
+            with _deadline_in(PROBE_SECONDS) as deadline:
                 if _is_stateless(client):  # which has no ping
                     await client.session.list_tools()
                 else:
                     await client.session.send_request(PingRequest(), EmptyResult)
         except (NotSent, NoReply, HttpStatus, ConnectionClosedError):
             return self.retire()
-        except TimeoutError:
-            if not self._calls:  # otherwise it may only be busy
-                return self.retire()
         except (MCPError, ValueError):
             pass  # any answer will do
+        if deadline.cancelled_caught and not self._calls:  # with calls, it may only be busy
+            return self.retire()
         self._trust_session()
 
     async def _list(self) -> list[ListedTool] | Problem:
@@ -304,8 +305,7 @@ class McpConnection:
             self._listed_until = time.monotonic() + lifetime
 
     async def _opened(self) -> Client:
-        if not self._settled.is_set():  # waiting would cost every call a turn of the loop
-            await self._settled.wait()
+        await self._settled.wait()
         if self._client is None:
             raise _copy(self._failure)
         return self._client
@@ -397,6 +397,11 @@ class McpConnection:
         self._tasks.start_shared("mcp tool changes", follow)
         with anyio.move_on_after(1):
             await answered.wait()
+
+
+def _deadline_in(seconds: float) -> anyio.CancelScope:
+    """For the path of a call, where `anyio.fail_after` would take a twentieth of the CPU."""
+    return anyio.CancelScope(deadline=asyncio.get_running_loop().time() + seconds)
 
 
 def _is_stateless(client: Client) -> bool:
