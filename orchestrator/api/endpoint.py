@@ -24,6 +24,7 @@ from orchestrator.diagnostics import get_logger
 from orchestrator.intake.capacity import Share
 from orchestrator.intake.conversion import convert
 from orchestrator.intake.order import Order
+from orchestrator.log.pool import asking_tenant
 from orchestrator.runtime.facade import Runtime
 from orchestrator.runtime.feed import Feed
 from orchestrator.runtime.wiring import Services
@@ -167,6 +168,7 @@ class Endpoint:
                 share = Share(services.capacity.bytes, caller.tenant)
                 return await self._answer(Exchange(services, caller, http, share), send)
             tenant = caller.tenant
+            asking_tenant.set(tenant)
             share = services.capacity.enter(tenant)
             exchange = Exchange(services, caller, http, share)
             replied = False

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 from orchestrator import clock
+from orchestrator.concurrency.waiting import together
 from orchestrator.core.access import Caller
 from orchestrator.core.conversation import Conversation
 from orchestrator.core.events import (
@@ -17,6 +19,8 @@ from orchestrator.core.events import (
 from orchestrator.core.items import Item
 from orchestrator.core.problems import not_found
 from orchestrator.history.sessions import Sessions, shown_members
+from orchestrator.log.appender import End
+from orchestrator.log.pool import as_own_work
 from orchestrator.log.reader import Reader
 from orchestrator.log.store import Store
 
@@ -43,7 +47,7 @@ class Conversations:
             tenant=caller.tenant,
             content=content,
         )
-        await self._store.append(opened.id, opened)
+        await self._store.appender.append(opened.id, opened, End())
         return Conversation([opened])
 
     async def get(self, conversation_id: str, caller: Caller) -> Conversation:
@@ -69,15 +73,27 @@ class Conversations:
     async def edit(self, conversation: Conversation, edit: ConversationContent) -> Conversation:
         """Return the conversation as it stood straight after the edit."""
         event = ConversationEdited(at=clock.now(), content=edit)
-        seq = await self._store.append(conversation.id, event)
+        seq = await self._store.appender.append(conversation.id, event)
         if seq is None:
             raise not_found("conversation", conversation.id)
-        return Conversation((await self._reader.events(conversation.id))[: seq + 1])
+        with as_own_work():  # a caller who was turned away now would make the edit again
+            return Conversation((await self._reader.events(conversation.id))[: seq + 1])
 
-    async def join(self, conversation_id: str, requested: Requested) -> bool:
-        """Make a response a member. False if the conversation has been erased."""
+    async def join(
+        self, conversation_id: str, requested: Requested, logged: Callable[[], Awaitable[None]]
+    ) -> bool:
+        """Make a response a member once it is `logged`. False if the conversation is erased."""
+        with as_own_work():
+            look = partial(self._store.appender.end_of, conversation_id)
+            works: list[Callable[[], Awaitable[End | None]]] = [look, logged]
+            end, _ = await together(works)
+            return await self._add_member(conversation_id, requested, end)
+
+    async def _add_member(
+        self, conversation_id: str, requested: Requested, seen: End | None = None
+    ) -> bool:
         joined = ConversationEdited(at=requested.at, joined=requested.id)
-        return await self._store.append(conversation_id, joined) is not None
+        return await self._store.appender.append(conversation_id, joined, seen) is not None
 
     async def rejoin(self, requested: Requested) -> None:
         """For a takeover: its worker may have stopped between its first commit and joining."""
@@ -85,5 +101,5 @@ class Conversations:
         if view is None:
             return
         members = Conversation(await self._reader.events(view.id)).responses
-        if requested.id not in members and not await self.join(view.id, requested):
+        if requested.id not in members and not await self._add_member(view.id, requested):
             raise not_found("conversation", view.id, "conversation")

@@ -33,22 +33,25 @@ class Eraser:
             await self._store.erase(log_ids, "request", caller.key_id, keep_content=self._only_hide)
         finally:  # some may be erased even if it fails
             self._forget(roots)
-        await self._store.scrub()
+        await self._store.scrubber.scrub()
 
     async def watch(self) -> None:
         while True:
             with suppress(DatabaseUnavailable):
                 await self._catch_up()
+            await self._store.scrubber.catch_up()
             await anyio.sleep(_POLL_SECONDS)
 
     async def _catch_up(self) -> None:
         if self._seen is None:
             self._seen = await self._reader.last_erasure()
+            self._store.scrubber.owe()  # whoever erased last may have ended before it could
         while True:
             stamp, roots = await self._reader.erased_after(self._seen)
             if not roots:
                 return
             self._forget(roots)
+            self._store.scrubber.owe()
             self._seen = stamp
 
     def _forget(self, roots: Mapping[str, str]) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import anyio
-
 from orchestrator import clock
 from orchestrator.core import events as ev
 from orchestrator.core.continuation import finished_work
@@ -46,7 +44,7 @@ class FirstCommit:
         if not (requested.idempotency_key or requested.continues or requested.conversation):
             return None
         try:
-            with anyio.fail_after(database.OUTAGE_SECONDS):
+            with journal.waiting_at_most(database.OUTAGE_SECONDS):
                 first = None
                 if requested.continues:
                     await self._copy_work(journal, requested.continues)
@@ -70,8 +68,8 @@ class FirstCommit:
             raise ContinuedElsewhere
 
     async def _join(self, journal: Journal, conversation_id: str, order: Order) -> None:
-        await journal.committed()
-        if await self._conversations.join(conversation_id, journal.state.requested):
+        requested = journal.state.requested
+        if await self._conversations.join(conversation_id, requested, journal.committed):
             return
         # It was deleted just now. Left open, the response would be taken over and run.
         journal.append(ev.StopRequested(at=clock.now(), cause="cancel"))

@@ -11,12 +11,19 @@ import sqlite3
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from orchestrator.log.database import TIMEOUT_SECONDS, Database, prepare_sqlite
+from orchestrator.log.database import TIMEOUT_SECONDS, Database, prepare_sqlite, sending_seconds
 from orchestrator.log.lookup import Summary
 from orchestrator.log.rows import Row
 from orchestrator.log.thread import OwnThread
+
+# Part of a condition. It makes this one transaction wait for the disk, whatever the session says.
+FLUSHED = (
+    "(current_setting('synchronous_commit') <> 'off'"
+    " OR set_config('synchronous_commit', 'on', true) IS NOT NULL)"
+)
+FAST_PLANS = "SET plan_cache_mode = force_generic_plan; SET jit = off;"
 
 
 class Entry(NamedTuple):
@@ -28,14 +35,17 @@ class Entry(NamedTuple):
     claim: str | None
     marks: Sequence[str] = ()  # keys for `claims` that no other response can want
 
-
-class Unwritable(Exception):
-    """The database is well, and will never take one of these entries."""
+    @property
+    def size(self) -> int:
+        return len(self.row.facts) + len(self.row.content or b"")
 
 
 class Committer(Protocol):
     async def commit(self, worker: str, entries: Sequence[Entry]) -> set[str]:
-        """Return the ids of the responses whose rows went in."""
+        """Return the ids of the responses whose rows went in.
+
+        With no entries it finds out whether the database takes commits at all.
+        """
 
     async def close(self) -> None: ...
 
@@ -50,10 +60,13 @@ _ON_END = "ON CONFLICT (id) DO UPDATE SET " + ", ".join(
 
 
 @cache
-def _postgres_statement(summaries: bool, tags: bool, claims: bool, marks: bool) -> str:
+def _postgres_statement(
+    summaries: bool, tags: bool, claims: bool, marks: bool, pooled: bool
+) -> str:
     """Parts with nothing to write are left out: each costs Postgres time even when empty."""
     # A takeover deletes the lease, so it waits for this lock, and later commits find no lease.
-    parts = ["lease AS (SELECT FROM leases WHERE worker = $1 FOR KEY SHARE)"]
+    ours = f"worker = $1 AND {FLUSHED}" if pooled else "worker = $1"
+    parts = [f"lease AS (SELECT FROM leases WHERE {ours} FOR KEY SHARE)"]
     numbers = iter(range(3, 7))
     unclaimed = ""
     if claims:
@@ -89,46 +102,23 @@ def _postgres_statement(summaries: bool, tags: bool, claims: bool, marks: bool) 
 class _Postgres:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._connection: Any = None
 
     async def commit(self, worker: str, entries: Sequence[Entry]) -> set[str]:
         summaries = [entry.summary for entry in entries if entry.summary]
         tags = [(tag, entry.row.log_id) for entry in entries for tag in entry.tags]
         claims = [(entry.claim, entry.row.log_id) for entry in entries if entry.claim]
         marks = [(mark, entry.row.log_id) for entry in entries for mark in entry.marks]
-        statement = _postgres_statement(bool(summaries), bool(tags), bool(claims), bool(marks))
-        extras = [part for part in (claims, summaries, tags, marks) if part]
-        try:
-            if self._connection is None:
-                self._connection = await self._connect()
-            rows = [entry.row for entry in entries]
-            written = await self._connection.fetchval(
-                statement, worker, rows, *extras, timeout=TIMEOUT_SECONDS
-            )
-        except BaseException as error:
-            await self.close()
-            # Bad data, a broken constraint, or a value past one of Postgres's limits.
-            if str(getattr(error, "sqlstate", ""))[:2] in ("22", "23", "54"):
-                raise Unwritable(type(error).__name__) from None
-            raise
-        return set(written)
-
-    async def _connect(self) -> Any:
-        connection = await self._database.connect_postgres()
-        self._connection = connection
-        await connection.execute(
-            "SET plan_cache_mode = force_generic_plan; SET jit = off;"
-            # The guarantees need a flushed commit. Stronger settings, for replicas, are kept.
-            "SELECT set_config('synchronous_commit', 'on', false)"
-            " WHERE current_setting('synchronous_commit') = 'off'",
-            timeout=TIMEOUT_SECONDS,
-        )
-        return connection
+        # An empty commit names every table, so that it waits for any lock that a real one would.
+        used = [bool(part) or not entries for part in (summaries, tags, claims, marks)]
+        extras = [part for part in (claims, summaries, tags, marks) if part or not entries]
+        rows = [entry.row for entry in entries]
+        seconds = TIMEOUT_SECONDS + sending_seconds(sum(entry.size for entry in entries))
+        async with self._database.link() as link:
+            statement = _postgres_statement(*used, link.postgres.pooled)
+            return set(await link.postgres.value(statement, worker, rows, *extras, seconds=seconds))
 
     async def close(self) -> None:
-        if self._connection is not None:
-            self._connection.terminate()
-        self._connection = None
+        """Its connections close with the database."""
 
 
 _INSERT_ROW = f"INSERT OR IGNORE INTO log_rows VALUES ({', '.join('?' * len(Row._fields))})"
@@ -144,10 +134,7 @@ class _Sqlite:
         self._thread = OwnThread("log-writer")
 
     async def commit(self, worker: str, entries: Sequence[Entry]) -> set[str]:
-        try:
-            return await self._thread.run(lambda: self._commit(worker, entries))
-        except (sqlite3.DataError, sqlite3.IntegrityError, OverflowError) as error:
-            raise Unwritable(type(error).__name__) from None
+        return await self._thread.run(lambda: self._commit(worker, entries))
 
     def _commit(self, worker: str, entries: Sequence[Entry]) -> set[str]:
         written: set[str] = set()

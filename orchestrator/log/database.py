@@ -1,11 +1,12 @@
-"""Connecting to Postgres or SQLite, and turning their faults into one clear error."""
+"""Running statements on Postgres or SQLite, and turning their faults into one clear error."""
 
 from __future__ import annotations
 
-import os
 import sqlite3
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from sqlalchemy import (
     BigInteger,
     ColumnElement,
     Executable,
+    NullPool,
     Row,
     Table,
     Text,
@@ -28,51 +30,52 @@ from sqlalchemy import (
     make_url,
 )
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
-from orchestrator.concurrency.waiting import cancelled_once
+from orchestrator.concurrency.waiting import cancelled_once, together
 from orchestrator.core.problems import Problem
+from orchestrator.diagnostics import get_logger
+from orchestrator.log.address import NO_CHANNEL_BINDING, names_postgres, parse_address
+from orchestrator.log.failures import (
+    SMALL_BYTES,
+    DatabaseBusy,
+    WriteRefused,
+    is_bad_data,
+    is_read_only,
+    is_too_much,
+    sqlstate,
+)
+from orchestrator.log.failures import DatabaseUnavailable as DatabaseUnavailable
+from orchestrator.log.pool import Link, Pool, asking_tenant
 
+logger = get_logger(__name__)
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 10
 OUTAGE_SECONDS = 8  # how long a caller waits for its commit
+SLOWEST_BYTES_A_SECOND = 256 * 1024  # a write gets time for a link as slow as this
+_SHARED_CONNECTIONS = 7
 _DIRECT_SECONDS = 1
+_ANSWERING_SECONDS = 2  # the chores ask more often than this
 _POSTGRES_NOW = "CAST(extract(epoch FROM clock_timestamp()) * 1000 AS bigint)"
 _POSTGRES_START = "CAST(extract(epoch FROM pg_postmaster_start_time()) * 1000 AS bigint)"
 _SQLITE_NOW = "CAST((julianday('now') - 2440587.5) * 86400000 AS integer)"
-
-
-class DatabaseUnavailable(Problem):
-    def __init__(self, cause: BaseException | str) -> None:
-        reason = str(getattr(cause, "orig", cause)) or "it did not answer in time"
-        super().__init__(
-            f"The database is not available: {reason.splitlines()[0]}",
-            status=503,
-            code="database_unavailable",
-            retry_after=1,
-        )
 
 
 def data_folder() -> Path:
     return user_data_path("orchestrator")
 
 
-def _parse(url: str | None) -> URL:
+def _sqlite_file(url: str | None) -> Path:
     if url is None:
-        return URL.create("sqlite", database=str(data_folder() / "log.db"))
+        return data_folder() / "log.db"
     try:
         parsed = make_url(url)
     except (ArgumentError, ValueError):
         parsed = URL.create("unknown")
-    backend = parsed.get_backend_name()
-    if backend in ("postgresql", "postgres"):
-        return parsed.set(drivername="postgresql")
-    if backend == "sqlite" and parsed.database not in (None, "", ":memory:"):
-        return URL.create(
-            "sqlite", database=str(Path(parsed.database or "").expanduser().resolve())
-        )
+    if parsed.get_backend_name() == "sqlite" and parsed.database not in (None, "", ":memory:"):
+        return Path(parsed.database or "").expanduser().resolve()
     raise Problem("database must be postgresql://USER@HOST/NAME or sqlite:///FILE.")
 
 
@@ -84,60 +87,85 @@ def prepare_sqlite(connection: Any, _record: object = None) -> None:
     cursor.close()
 
 
+def sending_seconds(size: int) -> float:
+    return size / SLOWEST_BYTES_A_SECOND
+
+
+class _Connections:
+    """What a database has in common with those that `reserve` made from it."""
+
+    def __init__(self, shared: Pool) -> None:
+        self.shared = shared
+        self.pools = [shared]
+        self.to_postgres: WeakSet[Any] = WeakSet()
+        self.answered_at = 0.0
+
+
 class Database:
     def __init__(self, url: str | None) -> None:
-        self.url = _parse(url)
-        self.name = self.url.set(query={}).render_as_string(hide_password=True)
-        self.file = Path(self.url.database or "") if self.url.drivername == "sqlite" else None
-        self.now = literal_column(_SQLITE_NOW if self.file else _POSTGRES_NOW, BigInteger)
-        self.up_since = literal_column("0" if self.file else _POSTGRES_START, BigInteger)
-        self._connections: WeakSet[Any] = WeakSet()
-        self._direct: Any = None  # a connection outside the pool, for `holds`
-        self._direct_busy = False
-        self._compiled: dict[Executable, tuple[str, Sequence[str]]] = {}
+        self.file: Path | None = None
         self.faults: tuple[type[BaseException], ...] = (OSError, SQLAlchemyError, sqlite3.Error)
-        options: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "hide_parameters": True}
-        if self.file:
-            self.engine = create_async_engine(
-                self.url.set(drivername="sqlite+aiosqlite"), **options
-            )
-            event.listen(self.engine.sync_engine, "connect", prepare_sqlite)
-        else:
-            import asyncpg
+        options = {"isolation_level": "AUTOCOMMIT", "hide_parameters": True, "poolclass": NullPool}
+        if url is not None and names_postgres(url):
+            from orchestrator.log import postgres  # its driver is slow to import
 
-            self.faults += (
-                asyncpg.PostgresError,
-                asyncpg.InterfaceError,
-                asyncpg.InternalClientError,
-            )
+            address = parse_address(url)
+            if address.wants_channel_binding:
+                logger.warning(NO_CHANNEL_BINDING)
+            self.name = address.name
+            self.is_local = address.is_local
+            self.faults += postgres.FAULTS
             self.engine = create_async_engine(
                 "postgresql+asyncpg://",
-                async_creator=self.connect_postgres,
-                pool_size=8,
-                max_overflow=0,
+                async_creator=postgres.Connector(address).connect,
                 **options,
             )
+        else:
+            self.file = _sqlite_file(url)
+            self.name = URL.create("sqlite", database=str(self.file)).render_as_string()
+            self.is_local = True
+            driven = URL.create("sqlite+aiosqlite", database=str(self.file))
+            self.engine = create_async_engine(driven, **options)
+            event.listen(self.engine.sync_engine, "connect", prepare_sqlite)
+        self.now = literal_column(_SQLITE_NOW if self.file else _POSTGRES_NOW, BigInteger)
+        self.up_since = literal_column("0" if self.file else _POSTGRES_START, BigInteger)
+        self.pool = Pool(partial(self._connect, ""), _SHARED_CONNECTIONS)
+        self._all = _Connections(self.pool)
+        self._compiled: dict[Executable, tuple[str, Sequence[str]]] = {}
 
-    @property
-    def is_local(self) -> bool:
-        host = (
-            self.url.host or self.url.query.get("host") or os.environ.get("PGHOST") or "localhost"
-        )
-        return bool(self.file) or host in ("localhost", "127.0.0.1", "::1") or host[0] == "/"
+    def reserve(self, settings: str = "") -> Database:
+        """The same database, through one connection that nothing else uses. It closes with this.
 
-    async def connect_postgres(self) -> Any:
-        import asyncpg
+        `settings` are `SET` statements that only add speed: behind a pooler they are left out.
+        """
+        reserved = copy(self)
+        reserved.pool = Pool(partial(self._connect, settings), 1, ahead_of=self._all.shared)
+        self._all.pools.append(reserved.pool)
+        return reserved
 
-        # asyncpg reads the URL itself, so libpq's options (sslmode...) work as typed.
-        url = self.url.render_as_string(hide_password=False)
-        connection = await asyncpg.connect(url, timeout=5)
-        self._connections.add(connection)
-        return connection
+    async def _connect(self, settings: str) -> Link:
+        connection = await cancelled_once(self.engine.connect().start)
+        if self.file:
+            return Link(connection, None)
+        assert connection.sync_connection is not None
+        link = Link(connection, connection.sync_connection.connection.driver_connection)
+        self._all.to_postgres.add(link.postgres)
+        try:
+            with anyio.fail_after(TIMEOUT_SECONDS):
+                await link.postgres.set_up(settings)
+        except BaseException:
+            await link.close()
+            raise
+        return link
 
     def drop_connections(self) -> None:
         """After a failover they all lead nowhere, and each would take a timeout to find out."""
-        for connection in list(self._connections):
+        for connection in list(self._all.to_postgres):
             connection.terminate()
+
+    @property
+    def is_answering(self) -> bool:
+        return time.monotonic() - self._all.answered_at < _ANSWERING_SECONDS
 
     def insert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
         """An INSERT that has `on_conflict_do_nothing`."""
@@ -157,35 +185,39 @@ class Database:
         seconds: float | None = TIMEOUT_SECONDS,
     ) -> Sequence[Row[*tuple[Any, ...]]]:
         """Run one statement in a transaction of its own. It must be safe to run twice."""
-        return await self.within(
-            seconds, partial(self._run_on_live_connection, statement, parameters)
-        )
+        return await self.within(seconds, partial(self._run_on_live_link, statement, parameters))
 
     async def within(self, seconds: float | None, work: Callable[[], Awaitable[T]]) -> T:
-        """Run work that uses `engine`. Cancelled twice, SQLAlchemy would lose its connection."""
+        """Run work that uses SQLAlchemy, which would lose its connection if cancelled twice."""
         try:
             with anyio.fail_after(seconds):
                 return await cancelled_once(work)
         except self.faults as error:
             raise DatabaseUnavailable(error) from error
 
+    async def write(self, size: int, work: Callable[[], Awaitable[T]]) -> T:
+        """`within`, for a write of `size` bytes, which may fail only because of what it is."""
+        try:
+            return await self.within(TIMEOUT_SECONDS + sending_seconds(size), work)
+        except DatabaseUnavailable as problem:
+            cause = problem.__cause__
+            too_much = cause and size > SMALL_BYTES and is_too_much(cause) and self.is_answering
+            if cause and (too_much or is_bad_data(cause)):
+                refusal = WriteRefused(size, cause)
+                logger.error("write refused", reason=refusal.message)
+                raise refusal from None
+            raise
+
     async def holds(self, condition: Executable, **values: str) -> bool:
-        """`run` for a `SELECT EXISTS` on a request's path, past SQLAlchemy's costly pool."""
-        if not self.file and not self._direct_busy:
-            self._direct_busy = True
+        """`run` for a `SELECT EXISTS` on a request's path, past SQLAlchemy's costs."""
+        if not self.file:
+            sql, names = self._compile(condition)
+            arguments = [values[name] for name in names]
             try:
-                self._direct = self._direct or await self.connect_postgres()
-                sql, names = self._compile(condition)
-                arguments = [values[name] for name in names]
-                return bool(await self._direct.fetchval(sql, *arguments, timeout=_DIRECT_SECONDS))
-            except BaseException as error:
-                if self._direct:
-                    self._direct.terminate()
-                self._direct = None
-                if not isinstance(error, self.faults):
-                    raise
-            finally:
-                self._direct_busy = False
+                async with self.link() as link:
+                    return bool(await link.postgres.value(sql, *arguments, seconds=_DIRECT_SECONDS))
+            except self.faults:
+                pass  # `run` says what is wrong, if anything still is
         return bool((await self.run(condition, values))[0][0])
 
     def _compile(self, statement: Any) -> tuple[str, Sequence[str]]:
@@ -194,39 +226,77 @@ class Database:
             self._compiled[statement] = str(compiled), compiled.positiontup
         return self._compiled[statement]
 
-    async def _run_on_live_connection(
+    async def _run_on_live_link(
         self, statement: Executable, parameters: Mapping[str, Any] | None
     ) -> Sequence[Row[*tuple[Any, ...]]]:
         try:
             return await self._run(statement, parameters)
-        except DBAPIError as error:
-            if not error.connection_invalidated:
+        except self.faults as error:
+            if not _was_stale(error):
                 raise
-            return await self._run(statement, parameters)  # it was a stale connection
+            return await self._run(statement, parameters)
 
     async def _run(
         self, statement: Executable, parameters: Mapping[str, Any] | None
     ) -> Sequence[Row[*tuple[Any, ...]]]:
-        async with self.engine.connect() as connection:
-            result = await connection.execute(statement, parameters)
+        async with self.link() as link:
+            flush = statement.is_dml and link.postgres and link.postgres.unflushed
+            if flush:
+                await self._begin(link)
+            result = await link.connection.execute(statement, parameters)
+            if flush:
+                await link.connection.exec_driver_sql("COMMIT")
             return result.all() if result.returns_rows else []
+
+    @asynccontextmanager
+    async def link(self) -> AsyncIterator[Link]:
+        """A connection. After a failure it is closed, which also rolls back."""
+        tenant = asking_tenant.get() if self.pool is self._all.shared else None
+        try:
+            link = await self.pool.take(tenant)
+        except DatabaseBusy:
+            if self.is_answering:
+                raise
+            raise DatabaseUnavailable("") from None
+        try:
+            yield link
+        except BaseException as error:
+            # To have lost a race for a row leaves a connection as good as it was.
+            sound = sqlstate(error) == "23505" and not link.postgres.is_in_transaction()
+            await self.pool.give_back(link, tenant, failed=not sound)
+            if _was_stale(error):  # then so are the others, very likely
+                await self.pool.close_idle()
+            raise
+        self._all.answered_at = time.monotonic()
+        await self.pool.give_back(link, tenant)
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[AsyncConnection]:
         """Where a cancel scope may reach it, use it under `within`."""
         try:
-            async with self.engine.connect() as connection:
-                await connection.exec_driver_sql("BEGIN IMMEDIATE" if self.file else "BEGIN")
-                try:
-                    yield connection
-                except BaseException:
-                    await connection.invalidate()  # closing the connection rolls back
-                    raise
-                await connection.exec_driver_sql("COMMIT")
+            async with self.link() as link:
+                await self._begin(link)
+                yield link.connection
+                await link.connection.exec_driver_sql("COMMIT")
         except self.faults as error:
             raise DatabaseUnavailable(error) from error
 
+    async def _begin(self, link: Link) -> None:
+        if self.file:
+            await link.connection.exec_driver_sql("BEGIN IMMEDIATE")
+        elif link.postgres.unflushed:
+            await link.postgres.execute("BEGIN; SET LOCAL synchronous_commit = on")
+        else:
+            await link.postgres.execute("BEGIN")
+
     async def close(self) -> None:
-        with anyio.move_on_after(2, shield=True):
-            await self.engine.dispose()
+        with anyio.CancelScope(shield=True):
+            if not self.is_answering:
+                self.drop_connections()
+            await together(pool.close for pool in self._all.pools)
         self.drop_connections()
+
+
+def _was_stale(error: BaseException) -> bool:
+    """Might a new connection do what this one could not?"""
+    return getattr(error, "connection_invalidated", False) or is_read_only(error)

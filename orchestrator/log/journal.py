@@ -15,9 +15,14 @@ How soon the writer comes depends on who is waiting: at once for a stream's clie
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+import anyio
+
 from orchestrator import clock
+from orchestrator.core import events as ev
 from orchestrator.core.changes import Began, Change
 from orchestrator.core.events import CallReturned, Dispatched, Event, ResultReceived
 from orchestrator.core.fold import apply
@@ -39,8 +44,12 @@ _RESULT_SECONDS = 0.003
 class JournalLost(Problem):
     """This process can commit nothing more for the response. Whoever takes it over ends it."""
 
-    def __init__(self, why: str) -> None:
-        super().__init__(why, status=503, code="response_interrupted")
+    def __init__(self, cause: str | Problem) -> None:
+        if isinstance(cause, str):
+            super().__init__(cause, status=503, code="response_interrupted")
+        else:
+            super().__init__(cause.message, status=cause.status, code=cause.code)
+            self.should_retry = cause.should_retry
 
 
 class Listener(Protocol):
@@ -93,6 +102,7 @@ class Journal:
         self._cut = (0, 0)  # how many events and changes the commit under way holds
         self._waiting: list[tuple[int, asyncio.Future[None]]] = []
         self._claim: _Claim | None = None
+        self._patience: anyio.CancelScope | None = None
 
     @property
     def behind(self) -> bool:
@@ -145,6 +155,15 @@ class Journal:
         self.hurry()
         return await self._claim.holder
 
+    @contextmanager
+    def waiting_at_most(self, seconds: float) -> Iterator[None]:
+        """`fail_after`, which starts again once a large row has been sent."""
+        try:
+            with anyio.fail_after(seconds) as self._patience:
+                yield
+        finally:
+            self._patience = None
+
     def close(self) -> None:
         """Let go of the listener, which holds this journal, so that both are freed at once."""
         self._listener = None
@@ -165,6 +184,38 @@ class Journal:
         claim = self._claim.key if self._claim else None
         marks = marks_of(state.requested) if self.seq == 0 else []
         return Entry(row, summary, tags_of(events), claim, marks)
+
+    def cut_failure(self, keyring: Keyring, problem: Problem) -> Entry | None:
+        """A small row that fails the response, in place of all that is not committed.
+
+        It is a stop, so that whoever takes the response over closes what is open, as after a crash.
+        If even that closing was refused, it is the end itself.
+        """
+        state = self.state
+        at = clock.now()
+        note = ev.Note(problem.message)
+        event: Event
+        summary = None
+        if not state.stop or any(type(each) is ev.StopRequested for each in self._events):
+            event = ev.StopRequested(at=at, cause="error", failure=problem.failure, content=note)
+        elif state.takeovers:
+            failure = problem.failure
+            event = ev.Ended(
+                at=at, status="failed", ended_by="error", failure=failure, content=note
+            )
+            summary = summarise(state, self.worker)._replace(
+                status="failed", ended_by="error", ended_at=at, worker=None
+            )
+        else:
+            return None
+        sealed_by = keyring if summary else None
+        stored = state.requested.stored
+        row = pack(state.id, self.seq, self.head, [event], stored=stored, sealed_by=sealed_by)
+        return Entry(row, summary, set(), None)
+
+    def wait_from_now(self, seconds: float) -> None:
+        if self._patience:
+            self._patience.deadline = anyio.current_time() + seconds
 
     def settle(self, entry: Entry) -> None:
         event_count, change_count = self._cut

@@ -69,7 +69,9 @@ class Leases:
                 renewal.returning(leases.c.worker), seconds=self._patience
             )
         except DatabaseUnavailable as problem:
-            if isinstance(problem.__cause__, TimeoutError):
+            # A database that heard us give up was only slow, or had us wait for a lock.
+            timed_out = isinstance(problem.__cause__, TimeoutError)
+            if timed_out and not self._database.pool.closed_in_order:
                 self._database.drop_connections()
             raise
         return bool(renewed)

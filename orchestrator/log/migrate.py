@@ -14,7 +14,7 @@ from sqlalchemy import Connection, inspect, text
 
 from orchestrator.core.problems import Problem
 from orchestrator.log.database import TIMEOUT_SECONDS, Database, DatabaseUnavailable
-from orchestrator_migrations import REVISIONS, VERSION_TABLE
+from orchestrator_migrations import BUILT_FIRST, REVISIONS, VERSION_TABLE
 
 _LOCK = 0x6F726368  # any number: the advisory lock that lets one process at a time migrate
 
@@ -31,8 +31,8 @@ async def _prepare(database: Database, upgrade: bool) -> str | None:
     try:
         if database.file:
             await to_thread.run_sync(_create_file, database.file)
-        async with database.engine.connect() as connection:
-            found = await connection.run_sync(_revision)
+        async with database.link() as link:
+            found = await link.connection.run_sync(_revision)
     except database.faults as error:
         raise DatabaseUnavailable(f"{database.name}: {getattr(error, 'orig', error)}") from error
     if found == REVISIONS[-1]:
@@ -41,11 +41,25 @@ async def _prepare(database: Database, upgrade: bool) -> str | None:
         raise Problem(f"{database.name} was written by a newer release. Upgrade this one.")
     if found and not database.file and not upgrade:
         raise Problem(f"{database.name} has an older schema. Run `orchestrator db upgrade`.")
+    if found and not database.file:
+        for revision in REVISIONS[REVISIONS.index(found) + 1 :]:
+            for name, definition in BUILT_FIRST.get(revision, {}).items():
+                await _build_index(database, name, definition)
     async with database.transaction() as connection:
         if not database.file:
             await connection.execute(text("SELECT pg_advisory_xact_lock(:lock)"), {"lock": _LOCK})
         await connection.run_sync(_upgrade)
     return found
+
+
+async def _build_index(database: Database, name: str, definition: str) -> None:
+    """A build that was interrupted leaves an index that is not valid."""
+    validity = text("SELECT indisvalid FROM pg_index WHERE indexrelid = to_regclass(:name)")
+    found = await database.run(validity, {"name": name})
+    if found and not found[0].indisvalid:
+        await database.run(text(f"DROP INDEX CONCURRENTLY IF EXISTS {name}"), seconds=None)
+    building = f"CREATE INDEX CONCURRENTLY IF NOT EXISTS {name} ON {definition}"
+    await database.run(text(building), seconds=None)
 
 
 def _create_file(path: Path) -> None:

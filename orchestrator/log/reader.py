@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from msgspec import json
-from sqlalchemy import bindparam, exists, func, literal, select, text
+from sqlalchemy import ARRAY, Text, any_, bindparam, exists, func, literal, select, text
 
 from orchestrator import clock
 from orchestrator.core.events import Ended, Event, Requested
@@ -28,11 +28,6 @@ _PAGE = (
     .where(log_rows.c.log_id == bindparam("log_id"), log_rows.c.seq >= bindparam("start"))
     .order_by(log_rows.c.seq)
     .limit(_PAGE_ROWS)
-)
-_LOGS = (
-    select(log_rows)
-    .where(log_rows.c.log_id.in_(bindparam("ids", expanding=True)))
-    .order_by(log_rows.c.log_id, log_rows.c.seq)
 )
 _NEWS = """SELECT r.* FROM {each}(:wanted) w CROSS JOIN log_rows r
 WHERE r.log_id = w.key AND r.seq >= CAST(w.value AS integer) ORDER BY r.log_id, r.seq"""
@@ -109,6 +104,12 @@ class Logs(ABC):
 class Reader(Logs):
     def __init__(self, database: Database) -> None:
         self.database = database
+        key = log_rows.c.log_id
+        # On Postgres each length of an IN list would cost a round trip to prepare.
+        named = key == any_(bindparam("ids", type_=ARRAY(Text)))
+        if database.file:
+            named = key.in_(bindparam("ids", expanding=True))
+        self._logs = select(log_rows).where(named).order_by(key, log_rows.c.seq)
         self._news = text(_NEWS.format(each="json_each" if database.file else "json_each_text"))
 
     async def pages(self, log_id: str, start: int = 0) -> AsyncIterator[list[Row]]:
@@ -124,7 +125,9 @@ class Reader(Logs):
         wanted = list(response_ids)
         loaded = {}
         for start in range(0, len(wanted), _IDS_PER_QUERY):
-            found = await self.database.run(_LOGS, {"ids": wanted[start : start + _IDS_PER_QUERY]})
+            found = await self.database.run(
+                self._logs, {"ids": wanted[start : start + _IDS_PER_QUERY]}
+            )
             for log_id, rows in groupby(found, lambda row: row[0]):
                 loaded[log_id] = restore([Row(*row) for row in rows])
         return loaded

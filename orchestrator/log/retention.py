@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from itertools import groupby
 
 import anyio
-from sqlalchemy import exists, select
+from sqlalchemy import exists, select, text
 
 from orchestrator import clock
 from orchestrator.core.events import ConversationEdited, ConversationOpened
 from orchestrator.diagnostics import get_logger
 from orchestrator.log.database import DatabaseUnavailable
 from orchestrator.log.rows import Row, unpack
-from orchestrator.log.schema import log_rows, responses
+from orchestrator.log.schema import UNERASED_CONVERSATION, log_rows, pruning, responses
 from orchestrator.log.store import Store
 
 logger = get_logger(__name__)
@@ -42,7 +42,6 @@ class Retention:
         self._run = store.database.run
         self._among = store.database.among
         self._seconds = days * _DAY_SECONDS
-        self._done_before = 0  # no session whose newest response is older needs another look
 
     async def prune(self, *, dry_run: bool = False) -> Pruned:
         cutoff = max(clock.now() - int(self._seconds * 1000), 0)
@@ -52,7 +51,7 @@ class Retention:
         oldest_running = min((row.created_at for row in await self._run(busy)), default=cutoff)
         pruned = Pruned()
         counted: set[str] = set()  # both walks may find a conversation
-        async for roots in self._aged(cutoff):
+        async for roots, reached in self._aged(cutoff):
             # Asked for each batch: an old response may be running still, after an outage.
             roots -= {row.root for row in await self._run(busy)}
             roots -= counted
@@ -63,10 +62,22 @@ class Retention:
                 conversations = sum(log_id.startswith("conv_") for log_id in logs)
                 pruned.conversations += conversations
                 pruned.responses += len(logs) - conversations
+            if reached and not dry_run:
+                await self._note_progress(min(reached, oldest_running))
         if not dry_run:
-            await self._store.scrub()
-            self._done_before = min(cutoff, oldest_running)
+            await self._note_progress(min(cutoff, oldest_running))
+            if pruned != Pruned() and not await self._store.scrubber.scrub():
+                logger.warning("erased text stays in the write-ahead file while it is being read")
         return pruned
+
+    async def _note_progress(self, done_before: int) -> None:
+        row = self._store.database.insert(pruning).values(id=0, done_before=done_before)
+        further = pruning.c.done_before < done_before
+        await self._run(
+            row.on_conflict_do_update(
+                index_elements=["id"], set_={"done_before": done_before}, where=further
+            )
+        )
 
     async def keep_pruning(self) -> None:
         pause = min(max(self._seconds / 10, 0.1), _LONGEST_PAUSE_SECONDS)
@@ -80,10 +91,16 @@ class Retention:
                 logger.info("pruned", **vars(pruned))
             await anyio.sleep(pause * random.uniform(0.5, 1))  # replicas drift apart
 
-    async def _aged(self, cutoff: int) -> AsyncIterator[set[str]]:
-        """Roots, in batches. Ids sort by time, so both walks are of a primary key."""
-        after, end = _id_at("resp", self._done_before), _id_at("resp", cutoff)
-        page = select(responses.c.id, responses.c.root).order_by(responses.c.id).limit(BATCH)
+    async def _aged(self, cutoff: int) -> AsyncIterator[tuple[set[str], int | None]]:
+        """Roots, in batches, each with the time that the walk of the responses has reached.
+
+        Ids sort by time, so both walks are of an index.
+        """
+        progress = await self._run(select(pruning.c.done_before))
+        after = _id_at("resp", progress[0].done_before if progress else 0)
+        end = _id_at("resp", cutoff)
+        page = select(responses.c.id, responses.c.root, responses.c.created_at)
+        page = page.order_by(responses.c.id).limit(BATCH)
         later = responses.alias()
         has_later = exists().where(
             later.c.root == responses.c.root,
@@ -95,14 +112,17 @@ class Retention:
             after = found[-1].id
             roots = {row.root for row in found if not row.has_later}
             conversations = [root for root in roots if root.startswith("conv_")]
-            yield roots.difference(conversations) | await self._idle(conversations, cutoff)
+            roots = roots.difference(conversations) | await self._idle(conversations, cutoff)
+            yield roots, found[-1].created_at
 
         after, end = _id_at("conv", 0), _id_at("conv", cutoff)
         key = log_rows.c.log_id
-        opened = select(key).where(_HAS_CONTENT, key < end).order_by(key).limit(BATCH)
+        opened = (
+            select(key).where(text(UNERASED_CONVERSATION), key < end).order_by(key).limit(BATCH)
+        )
         while found := await self._run(opened.where(key > after)):
             after = found[-1].log_id
-            yield await self._idle([row.log_id for row in found], cutoff)
+            yield await self._idle([row.log_id for row in found], cutoff), None
 
     async def _idle(self, conversations: list[str], cutoff: int) -> set[str]:
         """Those with no edit and no response since the cutoff."""

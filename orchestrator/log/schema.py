@@ -18,6 +18,9 @@ from sqlalchemy import (
 metadata = MetaData()
 Id = Text().with_variant(Text(collation="C"), "postgresql")
 
+# The first row of a conversation that has its content. A query must spell it so, to use the index.
+UNERASED_CONVERSATION = "seq = 0 AND salt IS NOT NULL AND log_id < 'd'"
+
 
 def _partial(name: str, columns: str, where: str) -> Index:
     return Index(name, *columns.split(), postgresql_where=text(where), sqlite_where=text(where))
@@ -34,6 +37,7 @@ log_rows = Table(
     Column("digest", LargeBinary, nullable=False),
     Column("hash", LargeBinary, nullable=False),
     Column("seal", LargeBinary),
+    _partial("conversations_unerased", "log_id", UNERASED_CONVERSATION),
 )
 
 responses = Table(
@@ -60,6 +64,13 @@ responses = Table(
     Column("cancel_requested", Boolean),
     Column("credentials", LargeBinary),  # encrypted
     Index("responses_by_tenant", "tenant", "id"),
+    Index(
+        "responses_visible",
+        "tenant",
+        "id",
+        postgresql_where=text("visible AND erased_at IS NULL"),
+        sqlite_where=text("visible = 1 AND erased_at IS NULL"),
+    ),
     Index("responses_by_model", "model", "id"),
     _partial("responses_not_completed", "status id", "status <> 'completed'"),
     _partial("responses_running", "worker", "worker IS NOT NULL"),
@@ -100,6 +111,13 @@ templates = Table(
     metadata,
     Column("hash", Id, primary_key=True),
     Column("source", LargeBinary, nullable=False),
+)
+
+pruning = Table(  # one row: no session whose newest response is older needs another look
+    "pruning",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("done_before", BigInteger, nullable=False),
 )
 
 secrets = Table(  # which secrets may write; `verify` never takes a key from here

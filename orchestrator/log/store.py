@@ -8,17 +8,20 @@ from functools import partial
 from hashlib import sha256
 from typing import Literal
 
-from sqlalchemy import delete, func, null, select, text, update
+import anyio
+from sqlalchemy import delete, func, null, select, update
 
 from orchestrator import clock
-from orchestrator.core.events import Erased, Event
+from orchestrator.core.events import Erased
 from orchestrator.core.problems import Problem
 from orchestrator.log import migrate
+from orchestrator.log.appender import Appender, end_after
 from orchestrator.log.database import TIMEOUT_SECONDS, Database, data_folder
 from orchestrator.log.keyring import Keyring, generated_secret
 from orchestrator.log.reader import Reader
-from orchestrator.log.rows import GENESIS, Row, pack, unpack
+from orchestrator.log.rows import Row, pack, unpack
 from orchestrator.log.schema import claims, log_rows, responses, secrets, templates
+from orchestrator.log.scrubber import Scrubber
 from orchestrator.log.writer import HOLDER
 from orchestrator.settings import Settings
 
@@ -58,7 +61,11 @@ class Store:
     def __init__(self, database: Database, keyring: Keyring) -> None:
         self.database = database
         self.keyring = keyring
+        self.appender = Appender(database, keyring)
+        self.scrubber = Scrubber(database.file)
         self._templates: dict[str, str] = {}
+        # Erasures wait for each other in the database. Waiting here takes no connection.
+        self._erasing = anyio.Lock()
 
     async def enrol_secret(self, *, force: bool = False) -> None:
         """Refuse to write with a secret that is neither known nor the successor of a known one."""
@@ -86,7 +93,8 @@ class Store:
             data = source.encode()
             digest = template_hash(data)
             row = self.database.insert(templates).values(hash=digest, source=data)
-            await self.database.run(row.on_conflict_do_nothing())
+            keep = partial(self.database.run, row.on_conflict_do_nothing(), seconds=None)
+            await self.database.write(len(data), keep)
             self._templates[source] = digest
         return self._templates[source]
 
@@ -97,19 +105,6 @@ class Store:
     async def release_claim(self, key: str, response_id: str) -> None:
         mine = (claims.c.key == key) & (claims.c.response_id == response_id)
         await self.database.run(delete(claims).where(mine))
-
-    async def append(self, log_id: str, event: Event) -> int | None:
-        """Add a sealed event to a conversation. Return its place, or None if that is erased."""
-        while True:
-            last = await self._last_row(log_id)
-            if last and isinstance(unpack(last)[-1], Erased):
-                return None
-            row = self._after(log_id, last, event)
-            adding = self.database.insert(log_rows).values(row._asdict())
-            await self.database.run(adding.on_conflict_do_nothing())
-            place = (log_rows.c.log_id == log_id) & (log_rows.c.seq == row.seq)
-            if (await self.database.run(select(log_rows.c.hash).where(place)))[0].hash == row.hash:
-                return row.seq
 
     async def erase(
         self,
@@ -130,7 +125,7 @@ class Store:
             waiting = set(log_ids[start : start + _ERASED_TOGETHER])
             while waiting:  # those that another process appended to meanwhile are tried again
                 ends = [last for last in await self._last_facts(waiting) if not is_done(last)]
-                rows = [self._after(last.log_id, last, tombstone) for last in ends]
+                rows = [self._tombstone_row(last, tombstone) for last in ends]
                 if not rows:
                     break
                 bury = partial(self._bury, rows, tombstone)
@@ -149,7 +144,7 @@ class Store:
 
     async def _bury(self, rows: list[Row], tombstone: Erased) -> set[str]:
         adding = self.database.insert(log_rows).on_conflict_do_nothing()
-        async with self.database.transaction() as connection:
+        async with self._erasing, self.database.transaction() as connection:
             # Replicas watch the greatest `erased_at`, so it must grow in the order of commits,
             # whatever the clocks say.
             if not self.database.file:
@@ -170,18 +165,6 @@ class Store:
             )
         return buried
 
-    async def scrub(self) -> None:
-        """Remove erased content from SQLite's write-ahead file too."""
-        if self.database.file:
-            await self.database.run(text("PRAGMA wal_checkpoint(TRUNCATE)"), seconds=None)
-
-    async def _last_row(self, log_id: str) -> Row | None:
-        rows = select(log_rows).where(log_rows.c.log_id == log_id)
-        found = await self.database.run(rows.order_by(log_rows.c.seq.desc()).limit(1))
-        return Row(*found[0]) if found else None
-
-    def _after(self, log_id: str, last: Row | None, event: Event) -> Row:
-        seq = last.seq + len(unpack(last)) if last else 0
-        previous = last.hash if last else GENESIS
-        stored = not isinstance(event, Erased)
-        return pack(log_id, seq, previous, [event], stored=stored, sealed_by=self.keyring)
+    def _tombstone_row(self, last: Row, tombstone: Erased) -> Row:
+        seq = end_after(last).seq
+        return pack(last.log_id, seq, last.hash, [tombstone], stored=False, sealed_by=self.keyring)

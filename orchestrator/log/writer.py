@@ -5,23 +5,38 @@ short while. The writer takes one row from every journal that is `now`, commits 
 statement, and tells each journal. Only one commit is under way at a time, so under load the next
 one grows by itself.
 
-If the database does not answer, the same rows are sent again until it does. A row that did not go
-in is then explained: it went in earlier and the reply was lost, another response holds its claim,
-or this worker has been fenced.
+After a failure the writer sends empty commits until the database takes one, and then the same rows
+again. So an outage is waited out, however long. A row that did not go in is then explained: it went
+in earlier and the reply was lost, another response holds its claim, or this worker has been fenced.
+
+A large row is *set aside*: it is sent alone, on another connection, while the commits go on. So are
+the rows of a commit that fails straight after an empty one went through. If a row keeps failing
+like that, the fault is its own. It is refused, and a small row fails its response instead.
 """
 
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import anyio
 from sqlalchemy import bindparam, select
 
+from orchestrator.concurrency.waiting import until_first_ends
 from orchestrator.diagnostics import get_logger
-from orchestrator.log.commit import Entry, Unwritable, committer_for
+from orchestrator.log import database as limits
+from orchestrator.log.commit import FAST_PLANS, Committer, Entry, committer_for
 from orchestrator.log.database import TIMEOUT_SECONDS, Database, DatabaseUnavailable
+from orchestrator.log.failures import (
+    SMALL_BYTES,
+    WriteRefused,
+    is_bad_data,
+    is_disk_full,
+    reason_of,
+)
 from orchestrator.log.journal import Journal, JournalLost
 from orchestrator.log.keyring import Keyring
 from orchestrator.log.leases import OwnLease
@@ -34,12 +49,21 @@ _LINGER_SECONDS = 0.05
 _GATHER_SECONDS = 0.001
 _RETRY_SECONDS = 0.2
 _STALLED_SECONDS = 3
-_MAX_COMMIT_BYTES = 16 * 1024 * 1024
+_MAX_COMMIT_BYTES = 2 * 1024 * 1024
+_LARGE_ROW_BYTES = 256 * 1024
+_SENT_ASIDE_AT_ONCE = 3
+_STRIKES = 2  # failures of a row alone, each straight after an empty commit went through
 _HASH_AT = select(log_rows.c.hash).where(
     log_rows.c.log_id == bindparam("log_id"), log_rows.c.seq == bindparam("seq")
 )
 HOLDER = select(claims.c.response_id).where(claims.c.key == bindparam("key"))
 TAKEN_OVER = "This worker lost its lease, and the response has been taken over."
+
+
+class _SetAside(NamedTuple):
+    worker: str
+    journal: Journal
+    entry: Entry
 
 
 class Writer:
@@ -53,10 +77,17 @@ class Writer:
         """Nothing is committed unless `keep_committing` runs. `on_commit` gets each one's time."""
         self._lease = lease
         self._on_commit = on_commit
-        self._database = database
-        self._outages: tuple[type[BaseException], ...] = (DatabaseUnavailable, *database.faults)
+        self._database = database.reserve(FAST_PLANS)
+        self._faults: tuple[type[BaseException], ...]
+        self._faults = (DatabaseUnavailable, OverflowError, *database.faults)
         self._keyring = keyring
-        self._committer = committer_for(database)
+        self._committer = committer_for(self._database)
+        # SQLite takes one write at a time, on whatever connection.
+        self._side_committer = self._committer if database.file else committer_for(database)
+        self._side_turns = anyio.Semaphore(_SENT_ASIDE_AT_ONCE)
+        self._newly_aside: asyncio.Queue[_SetAside] = asyncio.Queue()
+        self._aside: set[Journal] = set()
+        self._held_up: dict[Journal, float] = {}  # those set aside that wait out an outage, since
         self._soon: dict[Journal, None] = {}
         self._now: dict[Journal, None] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -71,8 +102,12 @@ class Writer:
 
     @property
     def stalled_for(self) -> float:
-        """How many seconds the commit under way has taken so far, retries included."""
-        return 0 if self._began is None else time.monotonic() - self._began
+        """How many seconds the commit under way has taken so far, retries included.
+
+        A row that is set aside counts only while the database takes nothing.
+        """
+        now = time.monotonic()
+        return now - min([self._began or now, *self._held_up.values()])
 
     @property
     def is_stalled(self) -> bool:
@@ -89,6 +124,11 @@ class Writer:
         if self._wake is not None and not self._wake.done():
             self._wake.set_result(None)
 
+    async def connect(self) -> None:
+        """Before requests can take the last connection that the database allows."""
+        if not self._database.file:
+            await self._database.run(select(1))
+
     async def close(self) -> None:
         if self._timer:
             self._timer.cancel()
@@ -101,6 +141,14 @@ class Writer:
             self.commit_now(journal)
 
     async def keep_committing(self) -> None:
+        await until_first_ends(self._keep_committing_together, self._keep_committing_aside)
+
+    async def _keep_committing_aside(self) -> None:
+        async with anyio.create_task_group() as group:
+            while True:
+                group.start_soon(self._commit_aside, *await self._newly_aside.get())
+
+    async def _keep_committing_together(self) -> None:
         while True:
             if not self._now:
                 self._wake = asyncio.get_running_loop().create_future()
@@ -112,18 +160,17 @@ class Writer:
         batch = self._take()
         if not batch:
             return
-        self._began = time.monotonic()
+        began = self._began = time.monotonic()
         try:
             await self._commit(self.worker, batch)
         except Exception:
             logger.exception("commit failed")
             for journal in batch:
                 journal.lose(JournalLost("The response could not be logged."))
-        seconds = self.stalled_for
         self._began = None
         self._ended = time.monotonic()
         if self._on_commit:
-            self._on_commit(seconds)
+            self._on_commit(self._ended - began)
 
     async def _gather(self) -> None:
         """On a busy server, give the other responses a moment to join this commit."""
@@ -144,7 +191,7 @@ class Writer:
                 self._now[journal] = None
                 continue
             self._soon.pop(journal, None)
-            if journal.lost or not journal.behind:
+            if journal.lost or not journal.behind or journal in self._aside:
                 continue
             if journal.seq == 0:
                 journal.worker = self.worker
@@ -152,17 +199,21 @@ class Writer:
                 journal.lose(JournalLost(TAKEN_OVER))
                 continue
             try:
-                entry = batch[journal] = journal.cut(self._keyring)
+                entry = journal.cut(self._keyring)
             except Exception as error:
                 logger.error("cannot encode", response=journal.state.id, kind=type(error).__name__)
                 journal.lose(JournalLost("The response holds a value that cannot be logged."))
                 continue
-            size += len(entry.row.content or b"")
+            if entry.size > _LARGE_ROW_BYTES:
+                self._set_aside(self.worker, journal, entry)
+            else:
+                batch[journal] = entry
+                size += entry.size
         return batch
 
     async def _commit(self, worker: str, batch: dict[Journal, Entry]) -> None:
-        """Send the same rows until the database has answered for each."""
-        failures = 0
+        """Send the same rows until each is answered for, or set aside."""
+        probed = False
         while batch:
             try:
                 written = await self._committer.commit(worker, list(batch.values()))
@@ -171,18 +222,99 @@ class Writer:
                 for journal in list(batch):
                     await self._explain(journal, batch[journal])
                     del batch[journal]
-            except Unwritable as error:
-                if len(batch) == 1:
-                    why = f"The database refused the response's events ({error})."
-                    return next(iter(batch)).lose(JournalLost(why))
-                for journal, entry in batch.items():
-                    await self._commit(worker, {journal: entry})
+            except self._faults as error:
+                if probed or is_bad_data(error):
+                    for journal, entry in list(batch.items()):
+                        if not _is_full_for_all(error, entry):
+                            self._set_aside(worker, journal, batch.pop(journal))
+                if batch:
+                    await anyio.sleep(_RETRY_SECONDS if probed else 0)
+                    await self._until_it_takes_commits(self._committer, worker)
+                    probed = True
+
+    async def _until_it_takes_commits(self, committer: Committer, worker: str) -> None:
+        reported = False
+        while True:
+            try:
+                await committer.commit(worker, [])
                 return
-            except self._outages as error:
-                if failures == 1:  # a single failure is only a stale connection
-                    logger.warning("database unavailable, retrying", reason=type(error).__name__)
-                await anyio.sleep(_RETRY_SECONDS if failures else 0)
-                failures += 1
+            except self._faults as error:
+                if not reported:
+                    logger.warning("database unavailable, retrying", reason=reason_of(error))
+                reported = True
+            await anyio.sleep(_RETRY_SECONDS)
+
+    def _set_aside(self, worker: str, journal: Journal, entry: Entry) -> None:
+        self._aside.add(journal)
+        self._newly_aside.put_nowait(_SetAside(worker, journal, entry))
+
+    async def _commit_aside(self, worker: str, journal: Journal, entry: Entry) -> None:
+        try:
+            try:
+                if await self._send_alone(worker, journal, entry):
+                    journal.settle(entry)
+                else:
+                    await self._explain_patiently(journal, entry)
+            except WriteRefused as refusal:
+                await self._fail(worker, journal, refusal)
+        except Exception:
+            logger.exception("commit failed")
+            journal.lose(JournalLost("The response could not be logged."))
+        finally:
+            self._aside.discard(journal)
+            self._held_up.pop(journal, None)
+        journal.wait_from_now(limits.OUTAGE_SECONDS)
+        if journal.behind:
+            self.commit_now(journal)
+
+    async def _send_alone(self, worker: str, journal: Journal, entry: Entry) -> bool:
+        """Did it go in? Raises `WriteRefused` if it never will."""
+        strikes = 0
+        probed = False
+        while not journal.lost:
+            if journal not in self._held_up:
+                journal.wait_from_now(math.inf)
+            try:
+                async with self._side_turns:
+                    return bool(await self._side_committer.commit(worker, [entry]))
+            except self._faults as error:
+                full = _is_full_for_all(error, entry)
+                if probed and not full:
+                    # To have run out of time twice has taken long enough.
+                    strikes += _STRIKES if isinstance(error, TimeoutError) else 1
+                if strikes >= _STRIKES or is_bad_data(error):
+                    raise WriteRefused(entry.size, error) from None
+            self._hold_up(journal)
+            await anyio.sleep(_RETRY_SECONDS if probed else 0)
+            await self._until_it_takes_commits(self._side_committer, worker)
+            probed = True
+            if not full:
+                del self._held_up[journal]
+        return False
+
+    def _hold_up(self, journal: Journal) -> None:
+        if journal not in self._held_up:
+            self._held_up[journal] = time.monotonic()
+            journal.wait_from_now(limits.OUTAGE_SECONDS)
+
+    async def _fail(self, worker: str, journal: Journal, refusal: WriteRefused) -> None:
+        """Should the refused row have gone in after all, it holds the place, and this stays out."""
+        logger.error("write refused", response=journal.state.id, reason=refusal.message)
+        failure = journal.cut_failure(self._keyring, refusal) if journal.seq else None
+        try:
+            if failure:
+                await self._send_alone(worker, journal, failure)
+        except WriteRefused as again:
+            logger.error("write refused", response=journal.state.id, reason=again.message)
+        journal.lose(JournalLost(refusal))
+
+    async def _explain_patiently(self, journal: Journal, entry: Entry) -> None:
+        while True:
+            try:
+                return await self._explain(journal, entry)
+            except DatabaseUnavailable:
+                self._hold_up(journal)
+                await anyio.sleep(_RETRY_SECONDS)
 
     async def _explain(self, journal: Journal, entry: Entry) -> None:
         """Find out why a row did not go in."""
@@ -201,3 +333,8 @@ class Writer:
         # Its claim was released meanwhile, or we were fenced. Then `_take` lets only a response
         # of which nothing is logged go on, under the new lease.
         self.commit_now(journal)
+
+
+def _is_full_for_all(error: BaseException, entry: Entry) -> bool:
+    """An outage, though an empty commit goes through."""
+    return is_disk_full(error) and entry.size <= SMALL_BYTES

@@ -43,7 +43,8 @@ class Recovery:
         lease_seconds: float,
         serves: bool,
     ) -> None:
-        self.reachable = True  # did the database answer when it was last asked?
+        self._answered = True  # when the database was last asked
+        self._renewed = True  # which a read-only database answers, and does not allow
         self._leases = leases
         self._lease = lease
         self._worker = worker
@@ -56,6 +57,10 @@ class Recovery:
         self._strays: set[str] = set()  # listed as ours in the last round, and not running here
         self._unreadable: dict[str, float] = {}  # left to other workers, until that time
 
+    @property
+    def reachable(self) -> bool:
+        return self._answered and self._renewed
+
     async def keep_lease(self) -> None:
         """Apart from `watch`, so that a long takeover cannot cost us the lease."""
         pause = self._lease_seconds / 4
@@ -63,9 +68,12 @@ class Recovery:
             await anyio.sleep(pause)
             try:
                 await self._lease.renew()
+                self._renewed = True
                 pause = self._lease_seconds / 4
-            except DatabaseUnavailable:
-                self.reachable = False
+            except DatabaseUnavailable as problem:
+                if self._renewed:
+                    logger.warning("cannot renew the lease", reason=problem.message)
+                self._renewed = False
                 pause = self._period
             self._worker.let_go_of_fenced()
 
@@ -74,12 +82,12 @@ class Recovery:
             adopted = 0
             try:
                 await self._check_our_own()
-                self.reachable = True
+                self._answered = True
                 if not self._worker.draining:
                     await self._fence_expired()
                     adopted = await self._adopt_orphans()
             except DatabaseUnavailable:
-                self.reachable = False
+                self._answered = False
             if adopted < _TAKEOVERS_PER_ROUND:
                 await anyio.sleep(self._period)
 
@@ -129,8 +137,8 @@ class Recovery:
             return
         try:
             await self._takeover.take_over(orphan)
-        except DatabaseUnavailable:
-            self.reachable = False
+        except DatabaseUnavailable as problem:
+            logger.warning("cannot take over yet", response=orphan.id, reason=problem.code)
         except Exception as error:
             # The kind only: a decoder's message may quote content.
             logger.error("cannot take over", response=orphan.id, kind=type(error).__name__)

@@ -112,7 +112,7 @@ class RunningResponse:
                 f"{cause.message} (Response {requested.id}.)",
                 status=cause.status,
                 code=cause.code,
-                should_retry=False if self.state.dispatched or unkeyed else None,
+                should_retry=False if self.state.dispatched or unkeyed else cause.should_retry,
             )
         )
 

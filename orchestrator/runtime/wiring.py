@@ -82,10 +82,14 @@ async def open_services(
         await store.enrol_secret()
         catalog = await stack.enter_async_context(Catalog(settings))
         providers = Providers(await stack.enter_async_context(McpPool(settings)))
-        leases = Leases(database, settings.lease_seconds)
-        lease = await stack.enter_async_context(hold_lease(leases))
+        for_chores = database.reserve()
+        leases = Leases(for_chores, settings.lease_seconds)
+        for_lease = Leases(database.reserve(), settings.lease_seconds)
+        lease = await stack.enter_async_context(hold_lease(for_lease))
         writer = Writer(database, keyring, lease, on_commit)
         stack.push_async_callback(writer.close)
+        await writer.connect()
+        await leases.held_by(lease.worker)  # so that it has its connection before requests take any
         follower = Follower(reader, settings.lease_seconds)
         stack.callback(follower.close)
         tasks = await stack.enter_async_context(open_tasks())
@@ -97,7 +101,7 @@ async def open_services(
         conversations = Conversations(store, reader, sessions, inputs.resolve)
         eraser = Eraser(store, reader, cache, only_hide=settings.keep_unstored)
 
-        keys = KnownKeys(database)
+        keys = KnownKeys(for_chores)
         capacity = Capacity(settings)
         approvals = Approvals(reader, keyring)
         admission = Admission(settings, keyring, catalog, providers, sessions, inputs, approvals)
@@ -116,7 +120,13 @@ async def open_services(
             admission,
             Launcher(worker, writer, capacity, admission, first_commit, retries, cache, observers),
             Cancellation(
-                worker, leases, reader, responses, sessions, eraser, settings.lease_seconds
+                worker,
+                Leases(database, settings.lease_seconds),
+                reader,
+                responses,
+                sessions,
+                eraser,
+                settings.lease_seconds,
             ),
             Readiness(worker, writer, recovery, catalog, tasks),
             worker,

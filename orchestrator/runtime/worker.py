@@ -23,6 +23,7 @@ from orchestrator.log.api_keys import KnownKeys
 from orchestrator.log.database import DatabaseUnavailable
 from orchestrator.log.journal import JournalLost
 from orchestrator.log.leases import Leases
+from orchestrator.log.pool import asking_tenant
 from orchestrator.log.writer import TAKEN_OVER, Writer
 from orchestrator.runtime.loop import Loop, SharedByLoops
 from orchestrator.runtime.response import RunningResponse
@@ -80,6 +81,7 @@ class Worker:
     async def _run(self, response: RunningResponse, place: Place) -> None:
         state = response.state
         journal = response.journal
+        asking_tenant.set(None)  # what has been admitted must not be turned away by the database
         try:
             if state.takeovers:
                 await journal.committed()  # so it counts, should this response kill us too

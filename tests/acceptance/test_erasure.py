@@ -46,9 +46,8 @@ def converse(server, text):
     return server.client.conversations.create(items=[{"role": "user", "content": text}]).id
 
 
-def just_before(server, method, action):
+def just_before(store, method, action):
     """Have `action` happen once, when the store is next about to run that method."""
-    store = server.services.store
     original = getattr(store, method)
 
     async def later(*args, **options):
@@ -62,7 +61,9 @@ def just_before(server, method, action):
 def test_a_response_that_joins_a_conversation_during_its_deletion_is_erased(serve):
     server = serve()
     conversation = converse(server, "Hi")
-    just_before(server, "erase", lambda: ask(server, "latecomer", conversation=conversation))
+    just_before(
+        server.services.store, "erase", lambda: ask(server, "latecomer", conversation=conversation)
+    )
     server.client.conversations.delete(conversation)
     assert server.http.get("/v1/responses").json()["data"] == []
 
@@ -70,7 +71,11 @@ def test_a_response_that_joins_a_conversation_during_its_deletion_is_erased(serv
 def test_a_response_that_finds_its_conversation_deleted_is_erased_and_never_runs(serve, engine):
     server = serve()
     conversation = converse(server, "Hi")
-    just_before(server, "append", lambda: server.client.conversations.delete(conversation))
+    just_before(
+        server.services.store.appender,
+        "append",
+        lambda: server.client.conversations.delete(conversation),
+    )
     body = {"input": "latecomer", "conversation": conversation, "background": True}
     assert server.http.post("/v1/responses", json=body).status_code == 404
     assert server.http.get("/v1/responses").json()["data"] == []

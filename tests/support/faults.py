@@ -4,6 +4,7 @@ import asyncio
 import math
 import socket
 import threading
+from collections import defaultdict, deque
 from contextlib import closing, suppress
 from urllib.parse import urlsplit
 
@@ -18,9 +19,16 @@ from tests.support.wire import check_stream, events_of
 
 
 class Proxy:
-    """Stands between a server and Postgres or an engine, on loopback. Connect to `url`."""
+    """Stands between a server and Postgres or an engine, on loopback. Connect to `url`.
 
-    def __init__(self, url):
+    `round_trip` seconds are added, half each way. All connections share `bytes_a_second`, each way.
+    Both may be changed at any time.
+    """
+
+    def __init__(self, url, *, round_trip=0, bytes_a_second=math.inf):
+        self.round_trip = round_trip
+        self.bytes_a_second = bytes_a_second
+        self._free_at = {True: 0, False: 0}  # when the line to the client, or from it, is free
         self._target = urlsplit(url)
         self._listener = socket.create_server(("127.0.0.1", 0))
         login, at, _ = self._target.netloc.rpartition("@")
@@ -62,6 +70,12 @@ class Proxy:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(serve())
 
+    async def _wait_for_line(self, way, size):
+        if self.bytes_a_second < math.inf:
+            now = self._loop.time()
+            self._free_at[way] = max(self._free_at[way], now) + size / self.bytes_a_second
+            await asyncio.sleep(self._free_at[way] - now)
+
     async def _link(self, from_client, to_client):
         link, doomed = asyncio.current_task(), False
 
@@ -69,6 +83,7 @@ class Proxy:
             nonlocal doomed
             with suppress(OSError):
                 while data := await source.read(1 << 16):
+                    await self._wait_for_line(sink is to_client, len(data))
                     while self.hung or link in self._stranded:
                         await asyncio.sleep(0.01)
                     if sink is to_client and doomed:
@@ -76,8 +91,20 @@ class Proxy:
                         return
                     if sink is not to_client and self.lose_reply_to and self.lose_reply_to in data:
                         doomed, self.lose_reply_to = True, None
-                    sink.write(data)
+                    if self.round_trip or under_way[sink]:
+                        under_way[sink].append(data)
+                        self._loop.call_later(self.round_trip / 2, deliver, sink)
+                    else:
+                        sink.write(data)
+            while under_way[sink]:
+                await asyncio.sleep(0.01)
 
+        def deliver(sink):
+            data = under_way[sink].popleft()
+            if not sink.is_closing():
+                sink.write(data)
+
+        under_way = defaultdict(deque)
         pumps = []
         self._links.add(link)
         with closing(to_client), suppress(asyncio.CancelledError):
@@ -133,8 +160,9 @@ class Crashes:
 
         recovery = server.runtime._readiness.recovery
         leases = recovery._leases
-        leases.release = leases.held_by = leases.adopt = leases.fence = do_nothing
-        leases.renew = renewed
+        leases.held_by = leases.adopt = leases.fence = do_nothing
+        own = server.services.lease._leases
+        own.release, own.renew = do_nothing, renewed
 
     async def _commit_or_die(self, worker, batch):
         for journal, entry in list(batch.items()):

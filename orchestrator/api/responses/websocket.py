@@ -31,6 +31,7 @@ from orchestrator.history.cache import Session
 from orchestrator.intake.capacity import Share
 from orchestrator.intake.conversion import convert
 from orchestrator.intake.order import Order
+from orchestrator.log.pool import asking_tenant
 from orchestrator.runtime.feed import opening
 from orchestrator.runtime.wiring import Services
 
@@ -267,6 +268,7 @@ async def converse(socket: WebSocket) -> None:
     services: Services = socket.app.state.services
     try:
         caller = await authenticate(socket, services.keys, "tenant")
+        asking_tenant.set(caller.tenant)
         share = services.capacity.enter(caller.tenant)
     except Problem as problem:
         return await socket.send_denial_response(error_reply(problem))

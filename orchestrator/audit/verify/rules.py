@@ -45,6 +45,8 @@ def breaches(state: State, event: ev.Event, *, content: bool) -> Iterator[str]:
     elif isinstance(event, ev.ResultReceived | ev.CallReturned):
         yield from _result(state, event)
     elif isinstance(event, ev.Ended):
+        if state.stop and event.failure and event.failure.code == "write_refused":
+            return  # the database would not take the events that close what is open
         if any(call.dispatched and not call.returned for call in state.calls.values()):
             yield "The response ends with no outcome for a dispatched call."
         if last and not last.judged:
