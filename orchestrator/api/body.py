@@ -26,7 +26,7 @@ async def read_json(request: Request, settings: Settings, share: Share) -> Json:
         share.expect(size)  # only what arrives is counted, so a claim alone keeps nobody out
         size = 0
         try:
-            with anyio.fail_after(settings.max_upload_seconds):
+            with anyio.move_on_after(settings.max_upload_seconds) as upload:
                 async for part in request.stream():
                     size += len(part)
                     if size > limit:
@@ -35,9 +35,9 @@ async def read_json(request: Request, settings: Settings, share: Share) -> Json:
                     parts.append(part)
         except ClientDisconnect:
             raise Problem("The caller left.", status=499, code="caller_left") from None
-        except TimeoutError:
+        if upload.cancelled_caught:
             why = f"The body took over max_upload_seconds ({settings.max_upload_seconds:g})."
-            raise Problem(why, status=408, code="request_timeout") from None
+            raise Problem(why, status=408, code="request_timeout")
     if size > limit:
         why = f"The request body is over max_body_bytes ({limit})."
         raise Problem(why, status=413, code="request_too_large")

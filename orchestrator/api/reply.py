@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 from functools import partial
 from typing import Any, Protocol
 
-import anyio
 from starlette.types import Receive, Scope, Send
 
 from orchestrator.api.endpoint import encode, send_last
-from orchestrator.concurrency.waiting import until_first_ends
+from orchestrator.concurrency.waiting import Work, until_first_ends
 from orchestrator.core.changes import Change, Concluded
 from orchestrator.core.problems import Problem
-from orchestrator.runtime.feed import Feed, opening, outcome
+from orchestrator.runtime.feed import Feed, LiveFeed, opening, outcome
 
-_UNWATCHED_SECONDS = 0.02  # a reply that is quicker needs no task to see whether its caller left
+CLOSED = "orchestrator.closed"  # in a request's state, under `serve`: its connection has closed
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -44,11 +44,12 @@ class Reply:
         self.headers = [(b"x-request-id", feed.state.id.encode())]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sending = partial(self._send_stream if self._stream else self._send_whole, send)
+        closed = scope["state"].get(CLOSED) if "state" in scope else None
         try:
-            if not self._stream and await self._ends_soon():
-                await self._send_whole(send)
+            if closed is not None and type(self._feed) is LiveFeed:
+                await self._send_unless(closed, sending)
             else:
-                sending = partial(self._send_stream if self._stream else self._send_whole, send)
                 await until_first_ends(sending, partial(_disconnect, receive))
         except Problem as problem:
             problem.response_id = self._feed.state.id
@@ -56,10 +57,19 @@ class Reply:
         finally:
             self._feed.leave()
 
-    async def _ends_soon(self) -> bool:
-        with anyio.move_on_after(_UNWATCHED_SECONDS) as waiting:
-            await outcome(self._feed)
-        return not waiting.cancelled_caught
+    async def _send_unless(self, closed: asyncio.Future[None], sending: Work[None]) -> None:
+        """Leaving a live feed ends the wait for it, so no task has to watch the connection."""
+        closed.add_done_callback(self._leave)
+        try:
+            await sending()
+        except Problem:
+            if not closed.done():
+                raise
+        finally:
+            closed.remove_done_callback(self._leave)
+
+    def _leave(self, _closed: object) -> None:
+        self._feed.leave()
 
     async def _send_whole(self, send: Send) -> None:
         await outcome(self._feed)

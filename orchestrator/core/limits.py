@@ -13,8 +13,11 @@ from orchestrator.core.state import State
 
 def rounds_used(state: State) -> int:
     """How many generations have passed the gate, summaries aside."""
-    passed = (g for g in state.generations if g.judged and g.judged.verdict == "passed")
-    return sum(not generation.started.summarising for generation in passed)
+    rounds = 0
+    for generation in state.generations:
+        if generation.judged and generation.judged.verdict == "passed":
+            rounds += not generation.started.summarising
+    return rounds
 
 
 def calls_left(request: Request, states: Sequence[State]) -> float:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 
-from msgspec import json
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 from orchestrator import clock
@@ -26,12 +25,11 @@ from orchestrator.intake.retries import identity_of
 from orchestrator.log.keyring import Keyring
 from orchestrator.models.catalog import Catalog
 from orchestrator.models.model import Model
-from orchestrator.safety.schemas import checking_for, without_stalling
+from orchestrator.safety.schemas import check_schemas_for, without_stalling
 from orchestrator.settings import Settings
 
 
-@dataclass(slots=True, frozen=True)
-class Admitted:
+class Admitted(Struct, frozen=True):
     requested: Requested
     model: Model
     past: Past
@@ -69,8 +67,8 @@ class Admission:
         at = clock.now()
         response_id = clock.new_id("resp", at)
         check_options(order)
-        with checking_for(response_id):
-            await without_stalling(partial(check_limits, request, self._settings))
+        check_schemas_for(response_id)
+        await without_stalling(partial(check_limits, request, self._settings))
 
         continues = earlier.id if earlier else None
         parent = None

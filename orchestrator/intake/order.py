@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Literal
+
+from msgspec import Struct
 
 from orchestrator.calls.provider import Provider
 from orchestrator.core.access import Caller
@@ -12,8 +13,7 @@ from orchestrator.core.request import Request
 from orchestrator.history.cache import Session
 
 
-@dataclass(slots=True, frozen=True)
-class Api:
+class Api(Struct, frozen=True):
     """What the runtime has to know of the API that an order came through."""
 
     name: str
@@ -22,25 +22,23 @@ class Api:
     can_ask: bool = True  # it can show a request for approval
 
 
-@dataclass(slots=True, frozen=True)
-class Attempt:
+class Attempt(Struct, frozen=True):
     """What a client says of its tries at one request."""
 
     retries: int = 0  # how many have gone before this one
     timeout_ms: int = 600_000  # how long it waits for each
 
 
-@dataclass(slots=True, frozen=True)
-class Order:
+class Order(Struct, frozen=True):
     """A request, with what its API adds."""
 
     request: Request
-    caller: Caller = field(default_factory=Caller)
+    caller: Caller = Caller()
     api: Api = Api("responses")
     purpose: Literal["respond", "compact", "hold"] = "respond"
     ignored_tools: Sequence[str] = ()
     idempotency_key: str | None = None
     attempt: Attempt | None = None  # None where no reply can be lost on its way
     called_by: str | None = None
-    providers: Mapping[str, Provider] = field(default_factory=dict)  # the caller's own, by label
+    providers: Mapping[str, Provider] = {}  # the caller's own, by label
     held: Session | None = None  # the parent, where a connection holds its unstored history

@@ -87,8 +87,11 @@ class Launcher:
                 on_end=partial(self._keep, requested.parent) if requested.visible else on_end,
                 credentials=admitted.credentials,
             )
-            with self.worker.about_to_run(requested.id):
+            self.worker.starting.add(requested.id)
+            try:
                 first = await self.first_commit.make(response.journal, order)
+            finally:
+                self.worker.starting.discard(requested.id)
             if first:
                 place.free()
                 return first

@@ -12,7 +12,7 @@ import anyio
 from msgspec.structs import replace
 
 from orchestrator import clock
-from orchestrator.calls.pipeline import Pipeline
+from orchestrator.calls.pipeline import Claimed, Pipeline
 from orchestrator.core import decide as steps
 from orchestrator.core import events as ev
 from orchestrator.core.access import Caller
@@ -99,9 +99,15 @@ class Loop:
                 with response.interruptible():
                     await self._calls.list_tools(step.labels)
             case steps.Dispatch():
-                claimed = await self._calls.claim(step.calls)
-                with response.interruptible(calling=True):
-                    await self._calls.send(claimed, self._may_go_on)
+                await self._send(await self._calls.claim(step.calls))
+
+    async def _send(self, claimed: Claimed) -> None:
+        self._response.calling = True
+        try:
+            with self._response.interruptible():
+                await self._calls.send(claimed, self._may_go_on)
+        finally:
+            self._response.calling = False
 
     def _may_go_on(self) -> bool:
         return not (self._state.stop or self._response.handing_over or self._journal.lost)

@@ -7,8 +7,7 @@ stopped response ends through the same code as any other.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import anyio
@@ -63,20 +62,14 @@ class RunningResponse:
         self._on_end = on_end
         self._step: anyio.CancelScope | None = None
 
-    @contextmanager
-    def interruptible(self, *, calling: bool = False) -> Iterator[None]:
-        """Around a step of the loop that `interrupt` may cut short."""
-        self.calling = calling
-        try:
-            with anyio.CancelScope() as self._step:
-                yield
-        finally:
-            self._step = None
-            self.calling = False
+    def interruptible(self) -> anyio.CancelScope:
+        """The scope for a step of the loop that `interrupt` may cut short."""
+        self._step = anyio.CancelScope()
+        return self._step
 
     def interrupt(self) -> None:
         if self._step:
-            self._step.cancel()
+            self._step.cancel()  # which does nothing once that step is over
 
     def stop(self, cause: ev.StopCause, problem: Problem | None = None) -> None:
         """End early. A call already sent finishes if the caller merely left."""

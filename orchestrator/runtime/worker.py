@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 import anyio
@@ -27,7 +26,7 @@ from orchestrator.log.pool import asking_tenant
 from orchestrator.log.writer import TAKEN_OVER, Writer
 from orchestrator.runtime.loop import Loop, SharedByLoops
 from orchestrator.runtime.response import RunningResponse
-from orchestrator.safety.schemas import checking_for
+from orchestrator.safety.schemas import check_schemas_for
 from orchestrator.settings import Settings
 
 logger = get_logger(__name__)
@@ -48,7 +47,7 @@ class Worker:
         shared: SharedByLoops,
     ) -> None:
         self.running: dict[str, RunningResponse] = {}
-        self.starting: set[str] = set()  # in the log perhaps, and about to run
+        self.starting: set[str] = set()  # perhaps in the log, so recovery must leave them alone
         self.draining = False
         self._settings = settings
         self._tasks = tasks
@@ -56,15 +55,6 @@ class Worker:
         self._leases = leases
         self._keys = keys
         self._shared = shared
-
-    @contextmanager
-    def about_to_run(self, response_id: str) -> Iterator[None]:
-        """Keeps recovery from taking a response for lost between its first commit and `launch`."""
-        self.starting.add(response_id)
-        try:
-            yield
-        finally:
-            self.starting.discard(response_id)
 
     def launch(self, response: RunningResponse, place: Place) -> None:
         """The response's task frees its `place`."""
@@ -85,8 +75,8 @@ class Worker:
         try:
             if state.takeovers:
                 await journal.committed()  # so it counts, should this response kill us too
-            with checking_for(state.id):
-                await Loop(response, self._shared).run()
+            check_schemas_for(state.id)
+            await Loop(response, self._shared).run()
             _log_end(state)
             if state.handed_over:
                 await self._leases.give_up(state.id, journal.worker)

@@ -8,8 +8,7 @@ that a check takes decides only whether it runs on the event loop or in a thread
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
@@ -36,14 +35,9 @@ _leave_loop_at: ContextVar[float | None] = ContextVar("leave_loop_at", default=N
 _response: ContextVar[str] = ContextVar("response", default="")
 
 
-@contextmanager
-def checking_for(response_id: str) -> Iterator[None]:
-    """The schemas that are checked here are that response's content, and are erased with it."""
-    token = _response.set(response_id)
-    try:
-        yield
-    finally:
-        _response.reset(token)
+def check_schemas_for(response_id: str) -> None:
+    """The schemas that this task checks from now on are that response's, and go with it."""
+    _response.set(response_id)
 
 
 async def without_stalling(checks: Callable[[], T]) -> T:

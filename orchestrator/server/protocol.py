@@ -1,10 +1,13 @@
-"""Bounds on what a connection can make uvicorn hold before the app hears of it."""
+"""What uvicorn's connections lack: bounds on what they hold, and word of their closing."""
 
 from __future__ import annotations
+
+import asyncio
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
+from orchestrator.api.reply import CLOSED
 from orchestrator.api.responses.websocket import ARRIVING
 from orchestrator.core.problems import Problem
 from orchestrator.intake.capacity import Share
@@ -18,6 +21,16 @@ class BoundedHttp(HttpToolsProtocol):
     """With httptools, uvicorn limits neither a request's head nor how many wait in line."""
 
     _unfinished = 0  # bytes of the reads since a head ended or a piece of body came
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        # Through ASGI, each request would need a second task to learn this.
+        self._closed: asyncio.Future[None] = self.loop.create_future()
+        self.app_state = {**self.app_state, CLOSED: self._closed}
+        super().connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._closed.set_result(None)
 
     def data_received(self, data: bytes) -> None:
         self._unfinished += len(data)

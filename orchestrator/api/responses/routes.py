@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Annotated, Literal, TypedDict
 
 from msgspec import Meta, Struct
@@ -131,7 +130,7 @@ async def compact(exchange: Exchange) -> ASGIApp:
     """Summarise a history into one item that stands for it."""
     order = await _order(exchange, "compact")
     request = replace(order.request, stream=False, background=False)
-    feed = await exchange.start(dataclasses.replace(order, request=request))
+    feed = await exchange.start(replace(order, request=request))
     try:
         state = await outcome(feed)
     finally:
