@@ -13,7 +13,8 @@ from orchestrator.core.gate import NOT_JSON, decoded
 from orchestrator.core.toolbox import Toolbox
 from orchestrator.core.tools import Schema
 from orchestrator.engine import CallFragment, ChatRequest, Chunks, Ending, EngineError, Grammar
-from orchestrator.generation.recorder import Read, Recorder, new_request_id
+from orchestrator.generation.overrun import Read
+from orchestrator.generation.recorder import Recorder, new_request_id
 from orchestrator.parsing import Prose
 from orchestrator.safety.schemas import violation, without_stalling
 

@@ -49,7 +49,7 @@ async def generate(model: Model, job: GenerationJob) -> None:
     # Stop sequences are meant for the answer, and would cut a summary short unnoticed.
     sampling = sampling_of(replace(request, stop=[]) if step.summarising else request)
     schema = None if step.summarising else request.answer_schema
-    recorder = Recorder(job, replica.engine, _estimate(prepared))
+    recorder = Recorder(job, replica.engine, _estimate(prepared), model.context_length)
     format = model.format if prepared.raw else None
 
     def start(limit: int | None, thinking: bool = False) -> None:

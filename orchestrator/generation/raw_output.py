@@ -31,8 +31,9 @@ from orchestrator.core.events import Continuation
 from orchestrator.core.items import Logprob
 from orchestrator.core.tools import Schema
 from orchestrator.engine import Chunks, Ending, EngineError, Grammar, RawRequest
+from orchestrator.generation.overrun import Read, first_characters
 from orchestrator.generation.prompt_builder import BYTES_PER_TOKEN, PromptBuilder
-from orchestrator.generation.recorder import Read, Recorder, new_request_id
+from orchestrator.generation.recorder import Recorder, new_request_id
 from orchestrator.parsing import Format, ParsedCall, Parser, Piece, parse
 from orchestrator.safety.schemas import without_stalling
 
@@ -117,7 +118,7 @@ class RawOutput:
         finally:
             watch = self._watching
             if watch.cause is StopCause.DISCARDED:
-                self.keep(_first(watch.held, watch.calls_at or 0))
+                self.keep(first_characters(watch.held, watch.calls_at or 0))
                 self.ending = None
                 self.discarded = "".join(watch.held)[watch.calls_at :]
             elif watch.held:
@@ -142,7 +143,7 @@ class RawOutput:
         end = self._end_token(text)
         self.ending = self._verified(self.ending, bool(end))
         # A grammar lets the model pad the value while it waits to write the markup that follows.
-        return _first(chunks, len(text.removesuffix(end).rstrip()))
+        return first_characters(chunks, len(text.removesuffix(end).rstrip()))
 
     def keep(self, chunks: list[str]) -> None:
         if chunks:
@@ -316,7 +317,7 @@ class RawOutput:
             marker_ends = [text.index(m) + len(m) for m in watch.until if m in text]
             end = self._end_token(chunks[-1]) if chunks else ""
             if marker_ends:
-                before = _first(chunks, min(marker_ends) - len(watch.tail))
+                before = first_characters(chunks, min(marker_ends) - len(watch.tail))
                 if self._inside_a_call(before):
                     watch.until = ()  # text of ours would become part of an argument
                 else:
@@ -324,7 +325,7 @@ class RawOutput:
                     watch.cause = StopCause.MARKER
             elif end:
                 # The parser must not see it, if we are to go on after it.
-                chunks = _first(chunks, len(text) - len(watch.tail) - len(end))
+                chunks = first_characters(chunks, len(text) - len(watch.tail) - len(end))
                 watch.held = [end]
             watch.tail = text[-max(map(len, watch.until), default=0) :]
         while chunks and watch.budget is not None and watch.budget > -_MARKER_CHUNKS:
@@ -409,17 +410,6 @@ class RawOutput:
 
 def _whole(calls: list[ParsedCall]) -> bool:
     return all(call.complete for call in calls)
-
-
-def _first(chunks: list[str], length: int) -> list[str]:
-    """The chunks that hold the first `length` characters."""
-    kept = []
-    for chunk in chunks:
-        if length <= 0:
-            break
-        kept.append(chunk[:length])
-        length -= len(chunk)
-    return kept
 
 
 def _by_chunk(chunks: list[str], logprobs: list[Logprob]) -> list[list[Logprob]]:

@@ -10,18 +10,15 @@ from orchestrator.core import events as ev
 from orchestrator.core.items import Logprob
 from orchestrator.core.request import Request
 from orchestrator.engine import (
-    CallFragment,
     ChatRequest,
-    Chunks,
     Ending,
     Engine,
     RawRequest,
     Sampling,
 )
 from orchestrator.generation.job import GenerationJob
+from orchestrator.generation.overrun import Allowance, Read, limit_of
 from orchestrator.parsing import Channel, Piece
-
-Read = list[Chunks | CallFragment]
 
 
 def sampling_of(request: Request) -> Sampling:
@@ -46,9 +43,12 @@ def new_request_id() -> str:
 class Recorder:
     """One generation. It is one engine request, unless a grammar has to wait for its moment."""
 
-    def __init__(self, job: GenerationJob, engine: Engine, estimated_input: int) -> None:
+    def __init__(
+        self, job: GenerationJob, engine: Engine, estimated_input: int, context_length: int | None
+    ) -> None:
         self._job = job
         self._engine = engine
+        self._context_length = context_length
         self._estimated_input = estimated_input
         self._input: tuple[int, int] | None = None  # the prompt's tokens, and how many were cached
         self._accepted = False
@@ -64,6 +64,8 @@ class Recorder:
         """Give `take` each read. If it returns True the request is aborted, and has no ending."""
         job = self._job
         chunks = 0
+        limit = limit_of(request.max_tokens, self._context_length)
+        allowance = Allowance(limit, raw=type(request) is RawRequest)
         stream = await self._engine.generate(request)
         try:
             if not self._accepted:
@@ -71,10 +73,11 @@ class Recorder:
                 job.accepted()
             while True:
                 parts = await stream.read()
-                for part in parts:
-                    chunks += len(part.texts) if type(part) is Chunks else 1
+                chunks += allowance.spend(parts)
                 if parts and take(parts):
                     return None
+                if allowance.exceeded:
+                    return Ending("length")
                 if stream.ending:
                     return stream.ending
                 if chunks:
@@ -84,7 +87,8 @@ class Recorder:
             stream.close()
             usage = stream.ending.usage if stream.ending else None
             self._chunks += chunks
-            self.output_tokens += usage.output_tokens if usage else chunks
+            written = usage.output_tokens if usage else chunks
+            self.output_tokens += max(written, limit) if allowance.exceeded else written
             if usage and self._input is None:
                 tokens = max(usage.input_tokens - self.carried, 0)
                 self._input = tokens, min(usage.cached_tokens, tokens)
