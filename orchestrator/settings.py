@@ -36,7 +36,7 @@ class EngineSettings(_Section):
     )
     engine_kind: str | None = Field(
         default=None,
-        description="vllm, sglang, trtllm, dynamo, llamacpp or generic. Detected if left out.",
+        description="vllm, sglang, trtllm, dynamo, llamacpp, ollama or generic. Else detected.",
     )
     engine_api_key: SecretStr | None = Field(
         default=None, description="The key that the engine asks for."

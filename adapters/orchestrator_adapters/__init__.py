@@ -9,7 +9,8 @@ from orchestrator_adapters.client import Client
 from orchestrator_adapters.dynamo import Dynamo
 from orchestrator_adapters.generic import Generic
 from orchestrator_adapters.llamacpp import LlamaCpp
-from orchestrator_adapters.remote import RemoteEngine, list_models
+from orchestrator_adapters.ollama import Ollama, is_ollama
+from orchestrator_adapters.remote import ListedModel, RemoteEngine, list_models
 from orchestrator_adapters.sglang import SGLang
 from orchestrator_adapters.trtllm import TensorRtLlm
 from orchestrator_adapters.vllm import Vllm
@@ -17,7 +18,8 @@ from orchestrator_adapters.vllm import Vllm
 __all__ = ["KINDS", "connect"]
 
 _ADAPTERS: dict[str, type[RemoteEngine]] = {
-    adapter.kind: adapter for adapter in (Vllm, SGLang, TensorRtLlm, Dynamo, LlamaCpp, Generic)
+    adapter.kind: adapter
+    for adapter in (Vllm, SGLang, TensorRtLlm, Dynamo, LlamaCpp, Ollama, Generic)
 }
 KINDS = tuple(_ADAPTERS)
 
@@ -40,14 +42,21 @@ async def connect(
         if not models and kind is None:
             message = f"The engine at {client.url} lists no models. Wait until one is loaded."
             raise EngineUnavailable(message, status=503, code="engine_unavailable")
-        owners = {model.owned_by for model in models}
-        detected = (adapter for adapter in _ADAPTERS.values() if {adapter.owner} == owners)
-        engine = (_ADAPTERS[kind] if kind else next(detected, Generic))(client, models)
+        adapter = _ADAPTERS[kind] if kind else await _detect(client, models)
+        engine = adapter(client, models)
         await engine.probe()
     except BaseException:
         await client.close()
         raise
     return engine
+
+
+async def _detect(client: Client, models: list[ListedModel]) -> type[RemoteEngine]:
+    owners = {model.owned_by for model in models}
+    for adapter in _ADAPTERS.values():
+        if adapter.owner and {adapter.owner} == owners:
+            return adapter
+    return Ollama if await is_ollama(client) else Generic
 
 
 async def _load(source: str) -> Engine:

@@ -13,11 +13,11 @@ from orchestrator.core.items import Alternative, Logprob
 _IMPOSSIBLE = -9999.0  # what the API reports in place of minus infinity
 
 
-class _Token(Struct, gc=False):
+class ScoredToken(Struct, gc=False):
     token: str = ""
     logprob: float | None = None
     bytes: list[int] | None = None
-    top_logprobs: list[_Token] | None = None
+    top_logprobs: list[ScoredToken] | None = None
 
     def fields(self) -> tuple[str, float, list[int]]:
         logprob = _IMPOSSIBLE if self.logprob is None else self.logprob
@@ -27,7 +27,7 @@ class _Token(Struct, gc=False):
 class Logprobs(Struct, gc=False):
     """Chat's shape, which llama.cpp uses for raw too, or the parallel lists of completions."""
 
-    content: list[_Token] | None = None
+    content: list[ScoredToken] | None = None
     tokens: list[str] | None = None
     token_logprobs: list[float | None] | None = None
     top_logprobs: list[dict[str, float | None] | None] | None = None
@@ -39,11 +39,11 @@ class Logprobs(Struct, gc=False):
             for others in [token.top_logprobs or []]
         ]
 
-    def _zipped(self) -> list[_Token]:
+    def _zipped(self) -> list[ScoredToken]:
         pairs = zip(self.tokens or (), self.token_logprobs or (), strict=False)
-        tokens = [_Token(*pair) for pair in pairs]
+        tokens = [ScoredToken(*pair) for pair in pairs]
         for token, others in zip(tokens, self.top_logprobs or (), strict=False):
-            alternatives = [_Token(*pair) for pair in (others or {}).items()]
+            alternatives = [ScoredToken(*pair) for pair in (others or {}).items()]
             token.top_logprobs = sorted(alternatives, key=lambda other: -other.fields()[1])
         return tokens
 

@@ -1,4 +1,4 @@
-"""Any other server of Chat Completions, such as Ollama or a hosted API: OpenAI's fields only."""
+"""Any other server of Chat Completions, such as a hosted API: OpenAI's fields only."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from orchestrator_adapters.remote import OPENAI_SAMPLING, Body, RemoteEngine
 
 class Generic(RemoteEngine):
     kind = "generic"
-    # No raw mode: Ollama, for one, applies the chat template to a completion's prompt too.
+    # No raw mode: some servers apply the chat template to a completion's prompt too.
     capabilities = Capabilities(raw=False, token_ids=False, raw_json_schema=False)
     health_route = "/v1/models"
     sampling = OPENAI_SAMPLING
 
     async def probe(self) -> None:
-        if await self._client.offers("/api/version"):  # Ollama
+        if await self._client.offers("/api/version"):  # a proxy for Ollama
             self.reasoning_key = "reasoning"
 
     def _conversation(self, request: ChatRequest) -> Body:

@@ -157,16 +157,21 @@ class RemoteEngine:
             # vLLM shortens a limit to what the prompt leaves, but refuses one over the context.
             card = self._cards.get(request.model)
             body["max_tokens"] = min(limit, (card and card.context_length) or limit)
-        for name, value in msgspec.to_builtins(request.sampling).items():
-            if name in self.sampling:
-                body[self.sampling[name]] = value
-            elif name != "top_logprobs":
-                raise failures.unsupported(self.kind, name, param=name)
+        body |= self._sampling_fields(request)
         for name, field in hints.items():
             value = getattr(request, name)
             if value or value == 0:
                 body[field] = value
         return body
+
+    def _sampling_fields(self, request: EngineRequest) -> Body:
+        fields: Body = {}
+        for name, value in msgspec.to_builtins(request.sampling).items():
+            if name in self.sampling:
+                fields[self.sampling[name]] = value
+            elif name != "top_logprobs":
+                raise failures.unsupported(self.kind, name, param=name)
+        return fields
 
     def _raw_body(self, request: RawRequest) -> Body:
         if not self.capabilities.raw:

@@ -6,13 +6,14 @@ from orchestrator.engine import Ending
 from orchestrator_adapters import failures
 from orchestrator_adapters.completion_reader import CompletionReader, Output
 from orchestrator_adapters.connection import HttpConnection, Silence
+from orchestrator_adapters.ollama_reader import OllamaReader
 
 _BROKE = "The connection to the engine broke during the generation."
 
 
 class HttpStream:
     def __init__(
-        self, connection: HttpConnection, reader: CompletionReader, timeout: float
+        self, connection: HttpConnection, reader: CompletionReader | OllamaReader, timeout: float
     ) -> None:
         self.ending: Ending | None = None
         self._connection: HttpConnection | None = connection  # once released, it may be another's

@@ -19,7 +19,8 @@ from orchestrator.testing import CHATML, ScriptedEngine, tool_call
 from orchestrator_adapters import KINDS, connect
 from tests.support.streams import calls_of, closing, drain, said
 
-RAW_KINDS = [kind for kind in KINDS if kind != "generic"]
+RAW_KINDS = [kind for kind in KINDS if kind not in ("ollama", "generic")]
+OPENAI_KINDS = [*RAW_KINDS, "generic"]  # Ollama has whole calls only, and no tool_choice
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {}}} for name in "ab"]
 HELLO = [{"role": "user", "content": "Hello"}]
 only = pytest.mark.parametrize
@@ -64,7 +65,7 @@ async def refusal(engine, request):
 
 async def test_the_kind_the_model_and_its_context_are_detected(kind, engine):
     (card,) = await engine.models()
-    context = None if kind in ("trtllm", "generic") else 500
+    context = None if kind in ("trtllm", "ollama", "generic") else 500
     assert (engine.kind, card.id, card.context_length) == (kind, "scripted", context)
     assert await engine.healthy()
 
@@ -79,7 +80,7 @@ async def test_raw_text_keeps_its_chunks_past_the_engines_default_limit(kind, sc
     assert (ending.finish, ending.usage) == ("stop", Usage(7, 40, 3))
 
 
-async def test_chat_gives_reasoning_text_and_calls(script, engine):
+async def test_chat_gives_reasoning_text_and_calls(kind, script, engine):
     script.says("<think>Both.</think>On it." + tool_call("a", x=1) + tool_call("b"))
     request = chat(
         tools=TOOLS,
@@ -92,9 +93,13 @@ async def test_chat_gives_reasoning_text_and_calls(script, engine):
     output, ending = await run(engine, request)
     assert (said(output, "reasoning"), said(output, "text")) == ("Both.", "On it.")
     assert calls_of(output) == [("a", '{"x": 1}'), ("b", "{}")]
-    assert (ending.finish, ending.reported) == ("stop", "tool_calls")
+    assert (ending.finish, ending.reported) == (
+        "stop",
+        "stop" if kind == "ollama" else "tool_calls",
+    )
 
 
+@only("kind", OPENAI_KINDS)
 async def test_a_cut_call_arrives_with_its_partial_arguments(script, engine):
     script.says('<tool_call>{"name": "a", "arguments": {"x": 12', finish="length")
     output, ending = await run(engine, chat(tools=TOOLS))
@@ -106,7 +111,7 @@ async def test_earlier_reasoning_is_sent_under_the_engines_key(kind, script, eng
     script.says("Yes")
     earlier = {"role": "assistant", "content": "Hi", "reasoning_content": "Greet."}
     await run(engine, chat(messages=[*HELLO, earlier, *HELLO]))
-    key = "reasoning" if kind == "generic" else "reasoning_content"
+    key = {"generic": "reasoning", "ollama": "thinking"}.get(kind, "reasoning_content")
     assert script.requests[0]["messages"][1] == {
         "role": "assistant",
         "content": "Hi",
@@ -127,7 +132,7 @@ async def test_a_generation_that_does_not_finish_is_an_error(kind, script, engin
 
 @only("top", [0, 2])
 async def test_log_probabilities_have_one_shape(kind, script, engine, top):
-    for request in [chat] if kind == "generic" else [chat, raw]:
+    for request in [chat, raw] if kind in RAW_KINDS else [chat]:
         script.says(["é", "b"])
         output, _ = await run(engine, request(sampling=Sampling(top_logprobs=top)))
         first, second = [logprob for part in output for logprob in part.logprobs]
@@ -147,7 +152,7 @@ async def test_every_sampling_setting_reaches_the_engine(kind, script, engine):
         assert ending.stop_sequence == (None if kind in ("dynamo", "llamacpp") else "END")
 
 
-@only("kind", ["generic"])
+@only("kind", ["ollama", "generic"])
 async def test_a_setting_that_the_engine_cannot_take_is_refused_by_name(script, engine):
     error = await refusal(engine, chat(sampling=Sampling(top_k=3)))
     assert (error.status, error.param, script.requests) == (400, "top_k", [])
@@ -170,6 +175,7 @@ async def test_a_grammar_goes_where_the_engine_reads_it(kind, script, engine):
         assert script.requests[1]["response_format"] == {"type": "structural_tag", "format": tag}
 
 
+@only("kind", OPENAI_KINDS)
 async def test_a_forced_tool_is_named_or_else_the_only_one_offered(kind, script, engine):
     script.calls("b")
     await run(engine, chat(tools=TOOLS, tool_choice="required", forced_tool="b"))

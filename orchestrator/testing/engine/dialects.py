@@ -106,6 +106,14 @@ DIALECTS = {
         overflow_fields={"type": "exceed_context_size_error"},
         routes=_names("/health /props /apply-template /tokenize /detokenize"),
     ),
+    "ollama": WireDialect(
+        "library",
+        reasoning_key="reasoning",
+        abort=None,
+        raw=False,
+        overflow="the input length exceeds the context length",
+        routes=_names("/api/version /api/ps"),
+    ),
     "generic": WireDialect(
         "library",
         reasoning_key="reasoning",

@@ -20,6 +20,7 @@ from orchestrator.testing.engine.model import (
     tokenize,
     tool_call,
 )
+from orchestrator.testing.engine.ollama import ReplyLines, as_chat_completion, tokens_kept
 from orchestrator.testing.engine.stream import ReplyEvents
 
 _HOLD_POLL_SECONDS = 0.005
@@ -132,6 +133,8 @@ class ScriptedEngine:
         body = await request.json() if request.method == "POST" else {}
         if path == "/v1/chat/completions" or (path == "/v1/completions" and self._dialect.raw):
             return await self._generate(request, body)
+        if path == "/api/chat" and self.kind == "ollama":
+            return await self._generate(request, body)
         if path == "/v1/models" or path in self._dialect.routes:
             return web.json_response(self._page(path.rpartition("/")[2], body))
         return self._refusal(404, "Not Found")
@@ -156,12 +159,16 @@ class ScriptedEngine:
             case "detokenize":
                 key = {"llamacpp": "content", "sglang": "text"}.get(self.kind, "prompt")
                 return {key: detokenize(body["tokens"])}
+            case "ps":
+                return {"models": []}  # as before the first request, or after five idle minutes
             case "version":
                 return {"version": "scripted"}
             case _:
                 return {"status": "ok"}
 
     def _refusal(self, status: int, message: str, **fields: object) -> web.Response:
+        if self.kind == "ollama":
+            return web.json_response({"error": message}, status=status)
         error = self._dialect.error(status, message, **fields)
         body = {"object": "error", **error} if self._dialect.flat_errors else {"error": error}
         return web.json_response(body, status=status)
@@ -190,12 +197,18 @@ class ScriptedEngine:
 
     async def _generate(self, request: web.Request, body: Json) -> web.StreamResponse:
         self.requests.append(body)
+        native = request.path == "/api/chat"
+        cuts = self.kind == "ollama" and not (native and body.get("truncate") is False)
+        if native:
+            body = as_chat_completion(body)
         prompt = body.get("prompt")
         prompt_tokens = len(prompt if isinstance(prompt, list) else tokenize(prompt_of(body)))
+        if cuts:
+            prompt_tokens = tokens_kept(body, self.context_length)
         limit = body.get("max_completion_tokens", body.get("max_tokens"))
         if limit is None and prompt is not None:
             limit = self._dialect.raw_limit
-        objection = self._objection(body, prompt_tokens, limit)
+        objection = self._objection(body, 0 if cuts else prompt_tokens, limit)
         if objection is not None:
             return objection
         if self._replies:
@@ -207,13 +220,13 @@ class ScriptedEngine:
             return self._refusal(400, message)
         if reply.status != 200:
             return self._refusal(reply.status, "".join(reply.text))
-        room = self.context_length - prompt_tokens
+        room = self.context_length - (0 if cuts else prompt_tokens)
         limit = min(limit or room, room)
         events = ReplyEvents(self._dialect, body, reply, prompt_tokens, limit)
-        return await self._stream(request, reply, events)
+        return await self._stream(request, reply, ReplyLines(events) if native else events)
 
     async def _stream(
-        self, request: web.Request, reply: ScriptedReply, events: ReplyEvents
+        self, request: web.Request, reply: ScriptedReply, events: ReplyEvents | ReplyLines
     ) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         script = self._script
