@@ -13,6 +13,7 @@ from orchestrator.intake.order import Order
 from orchestrator.intake.retries import continuation_key
 from orchestrator.log import database
 from orchestrator.log.database import DatabaseUnavailable
+from orchestrator.log.failures import DatabaseBusy
 from orchestrator.log.follower import Follower, StoredFeed
 from orchestrator.log.journal import Journal
 from orchestrator.log.reader import Reader
@@ -53,6 +54,8 @@ class FirstCommit:
                 if requested.conversation and not first:
                     await self._join(journal, requested.conversation.id, order)
                 return first
+        except DatabaseBusy:
+            raise
         except (TimeoutError, DatabaseUnavailable):
             problem = DatabaseUnavailable("commits are failing")
             if requested.background and not requested.idempotency_key:

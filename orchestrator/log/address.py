@@ -160,6 +160,8 @@ def _settle_verification(options: dict[str, str]) -> None:
     if options.get("channel_binding") == "require":
         if mode == "disable":
             raise Problem("The database's channel_binding=require needs TLS, and sslmode=disable.")
+        if any(host.name[:1] in ("", "/") for host in _hosts(options)):
+            raise Problem("The database's channel_binding=require needs TLS, which no socket has.")
         mode = options["sslmode"] = "verify-full"
         if not os.path.exists(os.path.expanduser("~/.postgresql/root.crt")):
             options.setdefault("sslrootcert", "system")

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from msgspec import json
-from sqlalchemy import ARRAY, Text, any_, bindparam, exists, func, literal, select, text
+from sqlalchemy import ARRAY, Executable, Text, any_, bindparam, exists, func, literal, select, text
 
 from orchestrator import clock
 from orchestrator.core.events import Ended, Event, Requested
@@ -16,7 +16,12 @@ from orchestrator.core.fold import fold
 from orchestrator.core.ids import is_log_id
 from orchestrator.core.problems import Problem
 from orchestrator.core.state import State
-from orchestrator.log.database import Database
+from orchestrator.log.database import (
+    TIMEOUT_SECONDS,
+    Database,
+    DatabaseUnavailable,
+    sending_seconds,
+)
 from orchestrator.log.rows import Row, rows_of, unpack
 from orchestrator.log.schema import log_rows, responses, templates
 
@@ -114,7 +119,7 @@ class Reader(Logs):
 
     async def pages(self, log_id: str, start: int = 0) -> AsyncIterator[list[Row]]:
         while is_log_id(log_id):
-            found = rows_of(await self.database.run(_PAGE, {"log_id": log_id, "start": start}))
+            found = await self._read([log_id], _PAGE, {"log_id": log_id, "start": start})
             if found:
                 yield found
             if len(found) < _PAGE_ROWS:
@@ -125,12 +130,25 @@ class Reader(Logs):
         wanted = list(response_ids)
         loaded = {}
         for start in range(0, len(wanted), _IDS_PER_QUERY):
-            found = await self.database.run(
-                self._logs, {"ids": wanted[start : start + _IDS_PER_QUERY]}
-            )
-            for log_id, rows in groupby(found, lambda row: row[0]):
-                loaded[log_id] = restore([Row(*row) for row in rows])
+            some = wanted[start : start + _IDS_PER_QUERY]
+            found = await self._read(some, self._logs, {"ids": some})
+            for log_id, rows in groupby(found, lambda row: row.log_id):
+                loaded[log_id] = restore(list(rows))
         return loaded
+
+    async def _read(
+        self, log_ids: Sequence[str], query: Executable, values: Mapping[str, object]
+    ) -> list[Row]:
+        """What had time to be written over a slow link gets time to be read back."""
+        try:
+            return rows_of(await self.database.run(query, values))
+        except DatabaseUnavailable as problem:
+            if not (isinstance(problem.__cause__, TimeoutError) and self.database.is_answering):
+                raise
+            extra = sending_seconds(sum((await self.sizes(log_ids)).values()))
+            if extra < 1:
+                raise
+        return rows_of(await self.database.run(query, values, seconds=TIMEOUT_SECONDS + extra))
 
     async def sizes(self, log_ids: Sequence[str]) -> dict[str, int]:
         """How many bytes of content each log has, without reading them."""

@@ -46,9 +46,12 @@ def _empty(file: Path, seconds: float) -> bool:
         try:
             with closing(sqlite3.connect(file, timeout=_LOCK_SECONDS)) as connection:
                 connection.execute("PRAGMA synchronous = FULL")
-                connection.execute("PRAGMA wal_checkpoint(PASSIVE)")  # the bulk, without a lock
-                if not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                    return True
+                # This keeps nobody out, and shows whether a reader is in the way.
+                _, pages, moved = connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+                if pages == moved or seconds:
+                    busy, _, _ = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+                    if not busy:
+                        return True
         except sqlite3.OperationalError:
             pass  # locked, or out of room
         if time.monotonic() > deadline:

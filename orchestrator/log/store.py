@@ -18,6 +18,7 @@ from orchestrator.log import migrate
 from orchestrator.log.appender import Appender, end_after
 from orchestrator.log.database import TIMEOUT_SECONDS, Database, data_folder
 from orchestrator.log.keyring import Keyring, generated_secret
+from orchestrator.log.pool import as_own_work
 from orchestrator.log.reader import Reader
 from orchestrator.log.rows import Row, pack, unpack
 from orchestrator.log.schema import claims, log_rows, responses, secrets, templates
@@ -129,7 +130,8 @@ class Store:
                 if not rows:
                     break
                 bury = partial(self._bury, rows, tombstone)
-                buried = await self.database.within(3 * TIMEOUT_SECONDS, bury)
+                with as_own_work():  # every tenant's erasures wait for this one
+                    buried = await self.database.within(3 * TIMEOUT_SECONDS, bury)
                 waiting = {row.log_id for row in rows} - buried
 
     async def _last_facts(self, log_ids: set[str]) -> list[Row]:

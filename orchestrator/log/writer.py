@@ -51,7 +51,8 @@ _RETRY_SECONDS = 0.2
 _STALLED_SECONDS = 3
 _MAX_COMMIT_BYTES = 2 * 1024 * 1024
 _LARGE_ROW_BYTES = 256 * 1024
-_SENT_ASIDE_AT_ONCE = 3
+_HUGE_ROW_BYTES = 4 * 1024 * 1024  # these take turns among themselves, and keep no others waiting
+_SENT_ASIDE_AT_ONCE = 2  # of huge rows, and of the rest
 _STRIKES = 2  # failures of a row alone, each straight after an empty commit went through
 _HASH_AT = select(log_rows.c.hash).where(
     log_rows.c.log_id == bindparam("log_id"), log_rows.c.seq == bindparam("seq")
@@ -85,6 +86,7 @@ class Writer:
         # SQLite takes one write at a time, on whatever connection.
         self._side_committer = self._committer if database.file else committer_for(database)
         self._side_turns = anyio.Semaphore(_SENT_ASIDE_AT_ONCE)
+        self._huge_turns = anyio.Semaphore(_SENT_ASIDE_AT_ONCE)
         self._newly_aside: asyncio.Queue[_SetAside] = asyncio.Queue()
         self._aside: set[Journal] = set()
         self._held_up: dict[Journal, float] = {}  # those set aside that wait out an outage, since
@@ -269,13 +271,14 @@ class Writer:
 
     async def _send_alone(self, worker: str, journal: Journal, entry: Entry) -> bool:
         """Did it go in? Raises `WriteRefused` if it never will."""
+        turns = self._huge_turns if entry.size > _HUGE_ROW_BYTES else self._side_turns
         strikes = 0
         probed = False
         while not journal.lost:
             if journal not in self._held_up:
                 journal.wait_from_now(math.inf)
             try:
-                async with self._side_turns:
+                async with turns:
                     return bool(await self._side_committer.commit(worker, [entry]))
             except self._faults as error:
                 full = _is_full_for_all(error, entry)

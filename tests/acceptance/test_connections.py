@@ -113,7 +113,7 @@ def test_four_connections_are_enough(four_connections, postgres_database, serve,
     path = f"/v1/responses/{ask(server)['id']}"
     ours = f"usename = '{urlsplit(four_connections).username}'"
     for _ in range(2):
-        # Dropped under load, so that the reads are the first to connect again.
+        # The reads are then the first to connect again.
         sql(
             postgres_database,
             f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE {ours}",
@@ -151,16 +151,20 @@ def test_a_lock_on_the_log_leaks_no_sessions(
     path = f"/v1/responses/{ask(server)['id']}"
     monkeypatch.setattr(commit, "TIMEOUT_SECONDS", 0.2)
     monkeypatch.setitem(Database.run.__kwdefaults__, "seconds", 0.2)
+    monkeypatch.setattr("orchestrator.log.database.OUTAGE_SECONDS", 60)
     seen = set()
+
+    def nine_have_waited():
+        now = {row["pid"] for row in sql(postgres_database, WAITING)}
+        assert len(now) <= 3  # for the lease, the commits and the chores
+        seen.update(now)
+        return len(seen) >= 9
+
     with open_transaction(postgres_database, f"LOCK {tables}"):
         waiting = threads.submit(ask, server)
-        while len(seen) < 12:
-            assert server.http.get(path).status_code == 503
-            now = {row["pid"] for row in sql(postgres_database, WAITING)}
-            seen |= now
-            assert len(now) <= 4
-            threads.submit(server.http.get, path)
-        monkeypatch.undo()
+        assert server.http.get(path).status_code == 503
+        wait_until(nine_have_waited)
+        monkeypatch.setattr(commit, "TIMEOUT_SECONDS", 10)
     assert waiting.result()["status"] == "completed"
 
 

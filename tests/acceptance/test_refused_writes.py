@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from orchestrator.log import commit
+from orchestrator.log.database import Database
 from orchestrator.testing import Reply
 from tests.support.auditing import command
 from tests.support.faults import Proxy, final, query
@@ -63,7 +64,7 @@ def _answers(engine):
 
 
 @pytest.mark.parametrize("cause", CAUSES)
-def test_a_request_that_cannot_be_written_fails_alone(serve, postgres_database, cause, capfd):
+def test_a_request_that_cannot_be_written_fails_alone(serve, postgres_database, cause):
     server = serve(database=with_statement_timeout(postgres_database))
     refuse(postgres_database, "length(NEW.content) > 50000", CAUSES[cause])
     for size in (60_000, 300_000):  # in a shared commit, and in one of its own
@@ -145,6 +146,8 @@ def test_a_large_write_on_a_slow_link_succeeds_and_holds_up_nobody(
             passed += 1
         assert large.result().json()["status"] == "completed"
         assert passed > 3
+        monkeypatch.setitem(Database.run.__kwdefaults__, "seconds", 1)
+        assert server.client.responses.retrieve(large.result().json()["id"]).status == "completed"
         server.stop()
 
 
@@ -153,7 +156,7 @@ def test_a_write_too_large_for_the_link_fails_alone(serve, postgres_database, mo
         server = serve(database=proxy.url)
         post(server, input="Hi")
         monkeypatch.setattr(commit, "TIMEOUT_SECONDS", 0.7)
-        monkeypatch.setattr("orchestrator.log.database.SLOWEST_BYTES_A_SECOND", 1e9, raising=False)
+        monkeypatch.setattr("orchestrator.log.database.SLOWEST_BYTES_A_SECOND", 1e9)
         proxy.bytes_a_second = 1_000_000
         assert_refused(post(server, input="Hi", instructions=noise(12_000_000)), "in time")
         monkeypatch.undo()

@@ -65,8 +65,8 @@ class Cluster:
             self.stop()
         shutil.rmtree(self.folder)
 
-    def start(self):
-        options = f"-h 127.0.0.1 -p {self.port} -k '' -N 300"
+    def start(self, flags=""):
+        options = f"-h 127.0.0.1 -p {self.port} -k '' -N 300 {flags}"
         self._run("pg_ctl", "start", "-w", "-l", f"{self.folder}/log", "-o", options)
 
     def stop(self, mode="immediate"):
@@ -226,11 +226,11 @@ def postgres_server():
             yield cluster.url
 
 
-def sql(url, statement, *arguments):
+def sql(url, statement, *arguments, **options):
     """Run one statement, from sync or async tests alike."""
 
     async def run():
-        connection = await asyncpg.connect(url)
+        connection = await asyncpg.connect(url, **options)
         try:
             return await connection.fetch(statement, *arguments)
         finally:
