@@ -19,7 +19,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -28,11 +28,13 @@ from msgspec import to_builtins
 from sqlalchemy import select
 
 from benchmarks.chaos_clients import Record, Task
+from benchmarks.chaos_sdks import SdkUsers
 from benchmarks.chaos_world import FAULTS, World
 from orchestrator.api.responses.view import ResponsesView, response_object
 from orchestrator.core.fold import fold
 from orchestrator.log.schema import log_rows, responses
 from orchestrator.log.store import open_reader
+from tests.support.tenants import bearer
 
 _TASK_SECONDS = 90
 _TRACEBACK = re.compile(r'^Traceback|"exception":', re.MULTILINE)
@@ -47,19 +49,19 @@ def schedule(seed: int) -> Iterator[str]:
 
 
 async def storm(world: World, options: argparse.Namespace) -> tuple[Record, Counter[str]]:
-    record, suffered, numbers = Record(), Counter[str](), itertools.count()
-    urls, calm = [server.url for server in world.servers], asyncio.Event()
+    record, suffered, numbers = Record(counts=world.counts), Counter[str](), itertools.count()
+    calm = asyncio.Event()
 
     def short_of(count: float) -> bool:
         return len(record.completed) < count and not record.counts["stuck"]
 
-    async def client(http: aiohttp.ClientSession) -> None:
+    async def pursue(number: int, seed: int) -> None:
+        await Task(number, seed, http, world.urls, world.tool, record).run()
+
+    async def client(run: Callable[[int, int], Awaitable[None]]) -> None:
         while short_of(options.responses) or not calm.is_set():
-            task = asyncio.create_task(
-                Task(next(numbers), options.seed, http, urls, world.tool, record).run()
-            )
             try:
-                await asyncio.wait_for(task, _TASK_SECONDS)
+                await asyncio.wait_for(run(next(numbers), options.seed), _TASK_SECONDS)
             except TimeoutError:
                 record.counts["stuck"] += 1
 
@@ -85,20 +87,22 @@ async def storm(world: World, options: argparse.Namespace) -> tuple[Record, Coun
     timeout = aiohttp.ClientTimeout(sock_connect=5, sock_read=20)
     # With no idle connections, a request that cannot connect is known not to have been sent.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    headers = bearer(world.key)
     async with (
-        aiohttp.ClientSession(timeout=timeout, connector=connector) as http,
+        aiohttp.ClientSession(timeout=timeout, connector=connector, headers=headers) as http,
+        SdkUsers(world.balancer.url, world.key, world.tool, record.counts) as sdks,
         asyncio.TaskGroup() as group,
     ):
         group.create_task(faults())
-        for _ in range(options.clients):
-            group.create_task(client(http))
+        for run in itertools.islice(itertools.cycle([pursue, pursue, sdks.run]), options.clients):
+            group.create_task(client(run))
     return record, suffered
 
 
 async def judge(world: World, record: Record) -> tuple[Counter[str], dict[str, int]]:
     """What happened, and the counts that must all be 0."""
     facts, dispatched, streams, wholes = Counter[str](), Counter[str](), {}, {}
-    arrived, misreported = set(world.arrivals), 0
+    arrived, logged_ok = set(world.arrivals), set()
     async with open_reader(world.postgres.url) as reader:
         with suppress(TimeoutError):
             async with asyncio.timeout(3 * world.lease + 10):
@@ -116,14 +120,15 @@ async def judge(world: World, record: Record) -> tuple[Counter[str], dict[str, i
             wholes[response_id] = json.loads(json.dumps(to_builtins(response_object(state))))
             facts[f"responses {state.status}"] += 1
             facts["takeovers after a crash"] += state.crashes
+            facts["responses continued for an SDK's retry"] += bool(state.requested.continues)
             facts["handovers"] += state.takeovers - state.crashes
             for call in state.calls.values():
                 if call.dispatched:
                     step = json.loads(call.text.arguments)["step"]
                     outcome = call.returned.outcome if call.returned else "open"
-                    dispatched[step] += 1
+                    dispatched[step] += outcome != "not_run"  # which may be sent later
                     facts[f"dispatches {outcome}"] += 1
-                    misreported += outcome == ("not_run" if step in arrived else "ok")
+                    logged_ok |= {step} if outcome == "ok" else set()
     seen = [(key, each) for key, all_seen in record.streams.items() for each in all_seen]
     facts["calls that reached the MCP server"] = len(world.arrivals)
     facts["events that clients saw"] = sum(len(events) for _, events in seen)
@@ -132,7 +137,7 @@ async def judge(world: World, record: Record) -> tuple[Counter[str], dict[str, i
         "repeated dispatches": len(world.arrivals) - len(arrived),
         "dispatches missing from the log": (Counter(world.arrivals) - dispatched).total(),
         "dispatches from a refused batch": sum("generation" in step for step in world.arrivals),
-        "calls wrongly logged as run or as not run": misreported,
+        "calls logged as run that never arrived": len(logged_ok - arrived),
         # By position, so a gap or a repeat after a resume counts too.
         "events that a client saw and the log lacks": sum(
             streams.get(key, [])[place : place + 1] != [event]
@@ -140,6 +145,8 @@ async def judge(world: World, record: Record) -> tuple[Counter[str], dict[str, i
             for place, event in enumerate(events)
         ),
         "whole replies unlike the log": sum(wholes.get(r["id"]) != r for r in record.replies),
+        "wrong answers": record.counts.pop("wrong answers", 0),
+        "a bystander's tasks that another tenant failed": len(world.bystander.failures),
         "responses left running": facts.pop("responses in_progress", 0),
         "unreadable logs": facts.pop("unreadable", 0),
         "clients stuck": record.counts.pop("stuck", 0),
@@ -175,6 +182,7 @@ def main() -> int:
         "clients": dict(sorted(record.counts.items())),
         "records": dict(sorted(facts.items())),
         "violations": violations,
+        "a bystander's first failures": world.bystander.failures[:5],
     }
     print(json.dumps(report, indent=2))
     return int(any(violations.values()))

@@ -114,8 +114,8 @@ class Task:
 
 
 async def _is_ok(reply: aiohttp.ClientResponse) -> bool:
-    """A fault may cause a 5xx, or a 424 for the MCP server. Any other error ends the run."""
-    if reply.status != 200 and reply.status != 424 and reply.status < 500:
+    """A fault may cause a 5xx, a 429, or a 424 for the MCP server. Any other ends the run."""
+    if reply.status not in (200, 424, 429) and reply.status < 500:
         raise RuntimeError(f"{reply.method} {reply.url}: {reply.status} {await reply.text()}")
     return reply.status == 200
 

@@ -6,15 +6,21 @@ import asyncio
 import random
 import re
 import signal
-from collections.abc import Iterator
+import subprocess
+import sys
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import anyio
 
+from benchmarks.chaos_tenants import REFUSAL, UNWRITABLE, Bystander, Troublemaker
 from orchestrator.testing import CHATML, Reply, ScriptedEngine, tool_call
+from tests.support.faults import Proxy
 from tests.support.mcp_server import ToolServer
-from tests.support.postgres import Cluster, sql
+from tests.support.postgres import Cluster, Standby, free_port, read_only_spell, refuse, sql
 from tests.support.processes import ServerProcess
 
 TASK = re.compile(r"Task (\d+): (\d+) rounds of (\d+) calls")
@@ -27,6 +33,17 @@ FAULTS = {
     "terminate": 1,
     "break_engine": 2,
     "restart_mcp": 2,
+    "cut_clients": 2,
+    "read_only": 1,
+    "fail_over": 1,
+    "refuse_writes": 1,
+    "poll_a_distant_database": 1,
+}
+_PARTS = {
+    "server": ("kill", "freeze", "terminate"),
+    "postgres": ("restart_postgres", "drop_connections", "read_only", "fail_over"),
+    # These come alone, so that a bystander's failure can have no other cause.
+    "tenant": ("refuse_writes", "poll_a_distant_database"),
 }
 _ENGINE_FAULTS = [
     Reply("Overloaded.", status=503),
@@ -41,10 +58,19 @@ class World:
         self, stack: ExitStack, folder: Path, seed: int, lease: float, fence: bool
     ) -> None:
         self.lease = lease
+        self.counts = Counter[str]()  # of what clients met with
         self.arrivals: list[str] = []  # the MCP server's own record: each call's `step`
         self._random = random.Random(seed)
         self._engine_is_broken = False
+        self._stack = stack
         self.postgres = stack.enter_context(Cluster())
+        # The servers know two addresses. One leads to the primary, and the other to its heir.
+        vacant = f"postgresql://test@127.0.0.1:{free_port()}/postgres"
+        self._routes = [stack.enter_context(Proxy(url)) for url in (self.postgres.url, vacant)]
+        hosts = ",".join(f"127.0.0.1:{urlsplit(route.url).port}" for route in self._routes)
+        database = f"postgresql://test@{hosts}/postgres?target_session_attrs=read-write"
+        self.key, trouble_key, bystander_key = map(self._make_key, ("main", "trouble", "bystander"))
+        refuse(self.postgres.url, UNWRITABLE, REFUSAL)
         self._engine = stack.enter_context(ScriptedEngine())
         self._engine.respond(self._model)
         self._tools = self._start_tools(0)
@@ -57,7 +83,8 @@ class World:
                     ("-m", "orchestrator.cli" if fence else "benchmarks.chaos_unfenced"),
                     engine=self._engine.url,
                     chat_template=CHATML,
-                    database=self.postgres.url,
+                    database=database,
+                    allow_mcp=self._tools.url,
                     lease_seconds=lease,
                     keep_alive_seconds=1,
                     drain_seconds=1,
@@ -67,6 +94,17 @@ class World:
         ]
         self._well = [server.ready() for server in self.servers]
         self._busy: set[str] = set()
+        self.urls = urls = [server.url for server in self.servers]
+        self.balancer = stack.enter_context(Proxy(urls[0]))
+        self.balancer.targets = deque(urls)
+        self._troublemaker = Troublemaker(urls, trouble_key, self.counts)
+        self.bystander = Bystander(urls, bystander_key, self.tool, self.counts)
+
+    def _make_key(self, tenant: str) -> str:
+        command = ["keys", "create", "--tenant", tenant, "--database", self.postgres.url]
+        program = [sys.executable, "-m", "orchestrator.cli"]
+        made = subprocess.run([*program, *command], check=True, capture_output=True, text=True)
+        return made.stdout.strip()
 
     def _model(self, body: dict) -> Reply:
         """A step's name follows from the history alone, so a second arrival is a repeat."""
@@ -95,6 +133,10 @@ class World:
     def can_suffer(self, fault: str) -> bool:
         """One server is always spared, and each other part has one fault at a time."""
         part = self._part(fault)
+        if part == "tenant":
+            return not self._busy and len(self._well) == len(self.servers)
+        if "tenant" in self._busy:
+            return False
         return len(self._well) > 1 if part == "server" else part not in self._busy
 
     @contextmanager
@@ -111,9 +153,7 @@ class World:
 
     @staticmethod
     def _part(fault: str) -> str:
-        if fault in ("kill", "freeze", "terminate"):
-            return "server"
-        return "postgres" if fault in ("restart_postgres", "drop_connections") else fault
+        return next((part for part, faults in _PARTS.items() if fault in faults), fault)
 
     async def kill(self, server: ServerProcess) -> None:
         server.kill()
@@ -141,6 +181,44 @@ class World:
         others = "backend_type = 'client backend' AND pid <> pg_backend_pid()"
         drop = f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}"
         await asyncio.to_thread(sql, self.postgres.url, drop)
+
+    async def read_only(self) -> None:
+        with read_only_spell(self.postgres.url):
+            await asyncio.sleep(self._random.uniform(0.5, 1.5) * self.lease)
+        await asyncio.sleep(self.lease + 1)
+
+    async def fail_over(self) -> None:
+        """A synchronous standby catches up, the primary dies, and the standby is promoted."""
+        heir = Standby(self.postgres)
+        await asyncio.to_thread(self._stack.enter_context, heir)
+        self._routes.reverse()
+        self._routes[0].targets = deque([heir.url])
+        await asyncio.sleep(0.5)
+        await asyncio.to_thread(heir.promote)
+        self.postgres = heir
+        await asyncio.sleep(self.lease + 1)
+
+    async def cut_clients(self) -> None:
+        """Three times, and each while calls are being made."""
+        for _ in range(3):
+            enough = len(self.arrivals) + 30
+            while len(self.arrivals) < enough:
+                await asyncio.sleep(0.02)
+            self.balancer.cut()
+
+    async def refuse_writes(self) -> None:
+        await self._before_a_bystander(self._troublemaker.send_what_cannot_be_written)
+
+    async def poll_a_distant_database(self) -> None:
+        self._routes[0].round_trip = 0.05
+        await self._before_a_bystander(self._troublemaker.poll)
+        self._routes[0].round_trip = 0
+
+    async def _before_a_bystander(self, trouble: Callable[[], Awaitable[None]]) -> None:
+        await asyncio.sleep(self.lease + 1)  # for the last fault's effects to pass
+        for server in self.servers:
+            await asyncio.to_thread(server.ready)
+        await self.bystander.sit_through(trouble)
 
     async def break_engine(self) -> None:
         self._engine_is_broken = True

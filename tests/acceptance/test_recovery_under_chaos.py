@@ -24,15 +24,17 @@ pytestmark = [
 
 
 def test_no_guarantee_breaks_under_every_kind_of_fault():
-    status, report = chaos("--responses=40", "--faults=7", "--clients=12")
+    status, report = chaos("--responses=40", "--faults=12", "--clients=12")
     assert set(report["violations"].values()) == {0}, report
-    assert (status, len(report["faults"])) == (0, 7)
+    assert (status, len(report["faults"])) == (0, 12)
     assert report["completed with a tool result"] >= 40
     assert report["records"]["takeovers after a crash"] > 0
+    assert report["records"]["responses continued for an SDK's retry"] > 0
+    assert report["clients"]["writes refused"] > 0 and report["clients"]["a bystander's tasks"] > 0
 
 
 @pytest.mark.opt_in
 def test_the_chaos_run_fails_without_the_fence():
-    status, report = chaos("--responses=300", "--faults=23", "--no-fence")
+    status, report = chaos("--responses=300", "--faults=34", "--no-fence")
     assert status == 1
     assert report["violations"]["dispatches missing from the log"] > 0

@@ -1,7 +1,5 @@
 """A write that is slow, or that the database will never take, is its own response's affair."""
 
-import base64
-import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +10,7 @@ from orchestrator.log.database import Database
 from orchestrator.testing import Reply
 from tests.support.auditing import command
 from tests.support.faults import Proxy, final, query
-from tests.support.postgres import open_transaction, sql
+from tests.support.postgres import noise, open_transaction, refuse, sql
 from tests.support.server import SECRET, wait_until
 from tests.support.wire import call
 
@@ -22,18 +20,6 @@ CAUSES = {
     "out of memory": "RAISE 'out of memory' USING ERRCODE = 'out_of_memory'",
     "connection": "PERFORM pg_terminate_backend(pg_backend_pid()); PERFORM pg_sleep(30)",
 }
-
-
-def noise(size):
-    """Text that no database can compress away."""
-    return base64.b64encode(random.Random(0).randbytes(size * 3 // 4)).decode()
-
-
-def refuse(url, rows, action):
-    body = f"BEGIN {action}; RETURN NEW; END"
-    sql(url, f"CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $${body}$$")
-    trigger = f"BEFORE INSERT ON log_rows FOR EACH ROW WHEN ({rows}) EXECUTE FUNCTION refuse()"
-    sql(url, f"CREATE TRIGGER refuse {trigger}")
 
 
 def with_statement_timeout(url):

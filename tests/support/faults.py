@@ -22,19 +22,20 @@ class Proxy:
     """Stands between a server and Postgres or an engine, on loopback. Connect to `url`.
 
     `round_trip` seconds are added, half each way. All connections share `bytes_a_second`, each way.
-    Both may be changed at any time.
+    Both may be changed at any time, and so may `targets`, which new connections go to in turn.
     """
 
     def __init__(self, url, *, round_trip=0, bytes_a_second=math.inf):
         self.round_trip = round_trip
         self.bytes_a_second = bytes_a_second
         self._free_at = {True: 0, False: 0}  # when the line to the client, or from it, is free
-        self._target = urlsplit(url)
+        self.targets = deque([url])
+        target = urlsplit(url)
         self._listener = socket.create_server(("127.0.0.1", 0))
-        login, at, _ = self._target.netloc.rpartition("@")
+        login, at, _ = target.netloc.rpartition("@")
         address = f"{login}{at}127.0.0.1:{self._listener.getsockname()[1]}"
-        options = "" if self._target.scheme == "http" else "sslmode=disable"
-        self.url = self._target._replace(netloc=address, query=options).geturl()
+        options = "" if target.scheme == "http" else "sslmode=disable"
+        self.url = target._replace(netloc=address, query=options).geturl()
         self.refusing = False
         self.refused = 0
         self.hung = False  # bytes wait, and arrive once this is cleared
@@ -107,10 +108,11 @@ class Proxy:
         under_way = defaultdict(deque)
         pumps = []
         self._links.add(link)
-        with closing(to_client), suppress(asyncio.CancelledError):
+        with closing(to_client), suppress(asyncio.CancelledError, ConnectionError):
             self.refused += self.refusing
             if not self.refusing:
-                target = self._target
+                self.targets.rotate()
+                target = urlsplit(self.targets[0])
                 from_server, to_server = await asyncio.open_connection(target.hostname, target.port)
                 with closing(to_server):
                     ways = (from_client, to_server), (from_server, to_client)

@@ -1,7 +1,9 @@
 """A real Postgres for the tests: a given one, a container, or a throwaway cluster."""
 
 import asyncio
+import base64
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -196,6 +198,19 @@ def open_transaction(url, statement):
         finally:
             run(connection.close())
             thread.submit(runner.close).result()
+
+
+def noise(size):
+    """Text that no database can compress away."""
+    return base64.b64encode(random.Random(0).randbytes(size * 3 // 4)).decode()
+
+
+def refuse(url, rows, action):
+    """Have the database do `action` in place of taking the log's rows that meet a condition."""
+    body = f"BEGIN {action}; RETURN NEW; END"
+    sql(url, f"CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $${body}$$")
+    trigger = f"BEFORE INSERT ON log_rows FOR EACH ROW WHEN ({rows}) EXECUTE FUNCTION refuse()"
+    sql(url, f"CREATE TRIGGER refuse {trigger}")
 
 
 def or_skip(make, *arguments, **options):
