@@ -14,6 +14,7 @@ from pydantic import (
     PositiveInt,
     SecretStr,
     field_validator,
+    model_validator,
 )
 
 
@@ -107,13 +108,25 @@ class McpServerSettings(_Section):
     tenants: list[str] | None = Field(
         default=None, description="The tenants that may use it. All, if left out."
     )
-    shared: bool = Field(default=False, description="One connection and tool list for all tenants.")
+    scope: Literal["session", "user", "tenant"] = Field(
+        default="session", description="Who shares a process or an HTTP session, and its state."
+    )
+    shared: bool = Field(
+        default=False,
+        description="Treat all tenants as one. Unless `scope` is set, they share its state too.",
+    )
     forward_context: bool = Field(
         default=False, description="Send the tenant and trace context with each call."
     )
     timeout_seconds: PositiveFloat | None = Field(
         default=None, description="This server's own `tool_timeout_seconds`."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shared_widens_scope(cls, values: Any) -> Any:
+        is_shared = isinstance(values, dict) and values.get("shared") is True
+        return {"scope": "tenant"} | values if is_shared else values
 
 
 class Settings(EngineSettings):
@@ -219,6 +232,12 @@ class Settings(EngineSettings):
     tool_list_seconds: float = Field(
         default=60, ge=0, description="How long an MCP server's tool list is cached."
     )
+    mcp_idle_seconds: PositiveFloat = Field(
+        default=900, description="How long an unused MCP session or process is kept."
+    )
+    mcp_approval_seconds: PositiveFloat = Field(
+        default=86_400, description="The same, while an approval waits."
+    )
 
     max_run_seconds: PositiveFloat = Field(
         default=3600, description="The longest that a response may run."
@@ -250,6 +269,18 @@ class Settings(EngineSettings):
     )
     max_responses_per_tenant: PositiveInt = Field(
         default=2048, description="The same, for one tenant."
+    )
+    max_mcp_connections: PositiveInt = Field(
+        default=1024, description="The most sessions with HTTP MCP servers that a process keeps."
+    )
+    max_mcp_connections_per_tenant: PositiveInt = Field(
+        default=512, description="The same, for one tenant."
+    )
+    max_mcp_processes: PositiveInt = Field(
+        default=32, description="The most stdio MCP servers that a process runs at once."
+    )
+    max_mcp_processes_per_tenant: PositiveInt = Field(
+        default=24, description="The same, for one tenant."
     )
     max_open_requests: PositiveInt = Field(
         default=16384, description="The most requests, streams and sockets open in a process."

@@ -30,7 +30,7 @@ from msgspec import json
 from orchestrator import clock
 from orchestrator.calls.approvals import claim_key, fingerprint, result_of_holder
 from orchestrator.calls.provider import CallContext, Provider, Returned
-from orchestrator.calls.providers import list_all
+from orchestrator.calls.providers import join_session, list_all
 from orchestrator.calls.result_budget import ResultBudget
 from orchestrator.concurrency.waiting import together
 from orchestrator.core import events as ev
@@ -81,6 +81,7 @@ class Pipeline:
         self._store = store
         self._follower = follower
         self._resent: set[str] = set()  # calls of repeatable tools that an earlier worker sent
+        join_session(providers, self._state, past)
 
     @cached_property
     def toolbox(self) -> Toolbox:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from orchestrator.calls.mcp.pool import McpPool
+from orchestrator.calls.mcp.provider import McpProvider
 from orchestrator.calls.provider import Provider
 from orchestrator.concurrency.waiting import together
 from orchestrator.core.access import Caller
+from orchestrator.core.items import Item
+from orchestrator.core.state import State
 from orchestrator.core.tools import ListedTool, McpTool, ToolSpec
 
 
@@ -28,6 +31,17 @@ class Providers:
     def for_tool(self, tool: McpTool, caller: Caller, param: str) -> Provider:
         """Raises a 400 that names `param` if the caller may not use it."""
         return self._pool.server(tool, caller.tenant, keyless=caller.key_id is None, param=param)
+
+    def end_state_of(self, response_ids: Collection[str]) -> None:
+        """These responses were erased, so what their calls left in a server goes too."""
+        self._pool.end_state_of(response_ids)
+
+
+def join_session(providers: Mapping[str, Provider], state: State, past: Sequence[Item]) -> None:
+    """Lead a response to the state that its ancestors' calls have left."""
+    for provider in providers.values():
+        if isinstance(provider, McpProvider):
+            provider.join_session(state, past)
 
 
 async def list_all(providers: Mapping[str, Provider]) -> dict[str, list[ListedTool]]:

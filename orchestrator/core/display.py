@@ -49,6 +49,7 @@ def _tool_call(response_id: str, call: CallState, status: CallStatus, result: Ca
         output=result.output,
         error=result.error,
         images=result.images or UNSET,
+        notice=result.notice or UNSET,
     )
 
 

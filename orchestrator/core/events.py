@@ -293,6 +293,7 @@ class CallResult(_Record, frozen=True):
     output: str | None = None
     error: CallError | None = None
     images: list[str] = []
+    notice: str | None = None  # our own word to the model about the call, apart from its result
 
 
 class ResultReceived(_Event, tag="result_received", frozen=True, kw_only=True):

@@ -195,6 +195,7 @@ class McpCall(_Item, tag="mcp_call", frozen=True, kw_only=True, omit_defaults=Fa
     approval_request_id: str | None = None
     status: Literal["in_progress", "calling", "completed", "incomplete", "failed"] | None = None
     images: list[str] | UnsetType = UNSET  # data URLs
+    notice: str | UnsetType = UNSET  # ours, which the model reads after the result
 
     @property
     def result_text(self) -> str | None:

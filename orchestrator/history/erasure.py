@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
 import anyio
@@ -19,11 +19,18 @@ _POLL_SECONDS = 1
 
 class Eraser:
     def __init__(
-        self, store: Store, reader: Reader, cache: HistoryCache, *, only_hide: bool
+        self,
+        store: Store,
+        reader: Reader,
+        cache: HistoryCache,
+        on_erased: Callable[[Collection[str]], None],
+        *,
+        only_hide: bool,
     ) -> None:
         self._store = store
         self._reader = reader
         self._cache = cache
+        self._on_erased = on_erased
         self._only_hide = only_hide
         self._seen: int | None = None  # the stamp of the last erasure that `watch` has acted on
 
@@ -58,3 +65,4 @@ class Eraser:
         """`roots` has each erased log's id, and the id of its session or conversation."""
         self._cache.forget(set(roots.values()))
         forget_schemas(roots.keys())
+        self._on_erased(roots.keys())

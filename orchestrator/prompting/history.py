@@ -26,6 +26,7 @@ from orchestrator.engine import ChatMessage
 _NOT_RUN = "Not run: this call got no result."
 _NOT_APPROVED = "Not run: this call has not been approved."
 _INTERRUPTED = "Outcome unknown: the call was interrupted, and may have run."
+_NOTICE = "\n[Notice, not part of the result: {}]"
 _SUMMARY = (
     "The rest of the conversation so far was replaced by this summary:\n\n{}\n\n"
     "Carry on from there, with any request above that is still open."
@@ -277,7 +278,7 @@ class Transcript:
             result = "" if item.status == "completed" else _INTERRUPTED
         # Nobody chose to send these, so they must not break a model that may take no images.
         result, images = _shown(result, item.images or (), self._images is True)
-        call.results = [result]
+        call.results = [result, _NOTICE.format(item.notice)] if item.notice else [result]
         call.images = list(images)
         self._close_turn()
 

@@ -99,7 +99,9 @@ async def open_services(
         responses = StoredResponses(reader, follower, settings.max_body_bytes)
         inputs = Inputs(reader, keyring, settings.max_body_bytes)
         conversations = Conversations(store, reader, sessions, inputs.resolve)
-        eraser = Eraser(store, reader, cache, only_hide=settings.keep_unstored)
+        eraser = Eraser(
+            store, reader, cache, providers.end_state_of, only_hide=settings.keep_unstored
+        )
 
         keys = KnownKeys(for_chores)
         capacity = Capacity(settings)

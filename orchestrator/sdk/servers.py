@@ -38,6 +38,7 @@ class MCPServer:
         cwd: str | os.PathLike[str] | None = None,
         allowed_tools: Iterable[str] | None = None,
         needs_approval: bool | Iterable[str] = False,
+        scope: Literal["session", "user", "tenant"] | None = None,
     ) -> None:
         if label not in (None, ""):
             check_label(label)
@@ -48,6 +49,8 @@ class MCPServer:
             if isinstance(needs_approval, bool)
             else _names(needs_approval, "needs_approval")
         )
+        self._scope = scope
+        validated({"mcp_servers": {"_": {"scope": scope or "session"}}}, _argument)
         self._config: McpServerSettings | None = None
         self._name = label or ""
         values: dict[str, Any] = {
@@ -108,7 +111,11 @@ def with_servers(
         # The operator's rule for the label holds too, whoever says where the server is.
         rules = (config.require_approval, configs.get(label, config).require_approval, server._asks)
         named = sorted({name for rule in rules if isinstance(rule, list) for name in rule})
-        configs[label] = config.model_copy(update={"require_approval": True in rules or named})
+        changes = {
+            "require_approval": True in rules or named,
+            "scope": server._scope or config.scope,
+        }
+        configs[label] = config.model_copy(update=changes)
         specs[label] = McpTool(
             server_label=label, allowed_tools=server._allowed, require_approval="never"
         )

@@ -376,12 +376,15 @@ def test_an_async_tool_that_blocks_on_an_agent_gets_an_error_not_a_deadlock(make
         assert "Await it instead" in agent.run_sync("Go").calls[0].error
 
 
-def test_a_command_is_started_once_for_many_runs_and_ends_with_its_agent(make, engine, tmp_path):
+def test_a_tenants_command_is_started_once_for_many_runs_and_ends_with_its_agent(
+    make, engine, tmp_path
+):
     def children():
         found = (p.info for p in psutil.process_iter(["pid", "cmdline"]))
         return [each["pid"] for each in found if str(tmp_path) in (each["cmdline"] or ())]
 
     entry = {"command": sys.executable, "args": [mcp_server.__file__, str(tmp_path)]}
+    entry["scope"] = "tenant"
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"shop": entry}}))
     agent, seen = make(tools=MCPServer.from_file(tmp_path / "mcp.json")), []
     for _ in range(2):

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from opentelemetry import baggage, context
 from opentelemetry.sdk.trace import TracerProvider
 
-from orchestrator.calls.mcp import pool as mcp
 from orchestrator.calls.mcp.replies import ResumableEvents
 from orchestrator.core.items import HttpError, ProtocolError
 from orchestrator.core.problems import Problem
@@ -57,19 +56,19 @@ async def never(_):
     await asyncio.Event().wait()
 
 
-async def test_first_requests_share_one_connection_and_one_listing(wire, pool):
+async def test_first_requests_share_one_listing_and_each_has_a_session(wire, pool):
     quitter = asyncio.create_task(use(pool, wire.url))
     others = asyncio.gather(*(use(pool, wire.url) for _ in range(20)))
     await until(lambda: wire.seen)
     quitter.cancel()
     assert {r.result.output for r in await others} == {"done"}
-    assert (wire.count("initialize"), wire.count("tools/list")) == (1, 1)
+    assert (wire.count("initialize"), wire.count("tools/list")) == (20, 1)
 
 
-async def test_tenants_and_credentials_never_share_a_connection(wire, pool):
+async def test_tenants_and_credentials_never_share_a_listing(wire, pool):
     for options in [{}, {"tenant": "b"}, {"authorization": "x"}, {"headers": {"a": "b"}}] * 2:
         await use(pool, wire.url, **options)
-    assert (wire.count("initialize"), wire.count("tools/list")) == (4, 4)
+    assert (wire.count("initialize"), wire.count("tools/list")) == (8, 4)
 
 
 @pytest.mark.parametrize(("shared", "connections"), [(False, 2), (True, 1)])
@@ -123,18 +122,23 @@ async def test_a_list_is_kept_for_its_time_or_until_forgotten(wire, pool):
     assert wire.count("tools/list") == 4
 
 
-async def test_an_idle_connection_ends_its_session(wire, pool, monkeypatch):
+async def test_an_idle_connection_ends_its_session(wire, pool):
     await use(pool, wire.url)
     await pool.forget()
     assert not wire.sessions
-    monkeypatch.setattr(mcp, "IDLE_SECONDS", 0.01)
-    await use(pool, wire.url)
-    await until(lambda: wire.count("DELETE") == 2)
+    async with pool_with(mcp_idle_seconds=0.01) as pool:
+        await use(pool, wire.url)
+        await until(lambda: wire.count("DELETE") == 2)
 
 
-async def test_a_full_pool_evicts_an_idle_connection_or_refuses(wire, pool, monkeypatch):
-    monkeypatch.setattr(mcp, "MAX_CONNECTIONS", 2)
-    monkeypatch.setattr(mcp, "MAX_CONNECTIONS_PER_TENANT", 1)
+@pytest.fixture
+async def small_pool(wire):
+    async with pool_with(max_mcp_connections=2, max_mcp_connections_per_tenant=1) as pool:
+        yield pool
+
+
+async def test_a_full_pool_evicts_an_idle_connection_or_refuses(wire, small_pool):
+    pool = small_pool
     first = hold(pool, wire.url)
     await first.list_tools()
     with pytest.raises(Problem, match="all 1 MCP connections"):
@@ -148,10 +152,11 @@ async def test_a_full_pool_evicts_an_idle_connection_or_refuses(wire, pool, monk
     await until(lambda: len(wire.sessions) == 2)
 
 
-async def test_a_forgotten_session_is_noticed_before_the_call_is_sent(wire, pool):
-    await use(pool, wire.url)
-    wire.sessions.clear()
-    assert (await use(pool, wire.url)).outcome == "ok"
+async def test_a_forgotten_session_is_noticed_before_the_call_is_sent(wire):
+    async with pool_with(mcp_servers={"shop": {"url": wire.url, "scope": "tenant"}}) as pool:
+        await use(pool)
+        wire.sessions.clear()
+        assert (await use(pool)).outcome == "ok"
     assert (wire.count("initialize"), wire.count("tools/call")) == (2, 2)
 
 

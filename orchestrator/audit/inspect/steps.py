@@ -70,6 +70,7 @@ class CallStep(Struct, tag="call"):
     ended_at: int | None = None
     outcome: ev.Outcome | None = None
     result: str = ""
+    notice: str | None = None  # what we told the model besides
     images: int = 0
     cut_from: int | None = None  # the result's whole size in bytes, if it was cut
     recorded_in: str | None = None  # the tool was not called: this is that response's result

@@ -204,6 +204,7 @@ def _call(seq: int, at: int, state: State, call: CallState) -> st.CallStep:
         status: CallStatus = "completed" if result.outcome == "ok" else "failed"
         item = display_of(state, call.ruling.server).call(state.id, call, status, result.content)
         step.result = describe(item).result or ""
+        step.notice = result.content.notice
         step.ended_at = result.at
         step.outcome = result.outcome
         step.images = len(result.content.images)

@@ -39,19 +39,19 @@ from mcp_types import (
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from orchestrator.calls.mcp import results
+from orchestrator.calls.mcp.cookies import Cookies, callers_cookies
+from orchestrator.calls.mcp.known_server import KnownServer
 from orchestrator.calls.mcp.outcomes import not_run
 from orchestrator.calls.mcp.redaction import Redactor
 from orchestrator.calls.mcp.reply_repair import RepairedReplies
 from orchestrator.calls.mcp.request_meta import MetaFilter, forwarded
 from orchestrator.calls.mcp.stdio import child_streams
-from orchestrator.calls.mcp.targets import Target
 from orchestrator.calls.mcp.transports import (
     HttpStatus,
     LegacySse,
     NoReply,
     NotSent,
     StreamableHttp,
-    http_session,
 )
 from orchestrator.calls.provider import CallContext, Returned
 from orchestrator.concurrency.tasks import Tasks
@@ -115,13 +115,20 @@ class _SharedWork(Generic[_T]):
 
 
 class McpConnection:
-    def __init__(self, target: Target, settings: Settings, sockets: aiohttp.BaseConnector) -> None:
+    def __init__(
+        self, server: KnownServer, settings: Settings, sockets: aiohttp.ClientSession
+    ) -> None:
+        target = server.target
         self.usable = True
+        self.has_called = False
+        self.has_own_tools = False  # its list has changed, perhaps for this session alone
+        self._server = server
         self._target = target
         self._settings = settings
-        self._config = target.config(settings)
+        self._config = server.config
         self._sockets = sockets
-        self._redactor = Redactor(target.credentials(settings))
+        self._redactor = server.redactor
+        self._cookies = Cookies()
         self._call_seconds = self._config.timeout_seconds or settings.tool_timeout_seconds
         self._setup_seconds = max(
             min(CONNECT_SECONDS, self._call_seconds), self._config.timeout_seconds or 0
@@ -147,6 +154,15 @@ class McpConnection:
         return self.usable and self._client is not None
 
     @property
+    def keeps_state(self) -> bool:
+        """Once it is open: could one call on it leave something for the next?"""
+        return self._http is None or bool(self._http.session_id or self._cookies)
+
+    @property
+    def listed_until(self) -> float:
+        return self._listed_until if self._listing else 0.0
+
+    @property
     def is_closing(self) -> bool:
         return self._scope.cancel_called
 
@@ -167,6 +183,11 @@ class McpConnection:
 
     def forget_tools(self) -> None:
         self._listing = None
+        self._server.forget_tools()
+
+    def _note_changed_tools(self) -> None:
+        self.has_own_tools = self.has_called and self.keeps_state
+        self.forget_tools()
 
     async def tools(self) -> list[ListedTool]:
         """Raises a Problem whose message is the bare reason."""
@@ -183,7 +204,7 @@ class McpConnection:
     async def prepare(self) -> None:
         """Do all that may be repeated before a call, which may not. Raises like `tools`."""
         client = await self._opened()
-        if not self._has_listed and _is_stateless(client):
+        if not self._has_listed and self._http and _is_stateless(client):
             await self.tools()  # the SDK learns from it which arguments go in headers too
         if time.monotonic() >= self._trusted_until:
             if self._probe is None or self._probe.has_ended:
@@ -194,10 +215,15 @@ class McpConnection:
         if not self.usable:
             raise _copy(self._failure)
 
-    async def call(self, name: str, arguments: dict[str, Any], context: CallContext) -> Returned:
+    async def call(
+        self, name: str, arguments: dict[str, Any], context: CallContext, cookies: Cookies | None
+    ) -> Returned:
+        """`cookies` are the caller's, where it shares this connection with others."""
         assert self._client, "prepare comes first"
         meta = forwarded(context) if self._config.forward_context else None
+        self.has_called = True
         self._calls += 1
+        before = callers_cookies.set(cookies)
         try:
             with _deadline_in(self._call_seconds) as deadline:
                 # The session's method: the client's may send a call again.
@@ -214,6 +240,7 @@ class McpConnection:
         except Exception as error:
             return self._fault_of_call(error)
         finally:
+            callers_cookies.reset(before)
             self._calls -= 1
             if not self.usable:
                 self.retire()
@@ -267,7 +294,8 @@ class McpConnection:
 
     def _suspect_restart(self) -> None:
         self._trusted_until = 0
-        self.forget_tools()
+        if self.usable:  # otherwise we ended it ourselves
+            self.forget_tools()
 
     async def _probe_session(self, client: Client) -> None:
         try:
@@ -323,11 +351,13 @@ class McpConnection:
 
     async def _stay_connected(self) -> None:
         self._scope.deadline = anyio.current_time() + self._setup_seconds
+        server = self._server
+        skips_discovery = self._config.transport == "sse" or server.needs_handshake
         try:
             with self._scope:
                 async with Client(
                     self._transport(),
-                    mode="legacy" if self._config.transport == "sse" else "auto",
+                    mode="legacy" if skips_discovery else "auto",
                     client_info=_CLIENT,
                     message_handler=self._on_message,
                     validate_tool_results=False,
@@ -336,12 +366,15 @@ class McpConnection:
                     self._scope.deadline = math.inf
                     await self._follow_changes(client)
                     self._trust_session()
+                    server.needs_handshake = not _is_stateless(client)
+                    server.keeps_state = self.keeps_state
                     self._client = client
                     self._settled.set()
                     await anyio.sleep_forever()
             if self.usable:
                 raise TimeoutError
         except Exception as error:
+            server.needs_handshake = False
             self._failure = _unavailable(self._reason(error, self._setup_seconds))
         finally:
             self.close()
@@ -356,14 +389,14 @@ class McpConnection:
             if url is None:
                 streams = child_streams(self._target.configured or "", self._config, self._redactor)
             else:
-                http = await stack.enter_async_context(http_session(self._sockets))
                 # JSON may spell a byte in six, and a result often holds its text twice.
                 limit = max(8 * self._settings.max_result_bytes, 1024 * 1024)
-                endpoint = (http, url.with_user(None), self._target.request_headers(), limit)
+                headers = self._target.request_headers()
+                endpoint = (self._sockets, self._cookies, url.with_user(None), headers, limit)
                 if self._config.transport == "sse":
                     streams = LegacySse(*endpoint).streams()
                 else:
-                    self._http = StreamableHttp(*endpoint, self._suspect_restart)
+                    self._http = StreamableHttp(*endpoint, self._server, self._suspect_restart)
                     streams = self._http.streams()
             read, write = await stack.enter_async_context(streams)
             yield RepairedReplies(read, self._redactor, self._on_end), MetaFilter(write)
@@ -374,7 +407,7 @@ class McpConnection:
 
     async def _on_message(self, message: object) -> None:
         if isinstance(message, ToolListChangedNotification):
-            self.forget_tools()
+            self._note_changed_tools()
 
     async def _follow_changes(self, client: Client) -> None:
         """A stateless server only reports changes to those who subscribe."""
@@ -389,9 +422,10 @@ class McpConnection:
                 async with client.listen(tools_list_changed=True) as changes:
                     answered.set()
                     async for _ in changes:
-                        self.forget_tools()
+                        self._note_changed_tools()
             answered.set()
-            self.forget_tools()
+            if self.usable:
+                self.forget_tools()
 
         assert self._tasks
         self._tasks.start_shared("mcp tool changes", follow)

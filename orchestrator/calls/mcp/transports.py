@@ -34,6 +34,8 @@ from mcp_types import (
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from yarl import URL
 
+from orchestrator.calls.mcp.cookies import Cookies, callers_cookies
+from orchestrator.calls.mcp.known_server import KnownServer
 from orchestrator.calls.mcp.replies import MAX_LIST_BYTES, Payload, ResumableEvents
 from orchestrator.concurrency.tasks import Tasks
 from orchestrator.safety.addresses import why_unreachable
@@ -41,7 +43,6 @@ from orchestrator.safety.addresses import why_unreachable
 _VERSION = "mcp-protocol-version"
 _SESSION = "mcp-session-id"
 _EVENTS = "text/event-stream"
-_DIAL_SECONDS = 10
 _FAREWELL_SECONDS = 2
 _MAX_ERROR_BYTES = 64 * 1024
 _MAX_REPLY_BYTES = 1024**3  # where we stop counting a reply that is too long to keep
@@ -70,24 +71,20 @@ class HttpStatus(MCPError):
         self.body = body
 
 
-def http_session(sockets: aiohttp.BaseConnector) -> aiohttp.ClientSession:
-    """Sockets are shared; cookies, by which a balancer may find our session, are not."""
-    return aiohttp.ClientSession(
-        connector=sockets,
-        connector_owner=False,
-        cookie_jar=aiohttp.CookieJar(unsafe=True),  # "unsafe": also from a host given by address
-        timeout=aiohttp.ClientTimeout(sock_connect=_DIAL_SECONDS),
-    )
-
-
 class _HttpTransport:
     """The SDK's `Transport`, and its own write stream."""
 
     def __init__(
-        self, http: aiohttp.ClientSession, url: URL, headers: dict[str, str], limit: int
+        self,
+        http: aiohttp.ClientSession,
+        cookies: Cookies,
+        url: URL,
+        headers: dict[str, str],
+        limit: int,
     ) -> None:
         self.session_id: str | None = None
         self._http = http
+        self._cookies = cookies
         self._url = url
         self._headers = headers | {
             "accept": f"application/json, {_EVENTS}",
@@ -152,10 +149,15 @@ class _HttpTransport:
         if self._http.closed:
             raise NotSent("the connection was closed")
         body = message and message.model_dump_json(by_alias=True, exclude_unset=True).encode()
+        cookies = callers_cookies.get()
+        if cookies is None:
+            cookies = self._cookies
+        headers = cookies.added_to(headers, url)
         try:
             async with self._http.request(
                 method, url, headers=headers, data=body, allow_redirects=False
             ) as response:
+                cookies.take_from(response)
                 if response.status >= 400:
                     raise HttpStatus(response.status, await _error_in(response))
                 yield response
@@ -218,13 +220,16 @@ class StreamableHttp(_HttpTransport):
     def __init__(
         self,
         http: aiohttp.ClientSession,
+        cookies: Cookies,
         url: URL,
         headers: dict[str, str],
         limit: int,
+        server: KnownServer,
         on_interruption: Callable[[], None],
     ) -> None:
         """`on_interruption` is called when the server's own stream ends: it may have restarted."""
-        super().__init__(http, url, headers, limit)
+        super().__init__(http, cookies, url, headers, limit)
+        self._server = server
         self._on_interruption = on_interruption
 
     async def send(self, item: SessionMessage, /) -> None:
@@ -236,7 +241,7 @@ class StreamableHttp(_HttpTransport):
         elif extra and _VERSION in extra:
             self._headers[_VERSION] = extra[_VERSION]
         headers = self._headers | (extra or {})
-        if method == "server/discover":
+        if method in ("server/discover", "initialize"):
             with suppress(_Moved):
                 return await self._exchange(message, headers, may_move=True)
         if isinstance(message, JSONRPCRequest):
@@ -244,7 +249,7 @@ class StreamableHttp(_HttpTransport):
         elif method == "notifications/initialized":
             with suppress(HttpStatus):  # servers that do not need it may not know it
                 await self._exchange(message, headers)
-            if self.session_id:
+            if self.session_id and self._server.has_stream:
                 self._start_listener(self._listen)
         elif headers.get(_VERSION) not in MODERN_PROTOCOL_VERSIONS:  # there, to hang up cancels
             self._notify(partial(self._exchange, message, headers))
@@ -328,11 +333,14 @@ class StreamableHttp(_HttpTransport):
     async def _listen(self) -> None:
         """Read what the server says unasked, if it offers such a stream."""
         events = ResumableEvents(self._limit)
-        with suppress(NotSent, MCPError):
+        try:
             while True:
                 await self._get_events(events, None)
                 self._on_interruption()
                 await anyio.sleep(events.retry_seconds)
+        except (NotSent, MCPError) as error:
+            if isinstance(error, HttpStatus) and error.status == 405:
+                self._server.has_stream = False
 
 
 class LegacySse(_HttpTransport):

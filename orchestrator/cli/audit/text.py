@@ -123,6 +123,8 @@ class _Response:
                 yield _line(place, name, (outcome, style), facts)
                 yield from self._text("arguments", step.arguments)
                 yield from self._text("result", step.result + " [image]" * step.images)
+                if step.notice:
+                    yield from self._text("notice", step.notice)
             case st.ApprovalStep():
                 by = f" by key {step.actor}" if step.actor else ""
                 name = (f"approval {step.server}.{step.tool} ", "bold")

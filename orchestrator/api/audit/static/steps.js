@@ -101,6 +101,7 @@ async function togglePrompt(holder, response, number) {
 
 function call(step, _, kept) {
   const unknown = step.outcome === "unknown";
+  const told = [step.result, step.notice].filter(Boolean).join("\n\n");
   const notes = [
     step.images && count(step.images, "image"),
     step.cut_from && `cut from ${count(step.cut_from, "byte")}`,
@@ -120,7 +121,7 @@ function call(step, _, kept) {
       el(
         ".panes",
         pane("Arguments", text("pre", step.arguments)),
-        pane("What the model was told", step.result ? text("pre", step.result) : nothing("Nothing")),
+        pane("What the model was told", told ? text("pre", told) : nothing("Nothing")),
       ),
   ];
 }

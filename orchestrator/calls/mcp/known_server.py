@@ -1,0 +1,32 @@
+"""What all connections to one target have in common. None of it depends on a call."""
+
+from __future__ import annotations
+
+import time
+
+from orchestrator.calls.mcp.redaction import Redactor
+from orchestrator.calls.mcp.targets import Target
+from orchestrator.core.tools import ListedTool
+from orchestrator.settings import Settings
+
+
+class KnownServer:
+    def __init__(self, target: Target, settings: Settings) -> None:
+        self.target = target
+        self.config = target.config(settings)
+        self.redactor = Redactor(target.credentials(settings))
+        self.is_process = target.url is None
+        self.tools: list[ListedTool] | None = None
+        self.listed_until = 0.0
+        self.listers = 0  # the responses that wait for the common connection's list
+        # What earlier connections found out, which saves the next one from asking.
+        self.keeps_state = self.is_process or self.config.transport == "sse"
+        self.needs_handshake = False
+        self.has_stream = True
+
+    @property
+    def fresh_tools(self) -> list[ListedTool] | None:
+        return self.tools if time.monotonic() < self.listed_until else None
+
+    def forget_tools(self) -> None:
+        self.listed_until = 0.0

@@ -1,0 +1,251 @@
+"""One response's use of one MCP server.
+
+It holds two slots. The *common* one is the target's: its connection fetches the tool list and, if
+the server keeps no state, takes everybody's calls. Its *own* one holds the state, and is the
+session's, the user's or the common one itself, as `scope` says.
+
+A server that keeps state gets calls only on the own slot's connection. That is opened at the first
+call, unless the common one has served no call and can be handed over.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import anyio
+from msgspec.structs import replace
+
+from orchestrator.calls.mcp.known_server import KnownServer
+from orchestrator.calls.mcp.lineage import Descent, Lineage
+from orchestrator.calls.mcp.outcomes import approved_for_lost_state, lost_state_notice, not_run
+from orchestrator.calls.mcp.slots import Mark, Slot, Slots
+from orchestrator.calls.provider import CallContext, Returned
+from orchestrator.core.events import DEFAULT_DISPLAY
+from orchestrator.core.items import Compaction, Item, McpApprovalRequest, McpCall
+from orchestrator.core.problems import Problem
+from orchestrator.core.state import State
+from orchestrator.core.tools import ListedTool, McpTool
+
+if TYPE_CHECKING:
+    from orchestrator.calls.mcp.connection import McpConnection
+
+_UNTOLD = -1  # the life of a mark whose call has yet to tell the model of a loss
+_T = TypeVar("_T")
+
+
+class McpProvider:
+    display = DEFAULT_DISPLAY
+
+    def __init__(
+        self,
+        spec: McpTool,
+        server: KnownServer,
+        tenant: str,
+        slots: Slots,
+        connect: Callable[[Slot], Awaitable[McpConnection]],
+        approval_seconds: float,
+    ) -> None:
+        self._spec = spec
+        self._label = spec.server_label
+        self._server = server
+        self._tenant = tenant
+        self._slots = slots
+        self._connect = connect
+        self._approval_seconds = approval_seconds
+        self._lineage: Lineage | None = None
+        self._descent = Descent()
+        self._own: Slot | None = None
+        self._common: Slot | None = None
+
+    def join_session(self, state: State, past: Sequence[Item]) -> None:
+        """Take up the state that the response's history has left. Without this, it has its own."""
+        lineage = Lineage(state, past, self._label)
+        own = self._slot_of(lineage.user)
+        self._lineage = lineage
+        self._descent = lineage.descent(self._slots, own)
+        if self._descent.mark:
+            own = self._descent.mark.slot
+            own.user = own.user or lineage.user  # so that no second user can branch into it
+        for approval in state.requested.content.approvals:
+            own.approvals.pop(approval.request_id, None)
+        self._own = self._slots.hold(own)
+
+    async def list_tools(self) -> list[ListedTool]:
+        try:
+            tools = await self._tools()
+        except Problem as problem:
+            raise Problem(
+                f"Could not list the tools of MCP server {self._label!r}: {problem.message}.",
+                status=problem.status,
+                code=problem.code,
+                param="tools",
+                retry_after=problem.retry_after,
+            ) from None
+        return [
+            replace(tool, needs_approval=True) if self._spec.needs_approval(tool) else tool
+            for tool in tools
+            if self._spec.allows(tool)
+        ]
+
+    async def call(self, name: str, arguments: dict[str, Any], context: CallContext) -> Returned:
+        own = self._own_slot()
+        try:
+            connection = await self._ready_for_call(own)
+        except Problem as problem:
+            return not_run(problem.message)
+        keeps_state = connection.keeps_state
+        if self._approval_is_void(context.item_id, own, keeps_state):
+            self._descent = Descent()
+            return approved_for_lost_state()
+
+        broken = self._descent.is_broken(own, keeps_state=keeps_state)
+        mark = Mark(own, own.life)
+        self._descent = Descent(mark) if keeps_state or own.cookies else Descent()
+        if keeps_state or own.cookies:  # now, since the call may be interrupted
+            self._leave_mark(context.item_id, Mark(own, _UNTOLD) if broken else mark)
+        cookies = None if connection is own.connection else own.cookies
+        returned = await connection.call(name, arguments, context, cookies)
+        if cookies and own.holders:
+            self._slots.take_place(own)
+        if returned.outcome == "not_run":
+            self._descent = self._descent._replace(lost=broken)
+            return returned
+        if connection.keeps_state or cookies:
+            self._descent = Descent(mark)
+            self._leave_mark(context.item_id, mark)
+        if not broken:
+            return returned
+        notice = lost_state_notice(self._label)
+        return replace(returned, result=replace(returned.result, notice=notice))
+
+    def release(self) -> None:
+        own = self._own
+        self._own = None
+        if own:
+            self._pass_on(own)
+            self._slots.release(own)
+        self._release_common()
+
+    def _slot_of(self, user: str | None) -> Slot:
+        server = self._server
+        if server.config.scope == "tenant":
+            return self._slots.named(server, server.target.tenant, None)
+        if server.config.scope == "user" and user:
+            return self._slots.named(server, self._tenant, user)
+        return Slot(server, self._tenant, user)
+
+    def _own_slot(self) -> Slot:
+        if self._own is None:
+            self._own = self._slots.hold(self._slot_of(None))
+        return self._own
+
+    def _common_slot(self) -> Slot:
+        if self._common is None:
+            server = self._server
+            self._common = self._slots.hold(self._slots.named(server, server.target.tenant, None))
+        return self._common
+
+    def _release_common(self) -> None:
+        common = self._common
+        self._common = None
+        if common:
+            self._slots.release(common)
+
+    async def _tools(self) -> list[ListedTool]:
+        server = self._server
+        own = self._own_slot()
+        tools = server.fresh_tools
+        connection = own.connection
+        # What is listed after a call may depend on that call, so it is never shared.
+        if connection and connection.usable and (tools is None or connection.has_own_tools):
+            return (await self._repeatable(own, lambda opened: opened.tools()))[1]
+        if tools is not None:
+            return tools
+        common = self._common_slot()
+        server.listers += 1
+        try:
+            # An old list is better than a wait for a place.
+            await self._slots.find_place(common, patient=server.tools is None)
+            connection, tools = await self._repeatable(common, lambda opened: opened.tools())
+        except Problem as problem:
+            if problem.status != 429 or server.tools is None:
+                raise
+            return server.tools
+        finally:
+            server.listers -= 1
+            if server.is_process:  # a request may offer more servers than there are places
+                self._release_common()
+        server.tools = tools
+        server.listed_until = connection.listed_until
+        return tools
+
+    async def _ready_for_call(self, own: Slot) -> McpConnection:
+        if own.connection is None:
+            server = self._server
+            common = self._common_slot()
+            if not server.keeps_state:
+                connection, _ = await self._repeatable(common, lambda opened: opened.prepare())
+                if not connection.keeps_state or common is own:
+                    return connection
+                server.keeps_state = True
+            spare = common.connection
+            is_spare = spare and spare.is_open and not spare.has_called and not server.listers
+            if is_spare and common is not own and own.connection is None:
+                self._slots.hand_over(common, own)
+            if server.is_process:
+                self._release_common()
+        return (await self._repeatable(own, lambda opened: opened.prepare()))[0]
+
+    async def _repeatable(
+        self, slot: Slot, step: Callable[[McpConnection], Awaitable[_T]]
+    ) -> tuple[McpConnection, _T]:
+        """Take a step that is safe to repeat, again on a new connection if the old one is dead."""
+        connection = await self._connect(slot)
+        was_open = connection.is_open
+        try:
+            return connection, await step(connection)
+        except Problem:
+            if connection.usable or not was_open:
+                raise
+        connection = await self._connect(slot)
+        return connection, await step(connection)
+
+    def _approval_is_void(self, item_id: str, own: Slot, keeps_state: bool) -> bool:
+        """In another session, a call such as `confirm_order` means something else."""
+        lineage = self._lineage
+        if lineage is None or not lineage.state.answered:
+            return False
+        approval_id = lineage.approval_of(item_id)
+        # State that a whole tenant may change is nothing that an approval can count on.
+        if approval_id is None or self._server.config.scope == "tenant":
+            return False
+        descent = lineage.descent(self._slots, own, approval_id)
+        return descent.is_broken(own, keeps_state=keeps_state)
+
+    def _leave_mark(self, item_id: str, mark: Mark) -> None:
+        self._slots.leave_mark((self._label, item_id), mark)
+        if self._lineage and not mark.slot.name:
+            mark.slot.callers.add(self._lineage.state.id)
+
+    def _pass_on(self, own: Slot) -> None:
+        """Let descendants find the state by this response's items. Keep it for its approvals."""
+        mark = self._descent.mark
+        if self._lineage is None or mark is None:
+            return
+        if self._descent.elsewhere or self._descent.lost:
+            mark = Mark(own, _UNTOLD)
+        state = self._lineage.state
+        now = anyio.current_time()
+        own.approvals = {key: until for key, until in own.approvals.items() if until > now}
+        for item in state.output:
+            if type(item) is McpApprovalRequest or type(item) is Compaction:
+                self._slots.leave_mark((self._label, item.id or ""), mark)
+            if type(item) is McpApprovalRequest:
+                own.approvals[item.id or ""] = now + self._approval_seconds
+        for call in state.calls.values():
+            copied = call.returned and call.returned.recorded_in
+            if copied and call.ruling.server == self._label and call.index is not None:
+                item = state.output[call.index]
+                if type(item) is McpCall:
+                    self._leave_mark(item.id or "", mark)

@@ -1,0 +1,247 @@
+"""The bounded table of a process's MCP connections, and of the state that they hold.
+
+A slot is one owner's place at one server. It takes up room only while it has something to keep:
+a connection, or cookies. A slot that no response holds is idle, and is emptied after a while, or
+sooner to make room. Those for which an approval waits go last.
+
+Each call leaves a *mark* under the id of its item. A later response finds the slot again by the
+ids in its history, and sees from the mark's `life` whether the slot was emptied in between.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter, OrderedDict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+import anyio
+
+from orchestrator.calls.mcp.cookies import Cookies
+from orchestrator.calls.mcp.known_server import KnownServer
+from orchestrator.calls.mcp.targets import Target
+from orchestrator.core.problems import Problem
+from orchestrator.settings import Settings
+
+if TYPE_CHECKING:
+    from orchestrator.calls.mcp.connection import McpConnection
+
+PROCESS_WAIT_SECONDS = 30.0  # there are few processes, so a burst of responses takes turns
+
+_MARKS_OF_A_SESSION = 256
+_MARKS_OF_MANY_SESSIONS = 4096
+_REMEMBERED_LOSSES = 16384
+
+ItemKey = tuple[str, str]  # a server's label, and an item's id
+SlotName = tuple[Target, str | None, str | None]  # and a tenant and a user
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    server: KnownServer
+    tenant: str | None
+    user: str | None = None
+    name: SlotName | None = None  # a session's has none, and is found by its marks
+    connection: McpConnection | None = None
+    cookies: Cookies = field(default_factory=Cookies)  # for calls on the common connection
+    life: int = 0  # grows whenever its state is lost
+    holders: int = 0
+    marks: dict[ItemKey, None] = field(default_factory=dict)  # the oldest comes first
+    callers: set[str] = field(default_factory=set)  # the responses of a session that used it
+    approvals: dict[str, float] = field(default_factory=dict)  # those that wait, and until when
+
+
+class Mark(NamedTuple):
+    slot: Slot
+    life: int
+
+
+class _Room:
+    """The places for one kind of slot."""
+
+    def __init__(self, what: str, setting: str, most: int, most_per_tenant: int) -> None:
+        self.taken: set[Slot] = set()
+        self.per_tenant: Counter[str | None] = Counter()
+        self.idle: dict[Slot, asyncio.TimerHandle] = {}  # the longest idle comes first
+        self._what = what
+        self._setting = setting
+        self._most = most
+        self._most_per_tenant = most_per_tenant
+
+    def is_full(self, tenant: str | None) -> bool:
+        return len(self.taken) >= self._most or self._has_its_share(tenant)
+
+    def next_to_go(self, tenant: str | None) -> Slot | None:
+        own_only = self._has_its_share(tenant)
+        now = anyio.current_time()
+        awaited = None
+        for slot in self.idle:
+            if own_only and slot.tenant != tenant:
+                continue
+            if max(slot.approvals.values(), default=0) <= now:
+                return slot
+            awaited = awaited or slot
+        return awaited
+
+    def refusal(self, tenant: str | None) -> Problem:
+        limit = self._most
+        setting = self._setting
+        if self._has_its_share(tenant):
+            limit = self._most_per_tenant
+            setting += "_per_tenant"
+        reason = f"all {limit} MCP {self._what} are in use ({setting}); try again shortly"
+        return Problem(reason, status=429, code="rate_limit_exceeded", retry_after=1)
+
+    def _has_its_share(self, tenant: str | None) -> bool:
+        return self.per_tenant[tenant] >= self._most_per_tenant
+
+
+class Slots:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._connections = _Room(
+            "connections",
+            "max_mcp_connections",
+            settings.max_mcp_connections,
+            settings.max_mcp_connections_per_tenant,
+        )
+        self._processes = _Room(
+            "processes",
+            "max_mcp_processes",
+            settings.max_mcp_processes,
+            settings.max_mcp_processes_per_tenant,
+        )
+        self._named: dict[SlotName, Slot] = {}
+        self._marks: dict[ItemKey, Mark] = {}
+        self._lost: OrderedDict[ItemKey, None] = OrderedDict()
+        self._freed = asyncio.Event()  # a process has become idle, or has gone
+
+    def named(self, server: KnownServer, tenant: str | None, user: str | None) -> Slot:
+        """The slot that all responses with this tenant and user share. The caller must hold it."""
+        name = (server.target, tenant, user)
+        slot = self._named.get(name)
+        if slot is None:
+            slot = Slot(server, tenant, user, name)
+            self._named[name] = slot
+        return slot
+
+    def hold(self, slot: Slot) -> Slot:
+        slot.holders += 1
+        timer = self._room(slot).idle.pop(slot, None)
+        if timer:
+            timer.cancel()
+        return slot
+
+    def release(self, slot: Slot) -> None:
+        slot.holders -= 1
+        if slot.holders:
+            return
+        connection = slot.connection
+        if not self.has_place(slot) or not (connection.usable if connection else slot.cookies):
+            return self.empty(slot)
+        if connection:
+            connection.mark_idle()
+        loop = asyncio.get_running_loop()
+        until = max([loop.time() + self._settings.mcp_idle_seconds, *slot.approvals.values()])
+        self._room(slot).idle[slot] = loop.call_at(until, self.empty, slot)
+        self._wake(slot)
+
+    def has_place(self, slot: Slot) -> bool:
+        return slot in self._room(slot).taken
+
+    async def find_place(self, slot: Slot, *, patient: bool = True) -> None:
+        """For a slot that is held. Raises a 429 if every place stays in use."""
+        room = self._room(slot)
+        is_process = room is self._processes
+        deadline = anyio.current_time() + (PROCESS_WAIT_SECONDS if is_process and patient else 0)
+        while slot not in room.taken:
+            if not room.is_full(slot.tenant) or room.next_to_go(slot.tenant):
+                ending = self.take_place(slot)
+                if ending and is_process:
+                    await ending.closed.wait()
+            elif anyio.current_time() >= deadline:
+                raise room.refusal(slot.tenant)
+            else:
+                with anyio.CancelScope(deadline=deadline):
+                    await self._freed.wait()
+
+    def take_place(self, slot: Slot) -> McpConnection | None:
+        """Even in a full room. Returns the connection that was ended for it, if any."""
+        room = self._room(slot)
+        if slot in room.taken:
+            return None
+        ending = None
+        leaving = room.next_to_go(slot.tenant) if room.is_full(slot.tenant) else None
+        if leaving:
+            ending = leaving.connection
+            self.empty(leaving)
+        room.taken.add(slot)
+        room.per_tenant[slot.tenant] += 1
+        return ending
+
+    def hand_over(self, giver: Slot, taker: Slot) -> None:
+        """Move a connection that has served no call, with its place."""
+        taker.connection = giver.connection
+        giver.connection = None
+        self.empty(giver)
+        self.take_place(taker)
+
+    def empty(self, slot: Slot) -> None:
+        """End its state, and free its place. Those who hold it can go on to use it."""
+        room = self._room(slot)
+        if slot in room.idle:
+            room.idle.pop(slot).cancel()
+        if slot in room.taken:
+            room.taken.remove(slot)
+            room.per_tenant[slot.tenant] -= 1
+            self._wake(slot)
+        if slot.name and not slot.holders:
+            self._named.pop(slot.name, None)
+        if slot.connection:
+            slot.connection.retire()
+            slot.connection = None
+        slot.life += 1
+        slot.cookies = Cookies()
+        for key in slot.marks:
+            self._marks.pop(key, None)
+            self._lost[key] = None
+        slot.marks.clear()
+        while len(self._lost) > _REMEMBERED_LOSSES:
+            self._lost.popitem(last=False)
+
+    def empty_idle(self) -> None:
+        for slot in [*self._connections.idle, *self._processes.idle]:
+            self.empty(slot)
+
+    def empty_used_by(self, response_ids: Collection[str]) -> None:
+        erased = set(response_ids)
+        for slot in [*self._connections.taken, *self._processes.taken]:
+            if not erased.isdisjoint(slot.callers):
+                self.empty(slot)
+
+    def leave_mark(self, key: ItemKey, mark: Mark) -> None:
+        slot = mark.slot
+        if not self.has_place(slot):
+            self._lost[key] = None
+            return
+        self._marks[key] = mark
+        slot.marks[key] = None
+        if len(slot.marks) > (_MARKS_OF_MANY_SESSIONS if slot.name else _MARKS_OF_A_SESSION):
+            oldest = next(iter(slot.marks))
+            del slot.marks[oldest]
+            self._marks.pop(oldest, None)
+
+    def mark(self, key: ItemKey) -> Mark | None:
+        return self._marks.get(key)
+
+    def was_lost(self, key: ItemKey) -> bool:
+        return key in self._lost
+
+    def _room(self, slot: Slot) -> _Room:
+        return self._processes if slot.server.is_process else self._connections
+
+    def _wake(self, slot: Slot) -> None:
+        if slot.server.is_process:
+            self._freed.set()
+            self._freed = asyncio.Event()
