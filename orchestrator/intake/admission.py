@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import chain
 
 from msgspec import Struct, json
 from msgspec.structs import replace
@@ -16,7 +17,12 @@ from orchestrator.history.cache import Session
 from orchestrator.history.sessions import Past, Sessions
 from orchestrator.intake.approvals import Approvals
 from orchestrator.intake.bounds import check_bounds
-from orchestrator.intake.checks import check_limits, check_options, check_outputs
+from orchestrator.intake.checks import (
+    check_limits,
+    check_options,
+    check_outputs,
+    check_some_tool_runs,
+)
 from orchestrator.intake.credentials import Credentials, redacted
 from orchestrator.intake.idempotency import with_digests
 from orchestrator.intake.inputs import Inputs
@@ -134,6 +140,8 @@ class Admission:
         request = replace(order.request, input=items)
         if request.previous_response_id is not None:
             check_outputs(items, past.items)
+        if order.ignored_tools:
+            check_some_tool_runs(order, chain(past.items, items))
         approvals = []
         if order.purpose == "respond":
             approvals = await self._approvals.verified(items, past.items, providers, caller)

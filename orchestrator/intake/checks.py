@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import chain
 
 from msgspec import json
@@ -14,7 +15,7 @@ from orchestrator.core.items import (
 )
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
-from orchestrator.core.toolbox import flat_name
+from orchestrator.core.toolbox import Toolbox, flat_name
 from orchestrator.core.tools import FunctionTool, McpTool, NamespaceTool, Schema
 from orchestrator.intake.bounds import declared_tools
 from orchestrator.intake.order import Order
@@ -47,6 +48,25 @@ def check_options(order: Order) -> None:
             if key in names:
                 raise Problem(f"Two tools are named {key[2]!r}.", param=f"tools[{index}]")
             names.add(key)
+
+
+def check_some_tool_runs(order: Order, history: Iterable[Item]) -> None:
+    """With no tool left the model would make up a result, which a client shows as the tool's."""
+    request = order.request
+    if order.purpose != "respond" or request.tool_choice == "none":
+        return
+    if not (request.servers or order.providers or Toolbox(request, history, {}).tools):
+        param = order.api.hosted_tools if request.tool_choice == "auto" else "tool_choice"
+        raise only_hosted_tools(order.ignored_tools, param)
+
+
+def only_hosted_tools(kinds: Iterable[str], param: str) -> Problem:
+    names = ", ".join(dict.fromkeys(kinds))[:200]
+    why = (
+        f"The only tools offered are hosted ones, which cannot run here: {names}. Offer a function "
+        "or an MCP server that does the same, or leave them out for an answer without tools."
+    )
+    return Problem(why, code="unsupported_parameter", param=param)
 
 
 def check_outputs(items: list[Item], past: list[Item]) -> None:

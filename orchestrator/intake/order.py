@@ -18,6 +18,7 @@ class Api(Struct, frozen=True):
 
     name: str
     no_input: str = "`input` is required."  # the error for a request that has none
+    hosted_tools: str = "tools"  # the field that asks for them
     objects_only: bool = False  # it can show a call's arguments only as a JSON object
     can_ask: bool = True  # it can show a request for approval
 

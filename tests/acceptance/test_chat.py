@@ -186,7 +186,9 @@ def test_a_slow_engine_gets_empty_chunks_and_usage_is_sent_only_if_asked_for(ser
 
 def test_web_search_is_left_out_and_logged(server, engine):
     engine.says("No idea.")
-    session = chat(server, web_search_options={}, service_tier="flex", logit_bias={})["id"]
+    tools = [{"type": "function", "function": {"name": "note"}}]
+    ignored = {"web_search_options": {}, "service_tier": "flex", "logit_bias": {}}
+    session = chat(server, tools=tools, **ignored)["id"]
     assert server.events(session)[0].content.ignored_tools == ["web_search"]
     assert "search" not in prompt(engine)
 

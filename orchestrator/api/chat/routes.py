@@ -11,7 +11,9 @@ from orchestrator.api.endpoint import Endpoint, Exchange
 from orchestrator.api.reply import Reply
 from orchestrator.intake.order import Api, Order
 
-CHAT = Api("chat", no_input="`messages` has no content.", can_ask=False)
+CHAT = Api(
+    "chat", no_input="`messages` has no content.", hosted_tools="web_search_options", can_ask=False
+)
 
 
 async def create_chat_completion(exchange: Exchange) -> ASGIApp:

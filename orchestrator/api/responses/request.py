@@ -11,6 +11,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 from orchestrator.core.tools import McpTool
 from orchestrator.intake.bounds import check_filter_keys, check_item_bounds
+from orchestrator.intake.checks import only_hosted_tools
 from orchestrator.intake.conversion import convert
 
 _UNSUPPORTED = ENGINE_FIELDS | {
@@ -95,6 +96,8 @@ def _tidy_choice(choice: Json) -> Json:
         raise unsupported("tool_choice", f"The hosted tool {choice['type']!r} cannot run here.")
     if isinstance(choice.get("tools"), list):
         kept = [t for t in choice["tools"] if t == {"type": "tool_search"} or not _is_hosted(t)]
+        if choice["tools"] and not kept:
+            raise only_hosted_tools((tool["type"] for tool in choice["tools"]), "tool_choice")
         return choice | {"tools": kept}
     return choice
 

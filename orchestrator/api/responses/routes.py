@@ -122,7 +122,8 @@ async def input_items(exchange: Exchange) -> ASGIApp:
 
 async def input_tokens(exchange: Exchange) -> ASGIApp:
     """Count the tokens of a request's prompt."""
-    count = await exchange.runtime.count_tokens(await _order(exchange))
+    request, _ = read_request(await exchange.body())
+    count = await exchange.runtime.count_tokens(Order(request, exchange.caller))
     return json_reply(InputTokens(object="response.input_tokens", input_tokens=count))
 
 
