@@ -7,6 +7,9 @@ from orchestrator.settings import Settings
 @with_settings(*EVERY_SETTING)
 def serve(settings: Settings) -> None:
     """Serve Responses, Chat Completions and Messages in front of an engine."""
+    from orchestrator.server.hangup import survive_hangups
+
+    survive_hangups()  # before the next import, which takes a while
     from orchestrator.server import process
 
     process.serve(settings)

@@ -25,6 +25,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.diagnostics import configure, get_logger
 from orchestrator.server import workers
 from orchestrator.server.app import create_app
+from orchestrator.server.hangup import survive_hangups
 from orchestrator.server.protocol import BoundedHttp, BoundedSocket
 from orchestrator.settings import Settings
 
@@ -67,6 +68,7 @@ class Server(uvicorn.Server):
         self._on_serving()
 
     async def on_tick(self, counter: int) -> bool:
+        workers.log_hangup()
         await self._accept_backlog()
         return await super().on_tick(counter) or (counter % 5 == 0 and workers.orphaned())
 
@@ -160,6 +162,7 @@ def _serve_here(
     settings: Settings, listener: socket.socket, on_serving: Callable[[], None]
 ) -> None:
     """What each serving process runs. A worker is spawned: it inherits only the environment."""
+    survive_hangups()
     configure(settings.log_level)
     server = Server(settings, on_serving)
     # Little here forms cycles, so collecting as often as Python would is wasted CPU.

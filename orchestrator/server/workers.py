@@ -19,6 +19,7 @@ from prometheus_client.multiprocess import mark_process_dead
 
 from orchestrator.core.problems import Problem
 from orchestrator.diagnostics import get_logger
+from orchestrator.server.hangup import hung_up
 
 logger = get_logger(__name__)
 
@@ -35,6 +36,11 @@ def orphaned() -> bool:
     """Is this a worker whose supervisor has been killed?"""
     parent = multiprocessing.parent_process()
     return parent is not None and not parent.is_alive()
+
+
+def log_hangup() -> None:
+    if hung_up():
+        logger.warning("ignoring SIGHUP", hint="Restart the server to change its settings.")
 
 
 def _work(serve: Serve, listener: socket.socket, reports: Connection[str | None, None]) -> None:
@@ -96,6 +102,7 @@ def supervise(serve: Serve, listener: socket.socket, count: int, drain_seconds: 
                     logger.warning("restarting a worker", pid=child.process.pid, reason=child.fate)
                     mark_process_dead(child.process.pid)  # type: ignore[no-untyped-call]
                     children[place] = _Child(serve, listener)
+            log_hangup()
             time.sleep(_POLL_SECONDS)
     finally:
         listener.close()
