@@ -10,6 +10,7 @@ import pytest
 from orchestrator.core import events as ev
 from orchestrator.core.fold import fold
 from orchestrator.testing import Reply
+from tests.support.auditing import verified
 from tests.support.faults import Crashes, final, query
 from tests.support.server import wait_until
 from tests.support.wire import WEATHER, call, events_of
@@ -93,6 +94,7 @@ def test_the_guarantees_hold_wherever_a_crash_falls(serve, engine, tools, databa
         assert [type(event) for event in left[copy]] == course[:kept]
     dying.stop()
     engine.requests.clear()
+    assert verified(database).findings == []  # no crash looks like tampering
 
     survivor = serve(database=database, lease_seconds=1)
     wait_until(lambda: not query(survivor, "SELECT 1 FROM responses WHERE ended_at IS NULL"), 60)

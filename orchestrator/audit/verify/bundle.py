@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec import Raw, Struct, json
 
 from orchestrator.audit.damage import DAMAGE, undamaged
-from orchestrator.audit.verify.report import Finding
+from orchestrator.audit.verify.report import Finding, MissingEnd
 from orchestrator.audit.verify.tables import Tables
 from orchestrator.audit.verify.verifier import SPENT_TWICE, Verifier
 from orchestrator.audit.verify.walk import Walked
@@ -164,14 +164,14 @@ class Bundle(Logs):
         return self.templates[digest].encode() if digest in self.templates else None
 
     async def corroborate(self, logs: Sequence[Walked]) -> list[Finding]:
-        findings = []
+        findings: list[Finding] = []
         for log in logs:
             if log.unsealed:
                 problem = (
-                    "It has no sealed end. Either it was exported while it ran, or its tail was "
-                    "cut off: a bundle cannot tell which."
+                    "It has no sealed end. Either it was exported before it ended, or its tail was "
+                    "cut off: a bundle cannot tell which. Export it again once it has ended."
                 )
-                findings.append(Finding(log.id, log.events, problem))
+                findings.append(MissingEnd(log.id, log.events, problem))
             for approval, seq in log.spent.items():
                 if self._holders.setdefault(approval, log.id) != log.id:
                     findings.append(Finding(log.id, seq, SPENT_TWICE))

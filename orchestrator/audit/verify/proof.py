@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from orchestrator.audit.verify.bundle import Bundle
@@ -11,6 +11,7 @@ from orchestrator.audit.verify.report import Finding, Report
 from orchestrator.audit.verify.seals import TrustedKeys
 from orchestrator.audit.verify.tables import Tables
 from orchestrator.audit.verify.verifier import Verifier
+from orchestrator.audit.verify.walk import Walked
 from orchestrator.log.database import Database
 
 
@@ -54,8 +55,20 @@ async def verify_bundle(bundle: Bundle, keys: TrustedKeys) -> Report:
         return report
     session = await verifier.session(bundle.session)
     await verifier.check(sorted(session))
-    if report.intact:  # otherwise the damage may be all that cut these off
+    for finding in _cut_tails(session):
+        report.find(finding)
+    if not report.finding_count:  # otherwise the damage may be all that cut these off
         used = {digest for log in session.values() for digest in log.templates}
         for extra in sorted((bundle.spans.keys() - session) | (bundle.templates.keys() - used)):
             report.find(Finding(extra, None, f"It is no part of the session {bundle.session}."))
     return report
+
+
+def _cut_tails(session: Mapping[str, Walked]) -> Iterator[Finding]:
+    requests = [log.requested for log in session.values() if log.requested]
+    for log in (log for log in session.values() if log.unsealed):
+        for later in requests:
+            view = later.conversation
+            if log.was_read_by(later, session[view.id] if view else None):
+                yield log.cut_before(later)
+                break

@@ -23,6 +23,10 @@ class Finding(Struct, frozen=True):
         return f"{self.place}{event}: {self.problem}"
 
 
+class MissingEnd(Finding, frozen=True):
+    """A response that stops short, as after a crash, with nothing to show that it had ended."""
+
+
 class Remark(Struct, frozen=True):
     """Something lawful that limits what was proved."""
 
@@ -33,16 +37,26 @@ class Remark(Struct, frozen=True):
 
 class Report(Struct):
     keys: list[str]  # the ids of those that were trusted
+    status: Literal["intact", "unfinished", "tampered"] = "intact"
     intact: bool = True
     logs: int = 0
     events: int = 0
     finding_count: int = 0
     findings: list[Finding] = []
+    unfinished_count: int = 0
+    unfinished: list[Finding] = []
     remark_counts: dict[RemarkKind, int] = {}
     remarks: list[Remark] = []
 
     def find(self, finding: Finding) -> None:
         self.intact = False
+        if isinstance(finding, MissingEnd):
+            self.status = "tampered" if self.finding_count else "unfinished"
+            self.unfinished_count += 1
+            if self.unfinished_count <= _KEPT:
+                self.unfinished.append(finding)
+            return
+        self.status = "tampered"
         self.finding_count += 1
         if self.finding_count <= _KEPT:
             self.findings.append(finding)

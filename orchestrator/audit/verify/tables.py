@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import (
@@ -15,14 +16,15 @@ from sqlalchemy import (
     tuple_,
 )
 
-from orchestrator.audit.damage import ROW_COLUMNS, as_bytes
-from orchestrator.audit.verify.report import Finding
-from orchestrator.audit.verify.verifier import BATCH, SPENT_TWICE
+from orchestrator.audit.damage import DAMAGE, ROW_COLUMNS, as_bytes
+from orchestrator.audit.verify.report import Finding, MissingEnd
+from orchestrator.audit.verify.verifier import BATCH, SPENT_TWICE, walk
 from orchestrator.audit.verify.walk import Walked
 from orchestrator.calls.approvals import claim_key
+from orchestrator.core.events import Requested
 from orchestrator.log.database import Database
 from orchestrator.log.lookup import Summary
-from orchestrator.log.rows import Row, rows_of
+from orchestrator.log.rows import Row, rows_of, unpack
 from orchestrator.log.schema import claims, leases, log_rows, responses, tags, templates
 from orchestrator.log.store import template_hash
 
@@ -112,7 +114,7 @@ class Tables:
         alive = exists().where(
             leases.c.worker == responses.c.worker, leases.c.expires_at > self.database.now
         )
-        columns = [responses.c[name] for name in (*DERIVED, "erased_at")]
+        columns = [responses.c[name] for name in (*DERIVED, "erased_at", "worker")]
         query = select(*columns, alive.label("alive"))
         found = await self.database.run(query.where(responses.c.id.in_([log.id for log in logs])))
         listed = {row.id: row for row in found}
@@ -121,6 +123,8 @@ class Tables:
         for log in logs:
             if log.summary:
                 findings += _lookup_faults(log, log.summary, listed.get(log.id), tagged[log.id])
+                if log.unsealed:
+                    findings += await self._successor_faults(log, log.summary.root)
             elif log.id in listed or tagged[log.id]:
                 findings.append(Finding(log.id, None, "A lookup table lists it as a response."))
             findings += await self._claim_faults(log) + await self._member_faults(log)
@@ -138,6 +142,22 @@ class Tables:
         for (digest,) in await self.database.run(select(templates.c.hash)):
             if template_hash(await self.template_source(digest) or b"") != digest:
                 yield Finding(f"template {digest}", None, "It does not match its hash.")
+
+    async def _successor_faults(self, log: Walked, root: str) -> list[Finding]:
+        """A session does not include what follows it, so that is looked up."""
+        view = log.requested.conversation if log.requested else None
+        follows = responses.c.id > log.id if view else responses.c.parent == log.id
+        in_session = (responses.c.root == root) & (responses.c.root != responses.c.id)
+        successors = select(responses.c.id).where(in_session, follows)
+        query = _ROWS.where(_ID.in_(successors), log_rows.c.seq == 0)
+        rows = await self._page(query) if _storable(root) else []
+        conversation = (await walk(self, [view.id], None))[view.id] if view and rows else None
+        for row in rows:
+            with suppress(*DAMAGE):  # found when that log is verified
+                later = unpack(row)[0]
+                if isinstance(later, Requested) and log.was_read_by(later, conversation):
+                    return [log.cut_before(later)]
+        return []
 
     async def _claim_faults(self, log: Walked) -> list[Finding]:
         """An approval has one holder, so if each dispatcher holds its own, none ran twice."""
@@ -170,17 +190,27 @@ def _storable(name: str) -> bool:
     return "\0" not in str(name)
 
 
+def _shows_an_end(row: Any, summary: Summary) -> bool:
+    """Whether a row of `responses` holds anything that only the end of a response writes."""
+    if (row.status, row.ended_by, row.ended_at) != ("in_progress", None, None):
+        return True
+    # Its first commit may have had some usage, but not more than the log has.
+    counts = ((row.input_tokens, summary.input_tokens), (row.output_tokens, summary.output_tokens))
+    return row.worker is None or any(held not in range(logged + 1) for held, logged in counts)
+
+
 def _lookup_faults(log: Walked, summary: Summary, row: Any, held: set[str]) -> Iterator[Finding]:
     if log.unsealed:
-        if row is None or row.status != "in_progress":
+        if row is None or _shows_an_end(row, summary):
             problem = "Its tail was cut off: it has no end, and is not listed as running."
             yield Finding(log.id, log.events, problem)
         elif not row.alive:
             problem = (
                 "It has no sealed end and no live worker. Either its worker died and no server "
-                "has recovered it yet, or its tail was cut off: the log cannot tell which."
+                "has recovered it yet, or its tail was cut off: the log cannot tell which. Start a "
+                "server to recover it. If you expected no crash, first verify with --checkpoint."
             )
-            yield Finding(log.id, log.events, problem)
+            yield MissingEnd(log.id, log.events, problem)
     if row is None:
         yield Finding(log.id, None, "It is missing from `responses`, so no list shows it.")
         return

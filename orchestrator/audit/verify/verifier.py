@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Protocol
 
 from orchestrator import clock
-from orchestrator.audit.verify.report import Finding, Remark, Report
+from orchestrator.audit.verify.report import Finding, MissingEnd, Remark, Report
 from orchestrator.audit.verify.seals import TrustedKeys
 from orchestrator.audit.verify.walk import Walk, Walked
 from orchestrator.core import ids
@@ -105,8 +105,10 @@ class Verifier:
     def _record(self, logs: Iterable[Walked], findings: Sequence[Finding]) -> None:
         report = self.report
         damaged = {finding.place for finding in findings}
+        tampered = {finding.place for finding in findings if not isinstance(finding, MissingEnd)}
         for finding in findings:
-            report.find(finding)
+            if not (isinstance(finding, MissingEnd) and finding.place in tampered):
+                report.find(finding)
         for log in logs:
             report.logs += bool(log.rows)
             report.events += log.events

@@ -61,6 +61,17 @@ class Walked(Struct):
     def unsealed(self) -> bool:
         return self.legible and self.requested is not None and self.final_hash is None
 
+    def was_read_by(self, later: ev.Requested, conversation: Walked | None) -> bool:
+        """Whether `later` went on from it, which only a response that has ended allows."""
+        view = later.conversation
+        if view is None or conversation is None or self.id not in conversation.joined:
+            return later.parent == self.id
+        return conversation.joined[self.id] < view.events and self.id not in view.skipped
+
+    def cut_before(self, later: ev.Requested) -> Finding:
+        problem = f"Its tail was cut off: it has no end, and {later.id} went on from its end."
+        return Finding(self.id, self.events, problem)
+
     @property
     def needs(self) -> Iterator[str]:
         """The logs that it names, and that must agree with it."""

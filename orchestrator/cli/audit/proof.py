@@ -37,7 +37,7 @@ def verify(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Check the chain, the seals and the rules. Exit 0 if intact, 1 if not."""
+    """Check chain, seals and rules. Exit 0 if intact, 1 if tampered, 3 if unfinished."""
     from orchestrator.audit.verify import proof
     from orchestrator.audit.verify.bundle import Bundle
     from orchestrator.audit.verify.report import Report
@@ -66,7 +66,7 @@ def verify(
 
     report = asyncio.run(run())
     (print_json if as_json else print_report)(report)
-    raise typer.Exit(0 if report.intact else 1)
+    raise typer.Exit({"intact": 0, "tampered": 1, "unfinished": 3}[report.status])
 
 
 @with_settings("database")

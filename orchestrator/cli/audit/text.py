@@ -173,6 +173,10 @@ def _report(report: Report) -> Iterator[Text]:
     more = report.finding_count - len(report.findings)
     if more:
         yield _line(f"... and {more} more findings.")
+    for finding in report.unfinished[:_REMARKS]:
+        yield _line((str(finding), "yellow"))
+    if report.unfinished_count > _REMARKS:
+        yield _line(f"... and {report.unfinished_count - _REMARKS} more that are unfinished.")
     for kind, count in report.remark_counts.items():
         for remark in [each for each in report.remarks if each.kind == kind][:_REMARKS]:
             yield _line(f"{remark.log}: {remark.text}")
@@ -183,6 +187,10 @@ def _report(report: Report) -> Iterator[Text]:
         yield _line(
             ("Intact", "bold green"), f": {checked}. Trusted key: {', '.join(report.keys)}."
         )
+    elif report.status == "unfinished":
+        count_text = _count(report.unfinished_count, "response")
+        detail = f": {count_text} with no end, and no sign of tampering, in {checked}."
+        yield _line(("UNFINISHED", "bold yellow"), detail)
     else:
         yield _line(
             ("NOT INTACT", _ALARM), f": {_count(report.finding_count, 'finding')} in {checked}."

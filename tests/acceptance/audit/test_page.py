@@ -13,9 +13,11 @@ from playwright.sync_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
+from orchestrator.log.leases import Leases
 from orchestrator.server.app import create_app
 from orchestrator.settings import Settings
 from orchestrator.testing import CHATML
+from tests.acceptance.audit.test_unfinished import cut
 from tests.support.auditing import HOSTILE, command, load
 from tests.support.browser import chromium, find_chromium
 from tests.support.server import SECRET, Served, wait_until
@@ -154,6 +156,18 @@ def test_it_asks_for_a_key_and_shows_tampering(serve, page, raw, tables, sqlite_
     expect(page.locator(".proof.bad")).to_contain_text("The content was changed")
     page.get_by_role("button", name="Forget key").click()
     expect(page.get_by_role("dialog")).to_be_visible()
+
+
+def test_it_tells_a_crash_from_tampering(serve, page, raw, tables, sqlite_database, monkeypatch):
+    async def adopt_none(*_, **__):
+        return []
+
+    monkeypatch.setattr(Leases, "adopt", adopt_none)  # or the server would recover it at once
+    cut(tables, raw["slow"])
+    server = serve(database=apart(load, sqlite_database, tables))
+    page.goto(f"{server.url}/audit#{raw['slow']}")
+    expect(page.locator(".proof.warn")).to_contain_text("Unfinished")
+    expect(page.locator(".proof.warn")).to_contain_text("Start a server")
 
 
 @contextmanager

@@ -115,7 +115,7 @@ def test_a_cut_tail_is_found_even_if_it_is_listed_as_running(raw, tables, databa
     tables["log_rows"].remove(rows_of(tables, raw["forced"])[-1])
     assert "Its tail was cut off" in problems(database, tables, raw["forced"])
     listing(tables, raw["forced"]).update(status="in_progress", worker="gone")
-    assert "no sealed end and no live worker" in problems(database, tables, raw["forced"])
+    assert "Its tail was cut off" in problems(database, tables, raw["forced"])
 
 
 def test_a_running_response_is_no_finding_and_is_not_called_proved(serve, engine, tools, database):

@@ -110,11 +110,13 @@ async function verify(id, holder) {
   try {
     const report = await get(sessionPath(id, "/verify"));
     const remarks = report.remarks.map(({ log, text }) => [el("code", log), text]);
-    const findings = report.findings.map(({ place, event, problem }) => [
+    const findings = [...report.findings, ...report.unfinished].map(({ place, event, problem }) => [
       el("code", event === null ? place : `${place} #${event}`),
       problem,
     ]);
-    if (!report.intact) {
+    if (report.status === "unfinished") {
+      show("warn", "Unfinished", `${count(report.unfinished_count, "response")} with no end, and no sign of tampering.`, findings);
+    } else if (!report.intact) {
       show("bad", "Not intact", count(report.finding_count, "finding"), findings);
     } else if (report.remark_counts.running) {
       show("live", "Not sealed yet", "It is running, and is followed here. It is verified when it ends.");
