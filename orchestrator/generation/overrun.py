@@ -25,7 +25,7 @@ _LONG_RUN_TOKEN = 16  # ...and this is four times the usual length
 _WORD = re.compile(r" \w")
 
 
-class Allowance:
+class OutputAllowance:
     """What one engine request may still write."""
 
     __slots__ = ("_characters", "_chunks", "_count_words_below", "_words", "exceeded")

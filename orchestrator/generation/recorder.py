@@ -17,7 +17,7 @@ from orchestrator.engine import (
     Sampling,
 )
 from orchestrator.generation.job import GenerationJob
-from orchestrator.generation.overrun import Allowance, Read, limit_of
+from orchestrator.generation.overrun import OutputAllowance, Read, limit_of
 from orchestrator.parsing import Channel, Piece
 
 
@@ -65,7 +65,7 @@ class Recorder:
         job = self._job
         chunks = 0
         limit = limit_of(request.max_tokens, self._context_length)
-        allowance = Allowance(limit, raw=type(request) is RawRequest)
+        allowance = OutputAllowance(limit, raw=type(request) is RawRequest)
         stream = await self._engine.generate(request)
         try:
             if not self._accepted:
