@@ -109,10 +109,11 @@ class _Postgres:
         claims = [(entry.claim, entry.row.log_id) for entry in entries if entry.claim]
         marks = [(mark, entry.row.log_id) for entry in entries for mark in entry.marks]
         # An empty commit names every table, so that it waits for any lock that a real one would.
-        used = [bool(part) or not entries for part in (summaries, tags, claims, marks)]
-        extras = [part for part in (claims, summaries, tags, marks) if part or not entries]
+        empty = not entries
+        used = (True,) * 4 if empty else (bool(summaries), bool(tags), bool(claims), bool(marks))
+        extras = [part for part in (claims, summaries, tags, marks) if part or empty]
         rows = [entry.row for entry in entries]
-        seconds = TIMEOUT_SECONDS + sending_seconds(sum(entry.size for entry in entries))
+        seconds = TIMEOUT_SECONDS + sending_seconds(sum([entry.size for entry in entries]))
         async with self._database.link() as link:
             statement = _postgres_statement(*used, link.postgres.pooled)
             return set(await link.postgres.value(statement, worker, rows, *extras, seconds=seconds))

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from copy import copy
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -100,6 +101,41 @@ class _Connections:
         self.to_postgres: WeakSet[Any] = WeakSet()
         self.answered_at = 0.0
 
+    @property
+    def are_answering(self) -> bool:
+        return time.monotonic() - self.answered_at < _ANSWERING_SECONDS
+
+
+@dataclass(slots=True)
+class _Loan:
+    """A class, because every commit takes one and a generator costs more."""
+
+    connections: _Connections
+    pool: Pool
+    tenant: str | None
+    link: Link = field(init=False)
+
+    async def __aenter__(self) -> Link:
+        try:
+            self.link = await self.pool.take(self.tenant)
+        except DatabaseBusy:
+            if self.connections.are_answering:
+                raise
+            raise DatabaseUnavailable("") from None
+        return self.link
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        if error is None:
+            self.connections.answered_at = time.monotonic()
+            return await self.pool.give_back(self.link, self.tenant)
+        # To have lost a race for a row leaves a connection as good as it was.
+        postgres = self.link.postgres
+        sound = sqlstate(error) == "23505" and not postgres.is_closed()
+        sound = sound and not postgres.is_in_transaction()
+        await self.pool.give_back(self.link, self.tenant, failed=not sound)
+        if _was_stale(error):  # then so are the others, very likely
+            await self.pool.close_idle()
+
 
 class Database:
     def __init__(self, url: str | None) -> None:
@@ -165,7 +201,7 @@ class Database:
 
     @property
     def is_answering(self) -> bool:
-        return time.monotonic() - self._all.answered_at < _ANSWERING_SECONDS
+        return self._all.are_answering
 
     def insert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
         """An INSERT that has `on_conflict_do_nothing`."""
@@ -248,27 +284,10 @@ class Database:
                 await link.connection.exec_driver_sql("COMMIT")
             return result.all() if result.returns_rows else []
 
-    @asynccontextmanager
-    async def link(self) -> AsyncIterator[Link]:
-        """A connection. After a failure it is closed, which also rolls back."""
+    def link(self) -> _Loan:
+        """A connection, for an `async with`. After a failure it is closed, and so rolled back."""
         tenant = asking_tenant.get() if self.pool is self._all.shared else None
-        try:
-            link = await self.pool.take(tenant)
-        except DatabaseBusy:
-            if self.is_answering:
-                raise
-            raise DatabaseUnavailable("") from None
-        try:
-            yield link
-        except BaseException as error:
-            # To have lost a race for a row leaves a connection as good as it was.
-            sound = sqlstate(error) == "23505" and not link.postgres.is_in_transaction()
-            await self.pool.give_back(link, tenant, failed=not sound)
-            if _was_stale(error):  # then so are the others, very likely
-                await self.pool.close_idle()
-            raise
-        self._all.answered_at = time.monotonic()
-        await self.pool.give_back(link, tenant)
+        return _Loan(self._all, self.pool, tenant)
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[AsyncConnection]:

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -83,7 +82,7 @@ class Pool:
         self._shrunk_until = 0.0
         self._idle: list[Link] = []
         self._turns = 0
-        self._held: Counter[str | None] = Counter()
+        self._held: dict[str | None, int] = {}  # by tenant
         self._waiting: dict[str | None, dict[asyncio.Future[None], None]] = {}
         self._closed = False
 
@@ -94,6 +93,9 @@ class Pool:
     async def take(self, tenant: str | None) -> Link:
         """Always `give_back` what this returns."""
         self.closed_in_order = False
+        if not self._turns and self._idle and self._idle[-1].is_usable:  # as for most commits
+            self._begin_turn(tenant)
+            return self._idle.pop()
         while True:
             if self._has_room_for(tenant):
                 self._begin_turn(tenant)
@@ -153,8 +155,9 @@ class Pool:
             return False
         if tenant is None:
             return True
-        of_tenants = self._turns - self._held[None]
-        return of_tenants < max(size - 1, 1) and self._held[tenant] < max(size - 2, 1)
+        held = self._held
+        of_tenants = self._turns - held.get(None, 0)
+        return of_tenants < max(size - 1, 1) and held.get(tenant, 0) < max(size - 2, 1)
 
     async def _wait_for_turn(self, tenant: str | None) -> None:
         turn = asyncio.get_running_loop().create_future()
@@ -175,7 +178,7 @@ class Pool:
 
     def _begin_turn(self, tenant: str | None) -> None:
         self._turns += 1
-        self._held[tenant] += 1
+        self._held[tenant] = self._held.get(tenant, 0) + 1
 
     def _end_turn(self, tenant: str | None) -> None:
         self._turns -= 1
@@ -186,7 +189,7 @@ class Pool:
             able = [each for each in self._waiting if self._has_room_for(each)]
             if not able:
                 return
-            chosen = None if None in able else min(able, key=self._held.__getitem__)
+            chosen = min(able, key=lambda each: -1 if each is None else self._held.get(each, 0))
             queue = self._waiting.pop(chosen)
             turn = next(iter(queue))
             del queue[turn]

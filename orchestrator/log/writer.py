@@ -206,11 +206,12 @@ class Writer:
                 logger.error("cannot encode", response=journal.state.id, kind=type(error).__name__)
                 journal.lose(JournalLost("The response holds a value that cannot be logged."))
                 continue
-            if entry.size > _LARGE_ROW_BYTES:
+            own_size = entry.size
+            if own_size > _LARGE_ROW_BYTES:
                 self._set_aside(self.worker, journal, entry)
             else:
                 batch[journal] = entry
-                size += entry.size
+                size += own_size
         return batch
 
     async def _commit(self, worker: str, batch: dict[Journal, Entry]) -> None:

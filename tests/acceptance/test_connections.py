@@ -168,14 +168,22 @@ def test_a_lock_on_the_log_leaks_no_sessions(
     assert waiting.result()["status"] == "completed"
 
 
-def test_on_sqlite_a_delete_waits_for_no_reader_and_is_scrubbed_after_it(serve, tmp_path, threads):
+@pytest.mark.parametrize("way", ["delete", "prune"])
+def test_on_sqlite_an_erasure_waits_for_no_reader_and_is_scrubbed_after_it(
+    serve, sqlite_database, tmp_path, threads, way
+):
     server = serve()
     path = f"/v1/responses/{ask(server, input='a-private-word')['id']}"
     ahead = tmp_path / "log.db-wal"
     with closing(sqlite3.connect(tmp_path / "log.db")) as other:
         other.execute("BEGIN")
         other.execute("SELECT count(*) FROM log_rows").fetchall()
-        assert threads.submit(server.http.delete, path).result(5).status_code == 200
+        if way == "delete":
+            threads.submit(server.http.delete, path).result(8)
+        else:
+            words = ("db", "prune", "--retention-days", "1e-9")
+            threads.submit(command, *words, database=sqlite_database, secret=SECRET).result(8)
+        assert server.http.get(path).status_code == 404
         assert ask(server)["status"] == "completed"
         assert b"a-private-word" in ahead.read_bytes()
         other.rollback()

@@ -50,11 +50,12 @@ def _answers(engine):
 
 
 @pytest.mark.parametrize("cause", CAUSES)
-def test_a_request_that_cannot_be_written_fails_alone(serve, postgres_database, cause):
+def test_a_request_that_cannot_be_written_fails_alone(serve, postgres_database, cause, caplog):
     server = serve(database=with_statement_timeout(postgres_database))
     refuse(postgres_database, "length(NEW.content) > 50000", CAUSES[cause])
     for size in (60_000, 300_000):  # in a shared commit, and in one of its own
         assert_refused(post(server, input="Hi", instructions=noise(size)), cause)
+    assert "write refused" in caplog.text and cause in caplog.text
     assert_well(server)
 
 
