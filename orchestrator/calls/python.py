@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import logging
-import math
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar
@@ -14,7 +12,6 @@ from typing import Annotated, Any, cast
 
 import anyio
 import docstring_parser
-from anyio import to_thread
 from msgspec import json
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.fields import FieldInfo
@@ -22,7 +19,8 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
 from orchestrator.calls.provider import CallContext, Returned, cut
-from orchestrator.concurrency.waiting import cancelled_once
+from orchestrator.concurrency.threads import in_own_thread
+from orchestrator.concurrency.waiting import cancelled_once, is_interruption
 from orchestrator.core.events import DEFAULT_DISPLAY, CallResult
 from orchestrator.core.problems import Problem
 from orchestrator.core.results import not_sent, outcome_unknown, tool_error
@@ -97,6 +95,10 @@ class Tool:
             description or (docstring.description or "").strip() or None,
             needs_approval=needs_approval,
         )
+        try:
+            json.encode(self.listed)
+        except (TypeError, ValueError) as error:
+            raise Problem(f"The tool {self.name!r} cannot be described in JSON: {error}") from None
 
     def bound(self, arguments: dict[str, Any]) -> Callable[[], object]:
         """The function with a model's arguments, converted. Raises ValidationError."""
@@ -160,10 +162,9 @@ class PythonTools:
                 return await self._run(self._tools[name], arguments)
             why = f"It ran past tool_timeout_seconds ({seconds:g})."
             return Returned("unknown", outcome_unknown(why))
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            task = asyncio.current_task()
-            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
-                raise  # otherwise it is the tool's own: it awaited something that was cancelled
+        except BaseException as error:
+            if is_interruption(error):
+                raise
             _logger.warning("tool %s raised", name, exc_info=error)
             return self._returned(_told_of(error), failed=True)
         finally:
@@ -205,11 +206,9 @@ def _told_of(error: BaseException) -> str:
 
 
 async def call_users_function(call: Callable[[], object]) -> object:
-    """A sync function gets a thread of its own, since it may be waiting for another tool."""
     if inspect.iscoroutinefunction(call):
         return await cancelled_once(call)
-    unlimited = anyio.CapacityLimiter(math.inf)
-    value = await to_thread.run_sync(call, abandon_on_cancel=True, limiter=unlimited)
+    value = await in_own_thread(call)
     if inspect.isawaitable(value):
         return await cancelled_once(lambda: cast(Awaitable[object], value))
     return value

@@ -31,6 +31,7 @@ class ResultBudget:
         context = model.context_length
         assert context
         self._model = model
+        self._state = state
         self._waiting = calls
         self._free = context - min(_ANSWER_TOKENS, context // 8) - _tokens_used(state, past)
         if state.request.truncation == "auto" or state.request.context_management:
@@ -79,7 +80,7 @@ class ResultBudget:
 
     async def _count(self, data: bytes, deadline: float) -> int:
         engine = self._model.replica_for("").engine
-        if self._model.tokenizes(engine):
+        if self._model.tokenizes(engine) and not self._state.stop:
             with anyio.CancelScope(deadline=deadline):
                 try:
                     return len(await self._model.tokenize(engine, [data.decode(errors="ignore")]))

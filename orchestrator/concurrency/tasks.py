@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import Context
@@ -9,7 +10,7 @@ from contextvars import Context
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-from orchestrator.concurrency.waiting import Work
+from orchestrator.concurrency.waiting import Work, is_interruption
 from orchestrator.diagnostics import get_logger
 
 logger = get_logger(__name__)
@@ -56,7 +57,11 @@ class Tasks:
             try:
                 await work()
                 return
-            except Exception:
+            except BaseException as error:
+                if is_interruption(error):
+                    if vital:  # seen only if other code cancelled it, and the group lives on
+                        self._broken_until[name] = math.inf
+                    raise
                 logger.exception("a chore failed, and is restarted", chore=name)
             now = anyio.current_time()
             failures = 1 if now - began > _RECOVERED_SECONDS else failures + 1
@@ -69,7 +74,9 @@ class Tasks:
 async def _logging_failure(name: str, work: Work[object]) -> None:
     try:
         await work()
-    except Exception:
+    except BaseException as error:
+        if is_interruption(error):
+            raise
         logger.exception("a task failed", task=name)
 
 

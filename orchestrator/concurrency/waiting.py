@@ -13,6 +13,18 @@ T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]
 
 CLEAN_UP_SECONDS = 5.0  # for work under `cancelled_once`, from its cancellation
+_SHIELD_POLL_SECONDS = 0.01
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Is this task being stopped? Any other error is a failure of its work.
+
+    That includes a cancellation that nobody asked for: the work awaited something cancelled.
+    """
+    if isinstance(error, asyncio.CancelledError):
+        task = asyncio.current_task()
+        return task is None or task.cancelling() > 0
+    return isinstance(error, KeyboardInterrupt | GeneratorExit)
 
 
 class _Attempt(Generic[T]):
@@ -72,11 +84,15 @@ async def until_first_ends(work: Work[None], other: Work[None]) -> None:
         attempt.raise_error()
 
 
-async def cancelled_once(work: Callable[[], Awaitable[T]]) -> T:
+async def cancelled_once(work: Callable[[], Awaitable[T]], *, unhurried: bool = False) -> T:
     """Run `work` so that a cancellation reaches it once, and it then has time to clean up.
 
+    While it is inside a shield of its own, the cancellation waits, for as long again at most.
+    `unhurried` work has bounds of its own, and gets all the time that it needs: SQLite's thread
+    waits out a lock, and if its closing is cut short the event loop can never end.
     If it returns a value all the same, the caller gets that, and is cancelled at its next wait.
     """
+    clean_up_seconds = math.inf if unhurried else CLEAN_UP_SECONDS
     attempt = _Attempt(work)
     scope = anyio.CancelScope(shield=True)
     ended = anyio.Event()
@@ -89,21 +105,41 @@ async def cancelled_once(work: Callable[[], Awaitable[T]]) -> T:
             await attempt.run(BaseException)
         ended.set()
 
+    def cancel(task: asyncio.Task[Any], latest: float) -> None:
+        if ended.is_set():
+            return
+        loop = task.get_loop()
+        if _has_shield(scope, task) and loop.time() < latest:
+            loop.call_later(_SHIELD_POLL_SECONDS, cancel, task, latest)
+        else:
+            scope.deadline = loop.time() + clean_up_seconds
+            task.cancel()
+
     await anyio.lowlevel.checkpoint_if_cancelled()
     try:
         async with anyio.create_task_group() as group:
             group.start_soon(run)
             try:
                 await ended.wait()
-            finally:
+            except asyncio.CancelledError as error:
+                time_is_up = anyio.current_time() + clean_up_seconds
                 if working is None:  # it has not begun
                     scope.cancel()
-                elif not ended.is_set():
-                    scope.deadline = anyio.current_time() + CLEAN_UP_SECONDS
-                    if not working.cancelling():  # an event loop that ends cancels every task
-                        working.cancel()
+                elif working.cancelling() and not error.args:
+                    # A scope gives a reason. An event loop that ends gives none, and has
+                    # cancelled the work too.
+                    scope.deadline = time_is_up
+                else:
+                    cancel(working, time_is_up)
+                raise
     except anyio.get_cancelled_exc_class():
         scope_was_cancelled = anyio.current_effective_deadline() == -math.inf
         if not (attempt.succeeded and scope_was_cancelled):
             raise
     return attempt.result()
+
+
+def _has_shield(scope: Any, task: asyncio.Task[Any]) -> bool:
+    """anyio has no public way to ask this about another task."""
+    entered = (inner for inner in scope._child_scopes if inner._host_task is task)
+    return any(inner.shield or _has_shield(inner, task) for inner in entered)

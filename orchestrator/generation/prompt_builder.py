@@ -14,9 +14,9 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
 
-from anyio import to_thread
 from msgspec.structs import replace
 
+from orchestrator.concurrency.threads import in_thread
 from orchestrator.core.decide import Generate
 from orchestrator.core.items import Item
 from orchestrator.core.problems import Problem
@@ -249,4 +249,4 @@ def _length(message: ChatMessage) -> int:
 
 
 async def _run(work: Callable[[], T], large: bool) -> T:
-    return await to_thread.run_sync(work) if large else work()
+    return await in_thread(work) if large else work()

@@ -47,6 +47,11 @@ class ReadConversation(Struct):
     def root(self) -> str:
         return self.id
 
+    @property
+    def is_watched(self) -> bool:
+        """Other replicas hear that a conversation was erased only through its responses."""
+        return any(not member.erased for member in self.members.values())
+
 
 class HistoryCache:
     def __init__(self) -> None:
@@ -61,7 +66,7 @@ class HistoryCache:
 
     def keep(self, entry: Session | ReadConversation, parent: str | None = None) -> None:
         """Only a session's newest response is kept; going back to an older one reads the log."""
-        if self.is_stale(entry):
+        if self.is_stale(entry) or (isinstance(entry, ReadConversation) and not entry.is_watched):
             return
         for replaced in (parent, entry.id):
             if replaced and replaced in self._entries:

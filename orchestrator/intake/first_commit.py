@@ -8,7 +8,7 @@ from orchestrator.core.continuation import finished_work
 from orchestrator.core.problems import not_found
 from orchestrator.history.conversations import Conversations
 from orchestrator.history.erasure import Eraser
-from orchestrator.intake.idempotency import claim_key
+from orchestrator.intake.idempotency import claim_idempotency_key
 from orchestrator.intake.order import Order
 from orchestrator.intake.retries import continuation_key
 from orchestrator.log import database
@@ -50,7 +50,7 @@ class FirstCommit:
                 if requested.continues:
                     await self._copy_work(journal, requested.continues)
                 elif requested.idempotency_key:
-                    first = await claim_key(journal, order, self._store, self._follower)
+                    first = await claim_idempotency_key(journal, order, self._store, self._follower)
                 if requested.conversation and not first:
                     await self._join(journal, requested.conversation.id, order)
                 return first

@@ -19,7 +19,7 @@ def with_digests(requested: Requested, order: Order, keyring: Keyring) -> Reques
     return replace(requested, idempotency_key=key, body_digest=keyring.digest(_body_of(order)))
 
 
-async def claim_key(
+async def claim_idempotency_key(
     journal: Journal, order: Order, store: Store, follower: Follower
 ) -> StoredFeed | None:
     """Commit the request with its key, or return the feed of the response that holds the key."""

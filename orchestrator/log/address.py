@@ -57,14 +57,14 @@ NO_CHANNEL_BINDING = (
 )
 
 
-class Host(NamedTuple):
+class PostgresHost(NamedTuple):
     name: str  # or a socket's folder. Empty for the usual folders
     port: int
 
 
 @dataclass(frozen=True, repr=False)
 class Address:
-    hosts: list[Host]
+    hosts: list[PostgresHost]
     options: dict[str, str]
 
     @property
@@ -177,7 +177,7 @@ def _settle_verification(options: dict[str, str]) -> None:
         raise Problem("The database's hostaddr cannot be used with sslmode=verify-full. Use host.")
 
 
-def _hosts(options: dict[str, str]) -> list[Host]:
+def _hosts(options: dict[str, str]) -> list[PostgresHost]:
     names = options.get("host", "").split(",")
     if "hostaddr" in options:
         numeric = options["hostaddr"].split(",")
@@ -190,9 +190,9 @@ def _hosts(options: dict[str, str]) -> list[Host]:
         ports *= len(names)
     if len(ports) != len(names) or not all(p.isdecimal() and 0 < int(p) < 65536 for p in ports):
         raise Problem("The database's port must be a number up to 65535, or one for each host.")
-    return [Host(name, int(port)) for name, port in zip(names, ports, strict=True)]
+    return [PostgresHost(name, int(port)) for name, port in zip(names, ports, strict=True)]
 
 
-def _in_url(host: Host) -> str:
+def _in_url(host: PostgresHost) -> str:
     name = f"[{host.name}]" if ":" in host.name else quote(host.name, safe="")
     return name if host.port == 5432 else f"{name}:{host.port}"

@@ -52,7 +52,7 @@ def end_after(last: Row) -> End:
 
 
 @dataclass(eq=False)
-class _Waiting:
+class _Unwritten:
     event: Event
     size: int
     sent: Row | None = None  # it may have gone in, unless `done`
@@ -62,7 +62,7 @@ class _Waiting:
 @dataclass
 class _Queue:
     turn: anyio.Lock = field(default_factory=anyio.Lock)
-    waiting: list[_Waiting] = field(default_factory=list)
+    waiting: list[_Unwritten] = field(default_factory=list)
     end: End | None = None
 
 
@@ -81,7 +81,7 @@ class Appender:
 
         `seen` saves a read, and does no harm if it is out of date.
         """
-        own = _Waiting(event, len(json.encode(event)))
+        own = _Unwritten(event, len(json.encode(event)))
         queue = self._queues.setdefault(log_id, _Queue())
         queue.waiting.append(own)
         if seen and (queue.end is None or seen.seq > queue.end.seq):
@@ -103,7 +103,7 @@ class Appender:
                 del self._queues[log_id]
         return own.sent.seq if own.sent else None
 
-    async def _write(self, log_id: str, queue: _Queue, batch: list[_Waiting]) -> None:
+    async def _write(self, log_id: str, queue: _Queue, batch: list[_Unwritten]) -> None:
         database = self._database
         if not database.file and not any(each.sent for each in batch):
             try:
@@ -120,7 +120,9 @@ class Appender:
                 if sqlstate(problem.__cause__) != "23505":  # a tombstone is added without the lock
                     raise
 
-    async def _write_at_known_end(self, log_id: str, queue: _Queue, batch: list[_Waiting]) -> None:
+    async def _write_at_known_end(
+        self, log_id: str, queue: _Queue, batch: list[_Unwritten]
+    ) -> None:
         end = queue.end or await self.end_of(log_id)
         if rows := self._place(log_id, end, batch):
             seconds = TIMEOUT_SECONDS + sending_seconds(_size(batch))
@@ -130,7 +132,7 @@ class Appender:
         _finish(queue, batch, end)
 
     async def _write_locked(
-        self, connection: AsyncConnection, log_id: str, batch: list[_Waiting]
+        self, connection: AsyncConnection, log_id: str, batch: list[_Unwritten]
     ) -> End:
         named = {"log_id": log_id}
         if not self._database.file:
@@ -147,7 +149,7 @@ class Appender:
         await connection.execute(log_rows.insert(), [row._asdict() for row in rows])
         return end_after(rows[-1])
 
-    def _place(self, log_id: str, end: End, batch: list[_Waiting]) -> list[Row]:
+    def _place(self, log_id: str, end: End, batch: list[_Unwritten]) -> list[Row]:
         rows = []
         head = end.head
         for seq, each in enumerate(batch, end.seq):
@@ -159,18 +161,18 @@ class Appender:
         return rows
 
 
-def _batch(queue: _Queue, own: _Waiting) -> list[_Waiting]:
+def _batch(queue: _Queue, own: _Unwritten) -> list[_Unwritten]:
     """A large event goes alone, so that no other fails with it."""
     if own.size > SMALL_BYTES:
         return [own]
     return [each for each in queue.waiting if not each.done and each.size <= SMALL_BYTES]
 
 
-def _size(waiting: list[_Waiting]) -> int:
+def _size(waiting: list[_Unwritten]) -> int:
     return sum(each.size for each in waiting)
 
 
-def _finish(queue: _Queue, batch: list[_Waiting], end: End) -> None:
+def _finish(queue: _Queue, batch: list[_Unwritten], end: End) -> None:
     queue.end = end
     for each in batch:
         each.done = True

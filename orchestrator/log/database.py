@@ -180,7 +180,7 @@ class Database:
         return reserved
 
     async def _connect(self, settings: str) -> Link:
-        connection = await cancelled_once(self.engine.connect().start)
+        connection = await cancelled_once(self.engine.connect().start, unhurried=bool(self.file))
         if self.file:
             return Link(connection, None)
         assert connection.sync_connection is not None
@@ -227,7 +227,7 @@ class Database:
         """Run work that uses SQLAlchemy, which would lose its connection if cancelled twice."""
         try:
             with anyio.fail_after(seconds):
-                return await cancelled_once(work)
+                return await cancelled_once(work, unhurried=bool(self.file))
         except self.faults as error:
             raise DatabaseUnavailable(error) from error
 

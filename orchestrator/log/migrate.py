@@ -9,9 +9,9 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from anyio import to_thread
 from sqlalchemy import Connection, inspect, text
 
+from orchestrator.concurrency.threads import in_thread
 from orchestrator.core.problems import Problem
 from orchestrator.log.database import TIMEOUT_SECONDS, Database, DatabaseUnavailable
 from orchestrator_migrations import BUILT_FIRST, REVISIONS, VERSION_TABLE
@@ -30,7 +30,7 @@ async def prepare(database: Database, *, upgrade: bool = False) -> str | None:
 async def _prepare(database: Database, upgrade: bool) -> str | None:
     try:
         if database.file:
-            await to_thread.run_sync(_create_file, database.file)
+            await in_thread(_create_file, database.file)
         async with database.link() as link:
             found = await link.connection.run_sync(_revision)
     except database.faults as error:

@@ -58,7 +58,7 @@ class Link(NamedTuple):
 
     async def close(self) -> None:
         with anyio.move_on_after(3, shield=True), suppress(Exception):
-            await cancelled_once(self._close)
+            await cancelled_once(self._close, unhurried=self.postgres is None)
         if self.postgres:
             self.postgres.terminate()
 

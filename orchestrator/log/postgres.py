@@ -15,7 +15,7 @@ from typing import Any
 
 import asyncpg
 
-from orchestrator.log.address import NO_CHANNEL_BINDING, Address, Host
+from orchestrator.log.address import NO_CHANNEL_BINDING, Address, PostgresHost
 
 FAULTS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 
@@ -111,7 +111,7 @@ class Connector:
             raise ConnectionError(f"{failures[0]} ({NO_CHANNEL_BINDING}; see sslrootcert)")
         raise failures[0]
 
-    async def _connect_to(self, host: Host, kind: str) -> PostgresConnection:
+    async def _connect_to(self, host: PostgresHost, kind: str) -> PostgresConnection:
         address = self._address
         connection: PostgresConnection = await asyncpg.connect(
             address.driver_url,

@@ -11,7 +11,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from anyio import to_thread
+from orchestrator.concurrency.threads import in_thread
 
 _LOCK_SECONDS = 0.02
 _FIRST_TRY_SECONDS = 0.5  # for our own reads and commits to get out of the way
@@ -34,7 +34,7 @@ class Scrubber:
     async def catch_up(self, seconds: float = 0) -> bool:
         asked = self._asked
         if self._file and self._done < asked:
-            if not await to_thread.run_sync(_empty, self._file, seconds):
+            if not await in_thread(_empty, self._file, seconds):
                 return False
             self._done = max(self._done, asked)
         return True

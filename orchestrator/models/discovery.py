@@ -17,8 +17,8 @@ from pathlib import Path
 
 import anyio
 import msgspec.structs
-from anyio import to_thread
 
+from orchestrator.concurrency.threads import in_thread
 from orchestrator.core.problems import Problem
 from orchestrator.engine import ChatRequest, Engine, EngineError, EngineUnavailable, ModelCard
 from orchestrator.models.model import Model, Replica
@@ -61,9 +61,9 @@ async def read_settings(settings: EngineSettings) -> LoadedSettings:
             raise Problem(message, param="chat_template") from error
     if settings.tokenizer:
         read = partial(read_model_files, settings.tokenizer)
-        files = await to_thread.run_sync(read, abandon_on_cancel=True)
+        files = await in_thread(read, abandon_on_cancel=True)
         if files.tokenizer:  # if it cannot load, say so now and not to some later request
-            await to_thread.run_sync(files.tokenizer.encode, ["a"], abandon_on_cancel=True)
+            await in_thread(files.tokenizer.encode, ["a"], abandon_on_cancel=True)
     return LoadedSettings(settings, format, template, files)
 
 
@@ -133,7 +133,7 @@ async def _find_files(
         if is_folder or _HUB_ID.fullmatch(source):
             read = partial(read_model_files, source, download=download and not loaded.template)
             with suppress(Problem), anyio.move_on_after(_HUB_SECONDS):
-                files = await to_thread.run_sync(read, abandon_on_cancel=True)
+                files = await in_thread(read, abandon_on_cancel=True)
     files = files or ModelFiles()
     if served and not files.template:
         tokens = {name: token for name, token in served[1].items() if token}

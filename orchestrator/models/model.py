@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, Literal
 
-from anyio import to_thread
-
+from orchestrator.concurrency.threads import in_thread
 from orchestrator.engine import Engine
 from orchestrator.parsing import Format
 from orchestrator.prompting.control import ControlTokens
@@ -63,7 +62,7 @@ class Model:
 
     async def tokenize(self, engine: Engine, segments: list[str]) -> list[int]:
         if self.tokenizer:
-            return await to_thread.run_sync(self.tokenizer.encode, segments)
+            return await in_thread(self.tokenizer.encode, segments)
         name = self.engine_model
         return [t for text in segments if text for t in await engine.tokenize(name, text)]
 

@@ -139,7 +139,7 @@ class Worker:
             if response.state.requested.background:
                 response.hand_over()
         await _wait_while(lambda: bool(self.running), seconds)
-        problem = Problem("The server is shutting down.", status=503, code="shutting_down")
+        problem = shutting_down("It could not wait for this response.")
         for response in list(self.running.values()):
             if response.state.requested.background:
                 response.interrupt()

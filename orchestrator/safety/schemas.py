@@ -13,9 +13,9 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
-from anyio import to_thread
 from jsonschema import ValidationError
 
+from orchestrator.concurrency.threads import in_thread
 from orchestrator.core.tools import Schema
 from orchestrator.safety.schema_graph import Graph
 from orchestrator.safety.schema_steps import NeedsThread, StepBudget, Uncheckable
@@ -26,6 +26,7 @@ _BASE_STEPS = 100_000
 _STEPS_PER_MEETING = 50  # of one byte of a value with one part of a schema
 _CACHE_BYTES = 4 * 1024 * 1024
 _ENTRY_BYTES = 2048  # what an entry counts for beyond its text
+_USER_BYTES = 160  # and what each response that uses it adds
 _MAX_REASON = 240
 
 T = TypeVar("T")
@@ -49,13 +50,13 @@ async def without_stalling(checks: Callable[[], T]) -> T:
         pass
     finally:
         _leave_loop_at.reset(token)
-    return await to_thread.run_sync(checks)
+    return await in_thread(checks)
 
 
 def violation(schema: Schema, value: Any) -> str | None:
     """Why `value` breaks `schema`, or cannot be shown to keep it. None if it keeps it."""
     try:
-        validator, fault, size = _cache.prepared(schema)
+        validator, fault, size, _ = _cache.prepared(schema)
         if validator is None:
             raise Uncheckable(fault)
         # Enough for each byte of the value to meet a fair part of the schema, and no more.
@@ -101,6 +102,7 @@ class _Prepared(NamedTuple):
     validator: Any | None
     fault: str | None  # the first
     size: int
+    users: set[str]  # the responses whose content it is
 
 
 class _Cache:
@@ -111,34 +113,36 @@ class _Cache:
 
     def clear(self) -> None:
         self._entries: dict[bytes, _Prepared] = {}
-        self._last_user: dict[bytes, str] = {}
         self._size = 0
 
     def forget(self, response_ids: Iterable[str]) -> None:
-        """A schema that another response has used since is that one's content too, and stays."""
         erased = set(response_ids)
-        for text, user in self._last_user.copy().items():
-            if user in erased:
+        for text, entry in self._entries.copy().items():
+            if not entry.users.isdisjoint(erased):
                 self._entries.pop(text, None)
-                self._last_user.pop(text, None)
 
     def prepared(self, schema: Schema) -> _Prepared:
         text = msgspec.json.encode(schema)
-        entry = self._entries.get(text)
-        if entry:
-            self._last_user[text] = _response.get()
-            return entry
+        entry = self._entries.get(text) or self._prepare(text)
+        user = _response.get()
+        if user not in entry.users:
+            entry.users.add(user)
+            self._size += _USER_BYTES
+        if len(entry.users) > 1 and self._size > _CACHE_BYTES:
+            self.clear()
+        return entry
+
+    def _prepare(self, text: bytes) -> _Prepared:
         size = len(text) + _ENTRY_BYTES
         try:
             graph = Graph(msgspec.json.decode(text), StepBudget(_leave_loop_at.get()).spend)
-            entry = _Prepared(validator_of(graph), next(iter(graph.faults), None), len(text))
+            entry = _Prepared(validator_of(graph), next(iter(graph.faults), None), len(text), set())
             size += graph.pattern_atoms * 10
         except Uncheckable:
-            entry = _Prepared(None, "it is too large", len(text))
+            entry = _Prepared(None, "it is too large", len(text), set())
         if self._size + size > _CACHE_BYTES:
             self.clear()
         self._entries[text] = entry
-        self._last_user[text] = _response.get()
         self._size += size
         return entry
 

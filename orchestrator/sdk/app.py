@@ -14,6 +14,8 @@ from starlette.websockets import WebSocketClose
 from orchestrator.api.endpoint import error_reply
 from orchestrator.config import load_settings
 from orchestrator.core.problems import Problem
+from orchestrator.runtime.wiring import Services
+from orchestrator.sdk.hosting import Host
 from orchestrator.server.app import create_app
 
 _NOT_STARTED = (
@@ -46,13 +48,19 @@ class App:
     @asynccontextmanager
     async def lifespan(self, _app: object = None) -> AsyncIterator[None]:
         """Open the runtime. At the end, running responses are finished or handed over."""
+        host = await Host(self.settings, self._open).enter()
+        self._running = True
+        try:
+            yield
+            await host.services.runtime.drain(self.settings.drain_seconds)
+        finally:
+            self._running = False
+            await host.release()
+
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[Services]:
         async with self._app.router.lifespan_context(self._app):
-            self._running = True
-            try:
-                yield
-                await self._app.state.services.runtime.drain(self.settings.drain_seconds)
-            finally:
-                self._running = False
+            yield self._app.state.services
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._running:

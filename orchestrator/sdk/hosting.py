@@ -7,15 +7,15 @@ import atexit
 import concurrent.futures
 import os
 import threading
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from contextvars import Context
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
-from anyio import to_thread
 
+from orchestrator.concurrency.threads import in_thread
 from orchestrator.concurrency.waiting import together
 from orchestrator.core.problems import Problem
 from orchestrator.settings import Settings
@@ -41,8 +41,13 @@ class Host:
 
     services: Services
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        open_for_app: Callable[[], AbstractAsyncContextManager[Services]] | None = None,
+    ) -> None:
         self.settings = settings
+        self._open_for_app = open_for_app
         self.loop = asyncio.get_running_loop()
         self._holders = 0
         self._is_open = False
@@ -62,15 +67,18 @@ class Host:
         if host is None:
             host = cls(settings)
             _hosts.append(host)
-        host._holders += 1
+        return await host.enter()
+
+    async def enter(self) -> Host:
+        self._holders += 1
         try:
-            await host._settled.wait()
-            if not host._is_open:
-                raise host._failure or asyncio.CancelledError
+            await self._settled.wait()
+            if not self._is_open:
+                raise self._failure or asyncio.CancelledError
         except BaseException:
-            await host.release()
+            await self.release()
             raise
-        return host
+        return self
 
     async def release(self) -> None:
         self._holders -= 1
@@ -99,7 +107,8 @@ class Host:
             with self._opening:
                 await self._open_until_released()
         except asyncio.CancelledError:
-            if self._is_open:  # so the loop is ending, and has cancelled the writer too
+            # The loop is ending, and has cancelled the writer too. An app's are for another server.
+            if self._is_open and not self._open_for_app:
                 from orchestrator.sdk.abandoned import cancel_abandoned
 
                 self._withdraw()
@@ -111,12 +120,17 @@ class Host:
             self._failure = error
 
     async def _open_until_released(self) -> None:
-        # It takes most of a second to import, for which the caller's loop must not stall.
-        wiring = await to_thread.run_sync(import_module, "orchestrator.runtime.wiring")
-        async with wiring.open_services(self.settings) as self.services:
+        async with (self._open_for_app or self._open_for_agents)() as self.services:
             self._is_open = True
             self._settled.set()
             await self._released.wait()
+
+    @asynccontextmanager
+    async def _open_for_agents(self) -> AsyncIterator[Services]:
+        # It takes most of a second to import, for which the caller's loop must not stall.
+        wiring = await in_thread(import_module, "orchestrator.runtime.wiring")
+        async with wiring.open_services(self.settings) as services:
+            yield services
 
 
 def wait_for(work: Coroutine[Any, Any, T]) -> T:

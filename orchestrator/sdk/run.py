@@ -98,7 +98,7 @@ class Run:
         if last.ended_by == "client_calls":
             raise Problem(f"{last.id} waits for its client's calls. Continue it through the API.")
         if answers or not (last.ok or last.approvals):
-            yield await self._continue(answers or [])
+            yield await self._continue(answers or _unused_approvals(self.states[-1]))
         while feed := await self._ask():
             yield feed
 
@@ -166,6 +166,14 @@ def _asked(state: State) -> list[McpApprovalRequest]:
     if not state.ended or state.ended.ended_by != "approval":
         return []
     return [item for item in state.output if isinstance(item, McpApprovalRequest)]
+
+
+def _unused_approvals(state: State) -> list[McpApprovalResponse]:
+    """Those that a response was given, and ended without sending."""
+    calls = state.calls.values()
+    used = {c.approval_id for c in calls if c.returned and c.returned.outcome != "not_run"}
+    answers = filter(_is_answer, state.request.input)
+    return [each for each in answers if each.approve and each.approval_request_id not in used]
 
 
 def _verdicts(answers: list[McpApprovalResponse]) -> dict[str, bool]:

@@ -8,7 +8,6 @@ from functools import cache
 from typing import Any
 
 import anyio
-from anyio import to_thread
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
@@ -18,6 +17,7 @@ from starlette.types import ASGIApp
 
 from orchestrator import clock
 from orchestrator.api.endpoint import Endpoint, Exchange
+from orchestrator.concurrency.threads import in_thread
 from orchestrator.core import events as ev
 from orchestrator.core.access import Caller
 from orchestrator.core.state import State
@@ -90,7 +90,7 @@ class Metrics:
             MultiProcessCollector(source)  # type: ignore[no-untyped-call]
         everything = caller.auditor or caller.key_id is None
         shown = _Shown(source, None if everything else caller.tenant)
-        return await to_thread.run_sync(generate_latest, shown)
+        return await in_thread(generate_latest, shown)
 
     def time_commit(self, seconds: float) -> None:
         self._commits.observe(seconds)

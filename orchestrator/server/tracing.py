@@ -11,7 +11,6 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
 import anyio
-from anyio import to_thread
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
@@ -21,6 +20,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import AttributeValue
 
+from orchestrator.concurrency.threads import in_thread
 from orchestrator.core.access import Caller
 from orchestrator.core.events import Ended, Event, Usage
 from orchestrator.core.state import State
@@ -51,7 +51,7 @@ async def traced() -> AsyncIterator[list[Observer]]:
         yield [observe]
     finally:
         with anyio.CancelScope(shield=True):  # the exporter has a deadline of its own
-            await to_thread.run_sync(provider.shutdown)
+            await in_thread(provider.shutdown)
 
 
 def _trace(tracer: Tracer, state: State, ended: Ended, caller: Context) -> None:

@@ -3,14 +3,17 @@
 import json
 import resource
 import signal
+import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import openai
 import psutil
 import pytest
 
+from orchestrator.concurrency.waiting import CLEAN_UP_SECONDS
 from orchestrator.core import events as ev
 from orchestrator.testing import CHATML
 from tests.support.postgres import free_port, sql
@@ -157,3 +160,13 @@ def test_a_start_up_error_is_one_line_and_a_failing_exit(spawn, workers):
     *before, error = server.log.read_text().splitlines()
     assert error.startswith("Error: The database is not available: postgresql://me@127.0.0.1")
     assert {json.loads(line)["level"] for line in before} == {"info"}
+
+
+def test_sigterm_ends_a_server_whose_sqlite_file_is_locked(spawn, engine, sqlite_database):
+    server = spawn(drain_seconds=0.1, lease_seconds=2).ready()
+    with closing(sqlite3.connect(sqlite_database.removeprefix("sqlite:///"))) as other:
+        other.execute("BEGIN IMMEDIATE")
+        time.sleep(1)  # for a renewal of the lease to be waiting
+        server.process.terminate()
+        time.sleep(CLEAN_UP_SECONDS + 1)
+    assert server.process.wait(30) == 0

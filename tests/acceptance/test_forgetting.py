@@ -88,3 +88,20 @@ def test_a_member_that_is_deleted_while_its_conversation_is_read_is_left_out(ser
     delete_after_the_next_read(server, delete_after)
     ask(server, "More", conversation=conversation)
     assert "a-secret" not in engine.prompts[-1]
+
+
+def test_a_schema_goes_with_its_response_though_it_was_checked_again_since(serve):
+    server, tools = serve(), [strict("checked-twice")]
+    response = ask(server, "Goes", tools=tools)
+    server.client.responses.input_tokens.count(input="Goes", tools=tools)
+    server.client.responses.delete(response)
+    assert b"checked-twice" not in b"".join(schemas._cache._entries)
+
+
+def test_a_deleted_conversation_without_responses_is_in_no_replicas_memory(serve):
+    server, other = serve(), serve()
+    items = [{"role": "user", "content": "a-secret"}]
+    conversation = server.client.conversations.create(items=items).id
+    assert other.client.conversations.items.list(conversation).data
+    server.client.conversations.delete(conversation)
+    assert other.runtime._launcher.cache.get(conversation) is None

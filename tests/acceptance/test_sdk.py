@@ -15,6 +15,7 @@ from pydantic import BaseModel, field_validator
 
 from orchestrator import (
     Agent,
+    App,
     CallFinished,
     CallStarted,
     Finished,
@@ -366,14 +367,15 @@ async def test_run_sync_works_under_a_running_loop_and_from_threads(make, engine
     agent.close()
 
 
-def test_an_async_tool_that_blocks_on_an_agent_gets_an_error_not_a_deadlock(make, engine):
+def test_an_async_tool_that_blocks_on_an_agent_gets_an_error_not_a_deadlock(make, engine, caplog):
     async def nested():
         return make().run_sync("Hi").text
 
     engine.calls("nested")
     engine.says("Oh.")
     with make(tools=[nested]) as agent:
-        assert "Await it instead" in agent.run_sync("Go").calls[0].error
+        assert agent.run_sync("Go").calls[0].error == "Problem"
+    assert "Await it instead" in caplog.text
 
 
 def test_a_tenants_command_is_started_once_for_many_runs_and_ends_with_its_agent(
@@ -499,3 +501,16 @@ def test_a_program_that_exits_with_a_run_going_logs_its_end_quietly(engine, tmp_
     programs = Programs(engine, tmp_path)
     assert programs.run("-c", program).stderr == ""
     assert [each.status for each in asyncio.run(Log(programs.database).list())] == ["failed"]
+
+
+async def test_an_apps_lifespan_may_be_left_by_another_task_than_entered_it(engine, log_url):
+    before = asyncio.all_tasks()
+    lifespan = App(engine.url, database=log_url, mode="chat").lifespan()
+    await asyncio.create_task(lifespan.__aenter__())
+    await asyncio.create_task(lifespan.__aexit__(None, None, None))
+    assert asyncio.all_tasks() <= before
+
+
+def test_a_tool_whose_description_is_not_valid_text_is_refused_at_once():
+    with pytest.raises(Problem, match="cannot be described in JSON"):
+        Tool(lambda: None, name="f", description="\ud800")

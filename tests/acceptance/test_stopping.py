@@ -3,16 +3,17 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import anyio
 import pytest
 
-from orchestrator import Agent, Started
+from orchestrator import Agent, Started, Tool
 from orchestrator.audit.verify.proof import verify_log
 from orchestrator.concurrency import waiting
 from orchestrator.core import events as ev
 from orchestrator.core import gate
+from orchestrator.log.journal import Journal
 from orchestrator.models.model import Model
 from orchestrator.testing import ScriptedEngine
 from tests.support.auditing import KEYS
@@ -232,3 +233,80 @@ async def test_a_clean_up_that_does_not_end_is_cut_short(agent_with, engine, mon
     engine.says(call("hold"))
     result = await cancelled_in_its_call(agent_with(tool.hold), tool)
     assert (result.status, tool.cleaned) == ("cancelled", False)
+
+
+async def test_a_timeout_waits_for_what_a_tool_has_shielded(agent_with, engine):
+    done = []
+
+    async def transfer():
+        with anyio.CancelScope(shield=True):
+            done.append("debit")
+            await anyio.sleep(0.3)
+            done.append("credit")
+        await anyio.sleep_forever()
+
+    engine.calls("transfer")
+    engine.says("Please check.")
+    await agent_with(transfer, tool_timeout_seconds=0.1).run("Go")
+    assert done == ["debit", "credit"]
+
+
+async def test_a_tool_that_has_handled_a_task_groups_error_is_still_cancelled(agent_with, engine):
+    done = []
+
+    async def fail():
+        await asyncio.sleep(0)
+        raise KeyError
+
+    async def slow():
+        with suppress(ExceptionGroup):  # on Python 3.11 this leaves the task marked as cancelling
+            async with asyncio.TaskGroup() as group:
+                group.create_task(fail())
+        try:
+            await asyncio.sleep(2)
+            done.append("after the timeout")
+        finally:
+            await asyncio.sleep(0.01)
+            done.append("cleaned up")
+
+    engine.calls("slow")
+    engine.says("Please check.")
+    await agent_with(slow, tool_timeout_seconds=0.1).run("Go")
+    assert done == ["cleaned up"]
+
+
+async def test_a_tool_that_raises_a_base_exception_only_fails(agent_with, engine):
+    async def check():
+        pytest.fail("as in a user's own test")
+
+    engine.calls("check")
+    engine.says("It failed.")
+    assert (await agent_with(check).run("Go")).text == "It failed."
+
+
+async def test_an_approval_that_was_stopped_during_its_claim_runs_on_resume(
+    agent_with, engine, monkeypatch
+):
+    paid, claim = [], Journal.claim
+
+    async def pay():
+        paid.append(True)
+
+    async def cancelled_meanwhile(journal, key, event=None):
+        if event:
+            monkeypatch.undo()
+            resuming.cancel()
+            await asyncio.sleep(0.05)
+        return await claim(journal, key, event)
+
+    async with agent_with(Tool(pay, needs_approval=True)) as agent:
+        engine.calls("pay")
+        asked = await agent.run("Pay")
+        monkeypatch.setattr(Journal, "claim", cancelled_meanwhile)
+        resuming = asyncio.create_task(agent.resume(asked.id, approve=True))
+        await asyncio.wait([resuming])
+        assert paid == []
+        engine.says("Paid.")
+        for _ in range(2):
+            assert (await agent.resume(asked.id, approve=True)).text == "Paid."
+    assert paid == [True]

@@ -6,7 +6,9 @@ from contextvars import ContextVar
 import anyio
 import pytest
 
+from orchestrator.concurrency import waiting
 from orchestrator.concurrency.tasks import open_tasks
+from orchestrator.concurrency.threads import in_thread
 from orchestrator.concurrency.waiting import cancelled_once, together, until_first_ends
 
 
@@ -109,3 +111,54 @@ async def test_work_cannot_swallow_the_cancellation_of_its_callers_task():
     caller.cancel()
     await asyncio.wait([caller])
     assert caller.cancelled()
+
+
+async def test_a_chore_that_awaits_something_cancelled_is_restarted_and_stops_no_other():
+    runs, restarted = [], anyio.Event()
+
+    async def chore():
+        runs.append(True)
+        if len(runs) == 1:
+            future = asyncio.get_running_loop().create_future()
+            future.cancel()
+            await future
+        restarted.set()
+
+    async with open_tasks() as tasks:
+        tasks.start_chore("stray", chore)
+        with anyio.fail_after(10):
+            await restarted.wait()
+        assert tasks.broken_chore is None
+
+
+async def test_a_chore_that_other_code_has_cancelled_is_broken():
+    async with open_tasks() as tasks:
+        tasks.start_chore("victim", anyio.sleep_forever)
+        await anyio.wait_all_tasks_blocked()
+        next(task for task in asyncio.all_tasks() if task.get_name() == "victim").cancel()
+        await anyio.wait_all_tasks_blocked()
+        assert tasks.broken_chore == "victim"
+
+
+async def test_our_threads_do_not_wait_for_those_of_the_users_program():
+    users = anyio.to_thread.current_default_thread_limiter()
+    borrowers = range(int(users.total_tokens))
+    for each in borrowers:
+        users.acquire_on_behalf_of_nowait(each)
+    try:
+        with anyio.fail_after(10):
+            assert await in_thread(abs, -1) == 1
+    finally:
+        for each in borrowers:
+            users.release_on_behalf_of(each)
+
+
+async def test_a_shield_that_never_ends_puts_a_cancellation_off_only_for_a_while(monkeypatch):
+    async def stubborn():
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep_forever()
+
+    monkeypatch.setattr(waiting, "CLEAN_UP_SECONDS", 0.05)
+    with anyio.move_on_after(0.01) as scope:
+        await cancelled_once(stubborn)
+    assert scope.cancelled_caught

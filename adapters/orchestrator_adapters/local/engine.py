@@ -7,9 +7,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import anyio.to_thread
 from threadpoolctl import threadpool_limits
 
+from orchestrator.concurrency.threads import in_thread
 from orchestrator.diagnostics import get_logger
 from orchestrator.engine import (
     CallFragment,
@@ -47,7 +47,7 @@ class LocalEngine:
     async def load(cls, source: str = "") -> LocalEngine:
         source = source or DEFAULT_MODEL
         try:
-            return await anyio.to_thread.run_sync(cls._load, source, abandon_on_cancel=True)
+            return await in_thread(cls._load, source, abandon_on_cancel=True)
         except Exception as error:  # the hub's client raises its HTTP library's errors too
             reason = str(error).strip().partition("\n")[0]
             raise failures.broken(
@@ -70,7 +70,7 @@ class LocalEngine:
     async def generate(self, request: RawRequest | ChatRequest) -> Stream:
         if not isinstance(request, RawRequest):
             raise EngineError(_RAW_ONLY)
-        accepted = await anyio.to_thread.run_sync(self._model.accept, request)
+        accepted = await in_thread(self._model.accept, request)
         stream = LocalStream()
         self._streams.add(stream)
         done = asyncio.wrap_future(self._worker.submit(stream.produce, self._model, accepted))
@@ -81,7 +81,7 @@ class LocalEngine:
         raise EngineError(_RAW_ONLY)
 
     async def tokenize(self, model: str, text: str, *, special: bool = True) -> list[int]:
-        return await anyio.to_thread.run_sync(self._model.encode, text, special)
+        return await in_thread(self._model.encode, text, special)
 
     async def detokenize(self, model: str, tokens: list[int]) -> str:
         return self._model.tokenizer.decode(tokens, skip_special_tokens=False)
@@ -92,7 +92,7 @@ class LocalEngine:
     async def close(self) -> None:
         for stream in self._streams:
             stream.close()
-        await anyio.to_thread.run_sync(self._worker.shutdown)
+        await in_thread(self._worker.shutdown)
 
 
 class LocalStream:

@@ -22,6 +22,7 @@ from orchestrator.calls.mcp.provider import McpProvider
 from orchestrator.calls.mcp.slots import Slot, Slots
 from orchestrator.calls.mcp.targets import Policy, Target
 from orchestrator.concurrency.tasks import open_tasks
+from orchestrator.concurrency.threads import in_thread
 from orchestrator.core.problems import Problem
 from orchestrator.core.tools import McpTool
 from orchestrator.safety.addresses import Reach, connector
@@ -98,9 +99,7 @@ class McpPool:
             # The SDK takes most of a second to import, and tens of megabytes.
             async with self._importing:
                 name = "orchestrator.calls.mcp.connection"
-                module = await anyio.to_thread.run_sync(
-                    importlib.import_module, name, abandon_on_cancel=True
-                )
+                module = await in_thread(importlib.import_module, name, abandon_on_cancel=True)
                 self._connection_type = module.McpConnection
         if slot.holders:
             await self._slots.find_place(slot)
