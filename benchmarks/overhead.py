@@ -18,8 +18,8 @@ from orchestrator.api.responses.request import read_request
 from orchestrator.core.access import Caller
 from orchestrator.core.events import DeltasReceived
 from orchestrator.core.problems import Problem
-from orchestrator.intake.capacity import Share
 from orchestrator.intake.order import Order
+from orchestrator.memory.budget import counting_for
 from orchestrator.runtime.feed import outcome
 from orchestrator.runtime.wiring import open_services
 from orchestrator.server.metrics import Metrics
@@ -34,11 +34,11 @@ async def report(name, work, rounds=5000):
     """The best of five, since noise only adds."""
     times = []
     for _ in range(5):
-        began = time.thread_time()
+        began = time.process_time()
         for _ in range(rounds):
             if waiting := work():
                 await waiting
-        times.append((time.thread_time() - began) / rounds)
+        times.append((time.process_time() - began) / rounds)
     figure = f"{min(times) * 1e3:8.0f} ms" if rounds == 1 else f"{min(times) * 1e6:8.2f} µs"
     print(figure, name)
 
@@ -62,13 +62,11 @@ async def measure(services):
         runtime.check_room("acme")
         share = capacity.enter("acme")
         share.expect(100), share.grow(100), share.grow(100)
-        capacity.leave("acme", share)
+        capacity.leave(share)
 
-    def read(body):
-        share = Share(capacity.bytes, "acme")
-        with suppress(Problem):
-            read_request(parse_json(body, services.settings, share))
-        share.resize(0)
+    async def read(body):
+        with counting_for(capacity.share_for("acme")) as share, suppress(Problem):
+            read_request(await parse_json(body, services.settings, share))
 
     await report("checking a key", lambda: authenticate(connection, services.keys, "tenant"))
     await report("counting a request and its bytes", count)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, NotRequired, Protocol, TypedDict
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from orchestrator.core.events import Usage
 from orchestrator.core.items import Logprob
@@ -74,8 +74,38 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
     cache_salt: str | None = None
 
 
+class PackedPrompt(Struct, frozen=True):
+    """A long prompt as JSON. As a string or a list it could take ten times the memory."""
+
+    data: bytes
+    length: int  # the text's in UTF-8, or how many tokens
+
+    @property
+    def is_text(self) -> bool:
+        return self.data.startswith(b'"')
+
+    def unpacked(self) -> str | list[int]:
+        return (
+            json.decode(self.data, type=str)
+            if self.is_text
+            else json.decode(self.data, type=list[int])
+        )
+
+    def extended(self, more: str | list[int]) -> PackedPrompt:
+        if not more:
+            return self
+        start = memoryview(self.data)[:-1]
+        rest = json.encode(more)[1:]
+        if isinstance(more, str):
+            return PackedPrompt(b"".join((start, rest)), self.length + len(more.encode()))
+        return PackedPrompt(b",".join((start, rest)), self.length + len(more))
+
+
+RawPrompt = str | list[int] | PackedPrompt
+
+
 class RawRequest(EngineRequest, frozen=True, kw_only=True):
-    prompt: str | list[int]
+    prompt: RawPrompt
     markers: tuple[str, ...] = ()  # special tokens that must stay in the output text
     tools: list[dict[str, Any]] = []  # those that may be called, in the shape of Chat Completions
 

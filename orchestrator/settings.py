@@ -286,6 +286,6 @@ class Settings(EngineSettings):
         default=16384, description="The most requests, streams and sockets open in a process."
     )
     max_held_bytes: PositiveInt = Field(
-        default=512 * 1024 * 1024,
-        description="The most bytes of requests and their histories that a process holds.",
+        default=704 * 1024 * 1024,
+        description="The memory that a process gives to requests and responses.",
     )

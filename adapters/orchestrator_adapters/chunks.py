@@ -12,6 +12,8 @@ from orchestrator.core.items import Alternative, Logprob
 
 _IMPOSSIBLE = -9999.0  # what the API reports in place of minus infinity
 
+Spellings = dict[str, tuple[str, list[int]]]
+
 
 class ScoredToken(Struct, gc=False):
     token: str = ""
@@ -32,9 +34,19 @@ class Logprobs(Struct, gc=False):
     token_logprobs: list[float | None] | None = None
     top_logprobs: list[dict[str, float | None] | None] | None = None
 
-    def read(self, top: int) -> list[Logprob]:
+    def read(self, top: int, spellings: Spellings) -> list[Logprob]:
+        """`spellings` is one stream's. A token that comes again then shares its text and bytes."""
+
+        def fields(scored: ScoredToken) -> tuple[str, float, list[int]]:
+            text, logprob, data = scored.fields()
+            known = spellings.get(text)
+            if known and known[1] == data:
+                return known[0], logprob, known[1]
+            spellings[text] = text, data
+            return text, logprob, data
+
         return [
-            Logprob(*token.fields(), [Alternative(*other.fields()) for other in others[:top]])
+            Logprob(*fields(token), [Alternative(*fields(other)) for other in others[:top]])
             for token in self.content or self._zipped()
             for others in [token.top_logprobs or []]
         ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
@@ -11,8 +12,11 @@ import msgspec
 from yarl import URL
 
 from orchestrator.engine import EngineError
+from orchestrator.memory.budget import is_large
+from orchestrator.memory.large_json import json_pieces
+from orchestrator.memory.large_work import aside
 from orchestrator_adapters import failures
-from orchestrator_adapters.connection import ConnectionPool, HttpConnection, Silence
+from orchestrator_adapters.connection import ConnectionPool, HttpConnection, OutgoingBody, Silence
 from orchestrator_adapters.sse import UNREADABLE
 
 T = TypeVar("T")
@@ -91,9 +95,14 @@ class Client:
     async def _send(self, path: str, body: object) -> HttpConnection:
         seconds = self._patience(body)
         head = self._heads.get(path) or self._head(path)
+        data: OutgoingBody
         if body is None:
             data = b""
             head = b"GET %b\r\n" % head
+        elif is_large():  # it is written twice, and never held whole
+            length = await aside(lambda: sum(map(len, json_pieces(body))))
+            data = partial(json_pieces, body)
+            head = b"POST %bContent-Length: %d\r\n\r\n" % (head, length)
         else:
             data = msgspec.json.encode(body)
             head = b"POST %bContent-Length: %d\r\n\r\n" % (head, len(data))

@@ -13,7 +13,14 @@ from typing import Literal, NamedTuple, cast
 from orchestrator.core.items import Logprob
 from orchestrator.engine import CallFragment, Chunks, Ending, EngineError
 from orchestrator_adapters import failures
-from orchestrator_adapters.chunks import DECODER, CallDelta, CompletionChunk, Counts, StreamedChoice
+from orchestrator_adapters.chunks import (
+    DECODER,
+    CallDelta,
+    CompletionChunk,
+    Counts,
+    Spellings,
+    StreamedChoice,
+)
 from orchestrator_adapters.sse import SseDecoder
 
 Channel = Literal["raw", "reasoning", "text"]
@@ -78,6 +85,7 @@ class CompletionReader:
         self._top_logprobs = top_logprobs
         self._secrets = secrets
         self._logprobs: list[Logprob] = []  # of tokens that have shown no text yet
+        self._spellings: Spellings = {}
         self._calls: dict[int | None, _Begun] = {}  # by the engine's index
         self._call_count = 0
         self._finish: StreamedChoice | None = None
@@ -135,7 +143,7 @@ class CompletionReader:
 
     def _take(self, choice: StreamedChoice, output: Output) -> None:
         if choice.logprobs and self._top_logprobs is not None:
-            self._logprobs += choice.logprobs.read(self._top_logprobs)
+            self._logprobs += choice.logprobs.read(self._top_logprobs, self._spellings)
         if self._channel == "raw":
             self._say("raw", choice.text, output)
         elif choice.delta:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import asyncio
 import ssl
+from collections.abc import Callable, Iterator
 from typing import cast
 
 import anyio
@@ -22,6 +23,8 @@ _CONNECT_SECONDS = 5
 _IDLE_SECONDS = 4  # uvicorn and llama.cpp close an idle connection after 5
 _LINGER_SECONDS = 1  # the end of a body may follow its last event: waiting saves the connection
 _UNREAD_BYTES = 1 << 20
+
+OutgoingBody = bytes | Callable[[], Iterator[bytes]]  # whole, or what makes its pieces
 
 
 class Silence(TimeoutError):
@@ -46,6 +49,7 @@ class HttpConnection(asyncio.Protocol):
         self.complete = self._reusable = self._released = False
         self._fault: OSError | None = None
         self._patience = 0.0
+        self._congested = False
         self._waiter: asyncio.Future[None] | None = None
         # One timer serves every wait, and is moved only when a deadline comes before it.
         self._deadline: float | None = None
@@ -58,15 +62,33 @@ class HttpConnection(asyncio.Protocol):
             raise OSError(0, "it closed the connection")
         self._transport = secured
 
-    async def send(self, head: bytes, body: bytes, patience: float) -> None:
+    async def send(self, head: bytes, body: OutgoingBody, patience: float) -> None:
         """Return once the reply's head is here. Every wait ends after `patience` seconds."""
         self.status = 0
         self.retry_after = ""
         self._patience = patience
         self.heard = self.has_length = self.complete = self._released = False
-        self._transport.write(head + body)  # not writelines: asyncio may never drain an empty part
+        if isinstance(body, bytes):
+            self._transport.write(
+                head + body
+            )  # not writelines: asyncio may never drain an empty part
+        else:
+            self._transport.write(head)
+            await self._send_pieces(body())
         while not self.status:
             await self._wait()
+
+    async def _send_pieces(self, pieces: Iterator[bytes]) -> None:
+        for piece in pieces:
+            await anyio.lowlevel.checkpoint()
+            while self._congested and not self.status:
+                await self._wait()
+            if self.status:  # it has refused early, and would take the next request for the rest
+                self._reusable = False
+                return
+            if self._fault:
+                raise self._fault
+            self._transport.write(piece)
 
     async def read(self) -> bytes:
         """All of the body that has arrived. Raises OSError if the connection fails first."""
@@ -150,6 +172,13 @@ class HttpConnection(asyncio.Protocol):
         self._transport = self._socket  # until TLS is put on top
         self._alive.add(self)
 
+    def pause_writing(self) -> None:
+        self._congested = True
+
+    def resume_writing(self) -> None:
+        self._congested = False
+        self._wake()
+
     def data_received(self, data: bytes) -> None:
         if self.complete:  # nothing was asked
             return self.close()
@@ -201,7 +230,7 @@ class ConnectionPool:
         self._idle: dict[HttpConnection, None] = {}
         self._alive: set[HttpConnection] = set()
 
-    async def send(self, head: bytes, body: bytes, patience: float) -> HttpConnection:
+    async def send(self, head: bytes, body: OutgoingBody, patience: float) -> HttpConnection:
         """Raises OSError. The caller must release the connection."""
         reused = bool(self._idle)
         while True:

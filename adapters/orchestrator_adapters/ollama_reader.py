@@ -10,7 +10,7 @@ from orchestrator.core.events import Usage
 from orchestrator.core.items import Logprob
 from orchestrator.engine import CallFragment, Chunks, Ending, EngineError
 from orchestrator_adapters import failures
-from orchestrator_adapters.chunks import Logprobs, ScoredToken
+from orchestrator_adapters.chunks import Logprobs, ScoredToken, Spellings
 from orchestrator_adapters.completion_reader import Output
 from orchestrator_adapters.sse import LARGEST_EVENT, UNREADABLE
 
@@ -49,6 +49,7 @@ class OllamaReader:
         self._top_logprobs = top_logprobs
         self._secrets = secrets
         self._rest = bytearray()
+        self._spellings: Spellings = {}
         self._calls = 0
 
     def feed(self, data: bytes) -> Output:
@@ -81,7 +82,7 @@ class OllamaReader:
         said = line.message or _Said()
         logprobs = []
         if self._top_logprobs is not None:
-            logprobs = Logprobs(line.logprobs).read(self._top_logprobs)
+            logprobs = Logprobs(line.logprobs).read(self._top_logprobs, self._spellings)
         if said.thinking:
             _say("reasoning", said.thinking, [] if said.content else logprobs, output)
         if said.content:

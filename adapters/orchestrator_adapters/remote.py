@@ -15,6 +15,7 @@ from orchestrator.engine import (
     EngineRequest,
     Grammar,
     ModelCard,
+    PackedPrompt,
     RawRequest,
     Stream,
 )
@@ -177,7 +178,9 @@ class RemoteEngine:
         if not self.capabilities.raw:
             raise failures.broken(f"This engine ({self.kind}) has no raw mode. Use --mode chat.")
         body = self._body(request, self.raw_hints)
-        body.update(self.raw_constants, prompt=request.prompt)
+        prompt = request.prompt
+        packed = msgspec.Raw(prompt.data) if isinstance(prompt, PackedPrompt) else None
+        body.update(self.raw_constants, prompt=packed or prompt)
         top = request.sampling.top_logprobs
         if top is not None:
             body["logprobs"] = max(top, 1)  # some engines take 0 for none at all

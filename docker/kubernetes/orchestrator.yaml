@@ -35,8 +35,6 @@ spec:
             - secretRef: { name: orchestrator }
           env:
             - { name: ORCHESTRATOR_ENGINE, value: "http://engine:8000" }
-            # A twelfth of the memory limit, less the process's own: see docs/security.md.
-            - { name: ORCHESTRATOR_MAX_HELD_BYTES, value: "160000000" }
           ports:
             - { name: http, containerPort: 8080 }
           # A restart cures no outage of the database or the engine, so only readiness asks them.
@@ -56,8 +54,8 @@ spec:
             preStop: # until the Service has stopped sending requests here
               exec: { command: [sleep, "5"] }
           resources:
-            requests: { cpu: "1", memory: 512Mi }
-            limits: { memory: 2Gi }
+            requests: { cpu: "1", memory: 1Gi }
+            limits: { memory: 1280Mi } # for more, raise max_held_bytes too: see docs/security.md
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

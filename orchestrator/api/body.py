@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import anyio
@@ -9,11 +10,15 @@ import msgspec
 from starlette.requests import ClientDisconnect, Request
 
 from orchestrator.core.problems import Problem
-from orchestrator.intake.capacity import Share
+from orchestrator.memory.budget import Share
+from orchestrator.memory.large_work import aside_if_large, give_way
+from orchestrator.memory.weights import VALUE_BYTES, WIDEST, weigh
 from orchestrator.settings import Settings
 
 Json = dict[str, Any]
-_VALUE_BYTES = 32  # of text that costs as much memory, over a response's life, as one value
+_COPIES = 3  # of a body's text, at the least: parsed, as a row of the log, and as a prompt
+_PIECE_BYTES = 1024 * 1024
+_WEIGHED_BYTES = 256 * 1024  # for a smaller body, assuming the widest characters costs little
 _UNMARKED = bytes(set(range(256)) - set(b'"{[,'))
 
 
@@ -21,9 +26,10 @@ async def read_json(request: Request, settings: Settings, share: Share) -> Json:
     limit = settings.max_body_bytes
     declared = request.headers.get("content-length", "")
     size = int(declared) if declared.isdecimal() else 0
-    parts = []
+    data = bytearray()
     if size <= limit:
-        share.expect(size)  # only what arrives is counted, so a claim alone keeps nobody out
+        # Only what arrives is counted, so a claim alone keeps nobody out.
+        share.expect(size * _COPIES)
         size = 0
         try:
             with anyio.move_on_after(settings.max_upload_seconds) as upload:
@@ -31,8 +37,8 @@ async def read_json(request: Request, settings: Settings, share: Share) -> Json:
                     size += len(part)
                     if size > limit:
                         break
-                    share.grow(len(part))
-                    parts.append(part)
+                    share.grow(len(part) * _COPIES)
+                    data += part
         except ClientDisconnect:
             raise Problem("The caller left.", status=499, code="caller_left") from None
         if upload.cancelled_caught:
@@ -41,25 +47,44 @@ async def read_json(request: Request, settings: Settings, share: Share) -> Json:
     if size > limit:
         why = f"The request body is over max_body_bytes ({limit})."
         raise Problem(why, status=413, code="request_too_large")
-    data = b"".join(parts)
-    parts.clear()
-    return parse_json(data, settings, share)
+    share.resize(share.size - size * _COPIES)
+    return await parse_json(data, settings, share)
 
 
-def parse_json(data: bytes, settings: Settings, share: Share) -> Json:
-    """Values are counted first: parsed, a body of tiny ones is dozens of times its size."""
-    max_nesting = settings.max_nesting
+async def parse_json(data: bytes | bytearray, settings: Settings, share: Share) -> Json:
+    """What the result takes is counted first: a body can be dozens of times its size as objects."""
+    before = share.size
+    size = len(data)
+    share.grow(size * _COPIES)
+    containers, values, wide = await aside_if_large(partial(_survey, data, settings))
+    share.grow(values * VALUE_BYTES + wide * size * WIDEST)
+    value = await aside_if_large(partial(_decode, data, containers, settings.max_nesting))
+    if wide and size > _WEIGHED_BYTES:
+        held = (await aside_if_large(partial(weigh, value))).held
+        share.resize(min(share.size, before + held + size * (_COPIES - 1)))
+    share.body = share.size - before
+    return value
+
+
+def _survey(data: bytes | bytearray, settings: Settings) -> tuple[int, int, bool]:
+    """At most how many containers and values it has, and whether it may have wide characters."""
     max_values = settings.max_json_values
     containers = data.count(b"{") + data.count(b"[")
+    give_way()
     values = containers + data.count(b",")  # at most: some are in strings
-    if values > max_values:
+    if values > max_values or (values * VALUE_BYTES > len(data) > _PIECE_BYTES):
         values = _count_values(data, max_values)
     if values > max_values:
         why = f"The request has more JSON values than max_json_values ({max_values})."
         raise Problem(why, status=413, code="request_too_large")
-    share.grow(values * _VALUE_BYTES)
+    give_way()
+    return containers, values, not data.isascii() or (b"\\" in data and b"\\u" in data)
+
+
+def _decode(data: bytes | bytearray, containers: int, max_nesting: int) -> Json:
     try:
         value = msgspec.json.decode(data)
+        give_way()
         too_deep = containers > max_nesting and _deeper(value, max_nesting)
     except RecursionError:
         too_deep = True
@@ -73,14 +98,20 @@ def parse_json(data: bytes, settings: Settings, share: Share) -> Json:
     return value
 
 
-def _count_values(data: bytes, limit: int) -> int:
+def _count_values(data: bytes | bytearray, limit: int, piece_bytes: int = _PIECE_BYTES) -> int:
     """Brackets and commas outside strings. Past the limit, any number that is past it too."""
-    unescaped = data.replace(b"\\\\", b"..").replace(b'\\"', b"..")
-    marks = unescaped.translate(None, _UNMARKED)
-    quotes = marks.count(b'"')
-    if quotes > 4 * limit:  # a value and its key have four at most
-        return quotes
-    return sum(map(len, marks.split(b'"')[::2]))
+    values = 0
+    quotes = 0
+    escaped = False  # the last piece ended in the middle of an escape
+    for start in range(0, len(data), piece_bytes):
+        piece = data[start + escaped : start + piece_bytes].replace(b"\\\\", b"..")
+        escaped = piece.endswith(b"\\")
+        runs = bytes(piece).replace(b'\\"', b"..").translate(None, _UNMARKED).split(b'"')
+        values += sum(map(len, runs[quotes % 2 :: 2]))
+        quotes += len(runs) - 1
+        if values > limit or quotes > 4 * limit:  # a value and its key have four at most
+            return max(values, quotes)
+    return values
 
 
 def _deeper(value: Any, limit: int) -> bool:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 
+import anyio
 from msgspec import json
 from msgspec.structs import replace
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -22,10 +24,12 @@ from orchestrator.core.continuation import was_cut_short
 from orchestrator.core.problems import Problem, server_fault
 from orchestrator.core.state import State
 from orchestrator.diagnostics import get_logger
-from orchestrator.intake.capacity import Share
 from orchestrator.intake.conversion import convert
 from orchestrator.intake.order import Order
 from orchestrator.log.pool import asking_tenant
+from orchestrator.memory.budget import Share, current_share, is_large
+from orchestrator.memory.large_json import json_pieces
+from orchestrator.memory.large_work import aside_if_large
 from orchestrator.runtime.facade import Runtime
 from orchestrator.runtime.feed import Feed
 from orchestrator.runtime.wiring import Services
@@ -34,6 +38,7 @@ logger = get_logger(__name__)
 T = TypeVar("T")
 encode = json.Encoder().encode
 _LARGE_BYTES = 64 * 1024
+_HEADER_BYTES = 200  # besides its text
 
 
 class Cause(TypedDict):
@@ -77,6 +82,10 @@ class Exchange:
         self.runtime.check_room(self.caller.tenant)  # under overload, no body is read
         return await read_json(self.http, self.services.settings, self.share)
 
+    async def read(self, translate: Callable[[Json], T]) -> T:
+        """The body, as `translate` makes it. Nothing else of it is kept."""
+        return await aside_if_large(partial(translate, await self.body()))
+
     async def start(self, order: Order) -> Feed:
         """Begin a response, or find the one that an earlier try at this request began."""
         headers = self.http.headers
@@ -106,7 +115,16 @@ class Exchange:
 
 
 def json_reply(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    if status == 200 and is_large():
+        return StreamingResponse(in_turn(json_pieces(value)), status, headers, "application/json")
     return Response(encode(value), status, headers, "application/json")
+
+
+async def in_turn(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
+    """Others run between the pieces, however fast the client takes them."""
+    for piece in pieces:
+        yield piece
+        await anyio.lowlevel.checkpoint()
 
 
 def openai_error(problem: Problem) -> ErrorReply:
@@ -143,6 +161,13 @@ async def send_last(send: Send, body: bytes) -> None:
     await send({"type": "http.response.body", "body": body})
 
 
+def head_bytes(scope: Scope) -> int:
+    size = len(scope["query_string"]) + len(scope["path"])
+    for name, value in scope["headers"]:
+        size += len(name) + len(value) + _HEADER_BYTES
+    return size
+
+
 @dataclass(frozen=True)
 class Endpoint:
     method: Literal["GET", "POST", "DELETE"]
@@ -153,6 +178,7 @@ class Endpoint:
     access: Access = "tenant"
     errors: ErrorShape = openai_error
     reply: Any = None  # the type of a JSON reply, for the same document
+    urgent: bool = False  # it frees memory or reports on it, so it is let in when that is full
 
     def route(self) -> Route:
         return Route(self.path, self, methods=[self.method], name=self.handler.__name__)
@@ -166,11 +192,12 @@ class Endpoint:
         try:
             caller = await authenticate(http, services.keys, self.access)
             if self.access == "public":  # probes must get through, however busy we are
-                share = Share(services.capacity.bytes, caller.tenant)
+                share = services.capacity.share_for(caller.tenant)
                 return await self._answer(Exchange(services, caller, http, share), send)
             tenant = caller.tenant
             asking_tenant.set(tenant)
-            share = services.capacity.enter(tenant)
+            share = services.capacity.enter(tenant, head_bytes(scope), urgent=self.urgent)
+            counting = current_share.set(share)
             exchange = Exchange(services, caller, http, share)
             replied = False
             try:
@@ -179,7 +206,8 @@ class Endpoint:
                 return
             finally:
                 exchange.end(replied=replied)
-                services.capacity.leave(tenant, share)
+                current_share.reset(counting)
+                services.capacity.leave(share)
         except Problem as problem:
             reply = error_reply(problem, self.errors)
         except Exception:

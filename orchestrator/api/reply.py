@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, Protocol
 
 from starlette.types import Receive, Scope, Send
 
-from orchestrator.api.endpoint import encode, send_last
+from orchestrator.api.endpoint import encode, in_turn, send_last
 from orchestrator.concurrency.waiting import Work, until_first_ends
 from orchestrator.core.changes import Change, Concluded
 from orchestrator.core.problems import Problem
+from orchestrator.memory.budget import is_large
+from orchestrator.memory.large_json import LateJson, json_pieces
 from orchestrator.runtime.feed import Feed, LiveFeed, opening, outcome
 
 CLOSED = "orchestrator.closed"  # in a request's state, under `serve`: its connection has closed
@@ -34,13 +37,25 @@ class View(Protocol):
 
 
 class Reply:
-    """An ASGI app. `eager` opens the stream at once, for a response that already exists."""
+    """An ASGI app. `eager` opens the stream at once, for a response that already exists.
 
-    def __init__(self, feed: Feed, view: View, *, stream: bool, eager: bool = False) -> None:
+    `late` is what the view encodes with, if its frames may be large.
+    """
+
+    def __init__(
+        self,
+        feed: Feed,
+        view: View,
+        *,
+        stream: bool,
+        eager: bool = False,
+        late: LateJson | None = None,
+    ) -> None:
         self._feed = feed
         self._view = view
         self._stream = stream
         self._eager = eager
+        self._late = late
         self.headers = [(b"x-request-id", feed.state.id.encode())]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -73,7 +88,13 @@ class Reply:
 
     async def _send_whole(self, send: Send) -> None:
         await outcome(self._feed)
-        body = encode(self._view.whole())
+        whole = self._view.whole()
+        if is_large():
+            headers = [(b"content-type", b"application/json"), *self.headers]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await _send_pieces(send, json_pieces(whole))
+            return await send_last(send, b"")
+        body = encode(whole)
         headers = [
             (b"content-type", b"application/json"),
             (b"content-length", b"%d" % len(body)),
@@ -86,18 +107,30 @@ class Reply:
         feed = self._feed
         view = self._view
         changes = await (feed.read() if self._eager else opening(feed))
+        late = self._late
         headers = [*_STREAM_HEADERS, *self.headers]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             while type(changes[-1]) is not Concluded:
                 body = b"".join(view.frames(changes))
-                if body:
+                if late and late.has_marks:
+                    await _send_pieces(send, late.pieces(body))
+                    late.clear()
+                elif body:
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                 changes = await feed.read()
             body = b"".join(view.frames(changes))
+            if late and late.has_marks:
+                await _send_pieces(send, late.pieces(body))
+                body = b""
         except Problem as problem:
             body = view.broken(problem)
         await send_last(send, body)
+
+
+async def _send_pieces(send: Send, pieces: Iterable[bytes]) -> None:
+    async for piece in in_turn(pieces):
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
 
 
 async def _disconnect(receive: Receive) -> None:

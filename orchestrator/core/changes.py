@@ -56,7 +56,8 @@ def take_portion(unread: list[Change]) -> list[Change]:
         for taken, change in enumerate(unread, 1):
             deltas = change.deltas if type(change) is TextGrew else [""]
             size += sum(map(len, deltas)) + len(deltas) * _FRAME_BYTES
-            if size > _PORTION_BYTES:
+            # A sign of life may repeat all of a request's instructions and tools.
+            if size > _PORTION_BYTES or type(change) is StillWorking:
                 count = taken
                 break
     portion = unread[:count]

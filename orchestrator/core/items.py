@@ -20,7 +20,8 @@ class _Tagged(Struct, tag_field="type", frozen=True, omit_defaults=True):
     pass
 
 
-class Alternative(Struct, frozen=True):
+# There may be millions, and with `gc=False` each is smaller and costs the collector nothing.
+class Alternative(Struct, frozen=True, gc=False):
     token: str
     logprob: float
     bytes: list[int]

@@ -51,12 +51,13 @@ async def generate(model: Model, job: GenerationJob) -> None:
     schema = None if step.summarising else request.answer_schema
     recorder = Recorder(job, replica.engine, _estimate(prepared), model.context_length)
     format = model.format if prepared.raw else None
+    prompt_hash = prepared.hash
+    options = prepared.options
+    dropped = prepared.dropped
 
     def start(limit: int | None, thinking: bool = False) -> None:
         ends = model.end_tokens if format else ()
-        content = ev.Prompting(
-            prepared.hash, to_builtins(sampling), to_builtins(prepared.options), ends
-        )
+        content = ev.Prompting(prompt_hash, to_builtins(sampling), to_builtins(options), ends)
         job.append(
             ev.GenerationStarted(
                 at=builder.at,
@@ -67,7 +68,7 @@ async def generate(model: Model, job: GenerationJob) -> None:
                 thinking=thinking,
                 max_tokens=limit,
                 summarising=step.summarising,
-                dropped=prepared.dropped,
+                dropped=dropped,
                 content=content,
             )
         )
@@ -100,6 +101,7 @@ async def generate(model: Model, job: GenerationJob) -> None:
         start(chat_limit)
         work = output.run(_chat_request(builder, prepared, sampling, chat_limit, job), schema)
 
+    del prepared  # the request has all that is still needed of it
     ending = None
     try:
         await work

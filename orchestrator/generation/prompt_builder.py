@@ -8,31 +8,53 @@ have it render or tokenize where we cannot, and shorten a limit that it would re
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
 
+from msgspec import json
 from msgspec.structs import replace
 
-from orchestrator.concurrency.threads import in_thread
 from orchestrator.core.decide import Generate
 from orchestrator.core.items import Item
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 from orchestrator.core.toolbox import Choice, Toolbox
-from orchestrator.engine import ChatMessage, ChatRequest, Engine, EngineError
+from orchestrator.engine import (
+    ChatMessage,
+    ChatRequest,
+    Engine,
+    EngineError,
+    PackedPrompt,
+    RawPrompt,
+)
+from orchestrator.memory.budget import is_large, reserve
+from orchestrator.memory.large_work import aside
+from orchestrator.memory.weights import weigh
 from orchestrator.models.model import Model
 from orchestrator.prompting import effort
 from orchestrator.prompting.history import Transcript
-from orchestrator.prompting.prompt import Arranged, Prompt, PromptOptions, arrange, digest, render
+from orchestrator.prompting.prompt import (
+    TAIL_LENGTH,
+    Arranged,
+    Prompt,
+    PromptOptions,
+    arrange,
+    digest,
+    render,
+)
 
 BYTES_PER_TOKEN = 4
 _CAUTIOUS_BYTES_PER_TOKEN = 2
 _THREAD_ITEMS = 1000  # above this, or the next, a prompt is written in a thread
 _THREAD_BYTES = 1_000_000
 _ENGINE_BREAKS = 32  # each costs a request where the engine tokenizes
+_MOST_BREAKS = 100_000  # each is a segment to keep
+_PACKED_BYTES = 16 * 1024  # a longer prompt is kept as JSON while the engine works on it
+_RENDERED_BYTES = 4_000_000  # of text: the tokens of more are too many to take in one reply
+_TOKENIZED_LENGTH = 256 * 1024  # characters at a time
 _UNKNOWN_CONTEXT_LIMIT = 16_384
 _FILL = 0.75  # of the context, after old turns have been dropped
 
@@ -48,14 +70,8 @@ class PreparedPrompt:
     conversation: Arranged
     prompt: Prompt | None  # None: the engine renders the conversation
     dropped: int
-
-    @property
-    def size(self) -> int:
-        return self.prompt.size if self.prompt else len(self.conversation.data)
-
-    @property
-    def hash(self) -> str:
-        return self.prompt.hash if self.prompt else digest(self.conversation.data)
+    size: int
+    hash: str
 
 
 @dataclass(slots=True)
@@ -111,18 +127,32 @@ class PromptBuilder:
         )
         tools = choice.allowed if only_allowed else self.toolbox.tools
         local = template is not None
-        many = len(messages) > _THREAD_ITEMS
-        fit = partial(arrange, messages, tools, options, model.control, local=local, chat=not raw)
-        conversation = await _run(fit, many or sum(map(_length, messages)) > _THREAD_BYTES)
-        if conversation.breaks:
-            by_engine = self.engine.capabilities.tokenizes and conversation.breaks <= _ENGINE_BREAKS
-            exact = local and self.engine.capabilities.token_ids and (by_engine or model.tokenizer)
-            options = replace(options, control=conversation.control, exact=bool(exact))
-        prompt = None
-        if template:
-            large = many or len(conversation.data) > _THREAD_BYTES
-            prompt = await _run(partial(render, conversation, template, options, self.at), large)
-        return PreparedPrompt(raw, options, conversation, prompt, dropped)
+
+        def write() -> PreparedPrompt:
+            arranged = arrange(messages, tools, options, model.control, local=local, chat=not raw)
+            used = self._shielding(options, arranged, local=local) if arranged.breaks else options
+            if template:
+                prompt = render(arranged, template, used, self.at)
+                nothing = Arranged([], [], b"", [], 0)
+                return PreparedPrompt(raw, used, nothing, prompt, dropped, prompt.size, prompt.hash)
+            data = arranged.data
+            arranged.data = b""
+            return PreparedPrompt(raw, used, arranged, None, dropped, len(data), digest(data))
+
+        large = len(messages) > _THREAD_ITEMS or sum(map(_length, messages)) > _THREAD_BYTES
+        prepared = await _run(write, large)
+        if prepared.conversation.breaks and prepared.size > _PACKED_BYTES:  # they are copies then
+            reserve((await _run(partial(weigh, prepared.conversation.messages), large)).held)
+        return prepared
+
+    def _shielding(
+        self, options: PromptOptions, arranged: Arranged, *, local: bool
+    ) -> PromptOptions:
+        can = self.engine.capabilities
+        by_engine = can.tokenizes and arranged.breaks <= _ENGINE_BREAKS
+        by_us = self.model.tokenizer is not None and arranged.breaks <= _MOST_BREAKS
+        exact = local and can.token_ids and (by_engine or by_us)
+        return replace(options, control=arranged.control, exact=exact)
 
     @property
     def forced_tool(self) -> str | None:
@@ -157,9 +187,11 @@ class PromptBuilder:
         """The prompt's tokens, or None if nothing can tell exactly."""
         try:
             if prepared.prompt:
-                return (
-                    len(await self.tokenize(prepared.prompt.segments)) if self.tokenizes else None
-                )
+                if not self.tokenizes:
+                    return None
+                return sum([len(tokens) async for tokens in self._tokens(prepared.prompt)])
+            if prepared.size > _RENDERED_BYTES and _has_only_text(prepared):
+                return None
             if self.engine.capabilities.renders and self.engine.capabilities.tokenizes:
                 prompt = await self._rendered(prepared)
                 return len(await self.tokenize([prompt]) if isinstance(prompt, str) else prompt)
@@ -173,6 +205,32 @@ class PromptBuilder:
 
     async def tokenize(self, segments: list[str]) -> list[int]:
         return await self.model.tokenize(self.engine, segments)
+
+    async def _tokens(self, prompt: Prompt) -> AsyncIterator[list[int]]:
+        """A part at a time: as a list, tokens take ten times the memory of their text."""
+        texts: list[str] = []
+        length = 0
+        for text in prompt.texts():
+            texts.append(text)
+            length += len(text)
+            if length >= _TOKENIZED_LENGTH // 2:
+                yield await self.tokenize(texts)
+                texts = []
+                length = 0
+        if texts:
+            yield await self.tokenize(texts)
+
+    async def _as_tokens(self, prompt: Prompt) -> RawPrompt:
+        if prompt.size <= _PACKED_BYTES:
+            return await self.tokenize(list(prompt.texts()))
+        parts = []
+        count = 0
+        async for tokens in self._tokens(prompt):
+            if tokens:
+                parts.append(json.encode(tokens)[1:-1])
+                count += len(tokens)
+                reserve(len(parts[-1]))
+        return PackedPrompt(b"[%b]" % b",".join(parts), count)
 
     async def _rendered(self, prepared: PreparedPrompt) -> str | list[int]:
         return await self.engine.render(
@@ -188,7 +246,7 @@ class PromptBuilder:
 
     async def raw_prompt(
         self, prepared: PreparedPrompt, limit: int | None
-    ) -> tuple[str | list[int], str, int]:
+    ) -> tuple[RawPrompt, str, int]:
         """The prompt as the engine is sent it, the text that it ends with, and the token limit."""
         model = self.model
         can = self.engine.capabilities
@@ -197,7 +255,7 @@ class PromptBuilder:
         may_overrun = (
             context is not None and not can.clamps_limit and prepared.size + limit > context
         )
-        prompt: str | list[int]
+        prompt: RawPrompt
         if prepared.prompt is None:
             prompt = await self._rendered(prepared)
             if isinstance(prompt, str):
@@ -205,20 +263,25 @@ class PromptBuilder:
             else:
                 tail = await self.engine.detokenize(model.engine_model, prompt[-32:])
         else:
-            prompt = tail = prepared.prompt.text
-            bos = model.bos_token if can.adds_bos else None
-            doubled = bos is not None and prompt.startswith(bos)
+            written = prepared.prompt
+            tail = written.tail
+            bos = (model.bos_token or "") if can.adds_bos else ""
+            doubled = bool(bos) and written.segments[0].startswith(json.encode(bos)[:-1])
             needs_ids = prepared.options.exact or doubled or may_overrun
             if needs_ids and can.token_ids and self.tokenizes:
-                prompt = await self.tokenize(prepared.prompt.segments)
-            elif bos:
-                prompt = prompt.removeprefix(bos)
-        return prompt, tail[-256:], self.raw_limit(prompt, limit)
+                prompt = await self._as_tokens(written)
+            else:
+                prompt = await _run(partial(_as_text, written, bos if doubled else ""), False)
+        return prompt, tail[-TAIL_LENGTH:], self.raw_limit(prompt, limit)
 
-    def raw_limit(self, prompt: str | list[int], limit: int) -> int:
+    def raw_limit(self, prompt: RawPrompt, limit: int) -> int:
         context = self.model.context_length
         if context is None or self.engine.capabilities.clamps_limit:
             return limit
+        if isinstance(prompt, PackedPrompt):
+            return _clamped(
+                limit, context, None if prompt.is_text else prompt.length, prompt.length
+            )
         if isinstance(prompt, str):
             return _clamped(limit, context, None, len(prompt.encode()))
         return _clamped(limit, context, len(prompt), 0)
@@ -232,6 +295,20 @@ class PromptBuilder:
         if self.engine.capabilities.clamps_limit or prepared.size + limit <= context:
             return limit
         return _clamped(limit, context, await self.count(prepared), prepared.size)
+
+
+def _as_text(prompt: Prompt, without: str) -> str | PackedPrompt:
+    """`without` is a start of the prompt that the engine adds by itself."""
+    data = prompt.as_json()
+    if without:
+        data = b'"' + data[len(json.encode(without)) - 1 :]
+    if prompt.size <= _PACKED_BYTES:
+        return json.decode(data, type=str)
+    return PackedPrompt(data, prompt.size - len(without.encode()))
+
+
+def _has_only_text(prepared: PreparedPrompt) -> bool:
+    return all(type(message["content"]) is not list for message in prepared.conversation.messages)
 
 
 def _clamped(limit: int, context: int, tokens: int | None, size: int) -> int:
@@ -249,4 +326,4 @@ def _length(message: ChatMessage) -> int:
 
 
 async def _run(work: Callable[[], T], large: bool) -> T:
-    return await in_thread(work) if large else work()
+    return await aside(work) if large or is_large() else work()

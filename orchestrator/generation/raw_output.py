@@ -30,7 +30,15 @@ from msgspec.structs import replace
 from orchestrator.core.events import Continuation
 from orchestrator.core.items import Logprob
 from orchestrator.core.tools import Schema
-from orchestrator.engine import Chunks, Ending, EngineError, Grammar, RawRequest
+from orchestrator.engine import (
+    Chunks,
+    Ending,
+    EngineError,
+    Grammar,
+    PackedPrompt,
+    RawPrompt,
+    RawRequest,
+)
 from orchestrator.generation.overrun import Read, first_characters
 from orchestrator.generation.prompt_builder import BYTES_PER_TOKEN, PromptBuilder
 from orchestrator.generation.recorder import Recorder, new_request_id
@@ -201,8 +209,11 @@ class RawOutput:
         text = "".join(self._written) + self._inserted + lead
         ours = self._inserted_length + len(self._inserted) + len(lead)
         self._recorder.carried = len(self._written) + ours // BYTES_PER_TOKEN
-        prompt: str | list[int]
-        if isinstance(first.prompt, str):
+        prompt: RawPrompt
+        if isinstance(first.prompt, PackedPrompt):
+            more = text if first.prompt.is_text else await builder.tokenize([text])
+            prompt = first.prompt.extended(more)
+        elif isinstance(first.prompt, str):
             prompt = first.prompt + text
         else:
             prompt = first.prompt + await builder.tokenize([text])

@@ -9,20 +9,22 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Collection
+from weakref import WeakValueDictionary
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from orchestrator.core.access import Ownership
 from orchestrator.core.events import Event
 from orchestrator.core.items import Item
 from orchestrator.core.state import State
+from orchestrator.memory.budget import Common, Spare
 
 ENTRY_BYTES = 4096  # what an entry costs besides its text
 _CACHE_BYTES = 16 * 1024 * 1024
 _REMEMBERED_ERASURES = 4096
 
 
-class Session(Struct, frozen=True):
+class Session(Struct, frozen=True, weakref=True):
     """An ended response with everything before it: all that a child needs."""
 
     id: str
@@ -30,11 +32,12 @@ class Session(Struct, frozen=True):
     ownership: Ownership
     head: bytes
     items: list[Item]
-    size: int
+    size: int  # in memory
     as_of: int
+    common: Common = field(default_factory=Common)
 
 
-class ReadConversation(Struct):
+class ReadConversation(Struct, weakref=True):
     """What has been read of a conversation. Its log only grows, and an ended response is final."""
 
     id: str
@@ -42,6 +45,7 @@ class ReadConversation(Struct):
     events: list[Event] = []
     members: dict[str, State] = {}
     size: int = 0
+    common: Common = field(default_factory=Common)
 
     @property
     def root(self) -> str:
@@ -54,15 +58,19 @@ class ReadConversation(Struct):
 
 
 class HistoryCache:
-    def __init__(self) -> None:
+    def __init__(self, spare: Spare | None = None) -> None:
+        """`spare` holds the latest entry that is too large for the cache itself."""
+        self._spare = spare or Spare()
         self.erasures = 0  # grows with each one that this process hears of
         self._entries: OrderedDict[str, Session | ReadConversation] = OrderedDict()
+        self._in_use: WeakValueDictionary[str, Session | ReadConversation]
+        self._in_use = WeakValueDictionary()
         self._bytes = 0
         self._erased_at: OrderedDict[str, int] = OrderedDict()  # by root, the latest last
         self._known_since = 0  # erasures up to this one are no longer listed
 
     def get(self, log_id: str) -> Session | ReadConversation | None:
-        return self._entries.get(log_id)
+        return self._entries.get(log_id) or self._in_use.get(log_id)
 
     def keep(self, entry: Session | ReadConversation, parent: str | None = None) -> None:
         """Only a session's newest response is kept; going back to an older one reads the log."""
@@ -71,6 +79,12 @@ class HistoryCache:
         for replaced in (parent, entry.id):
             if replaced and replaced in self._entries:
                 self._drop(replaced)
+        if entry.size > _CACHE_BYTES // 64:
+            self._in_use[entry.id] = (
+                entry  # so that its follow-ups share it, even once it is dropped
+            )
+        if entry.size > _CACHE_BYTES:
+            return self._spare.keep(entry, entry.size)
         self._entries[entry.id] = entry
         self._bytes += entry.size + ENTRY_BYTES
         while self._bytes > _CACHE_BYTES and len(self._entries) > 1:
@@ -88,6 +102,11 @@ class HistoryCache:
             self._erased_at.move_to_end(root)
         for log_id in [key for key, entry in self._entries.items() if entry.root in roots]:
             self._drop(log_id)
+        for log_id, entry in list(self._in_use.items()):
+            if entry.root in roots:
+                del self._in_use[log_id]
+        if getattr(self._spare.value, "root", None) in roots:
+            self._spare.drop()
         while len(self._erased_at) > _REMEMBERED_ERASURES:
             self._known_since = self._erased_at.popitem(last=False)[1]
 

@@ -23,6 +23,7 @@ from orchestrator.log.appender import End
 from orchestrator.log.pool import as_own_work
 from orchestrator.log.reader import Reader
 from orchestrator.log.store import Store
+from orchestrator.memory.budget import use_margin
 
 # Makes a client's items whole, given the history before them.
 Resolve = Callable[[list[Item], Sequence[Item], Caller], Awaitable[list[Item]]]
@@ -77,7 +78,8 @@ class Conversations:
         if seq is None:
             raise not_found("conversation", conversation.id)
         with as_own_work():  # a caller who was turned away now would make the edit again
-            return Conversation((await self._reader.events(conversation.id))[: seq + 1])
+            use_margin()
+            return Conversation((await self._sessions.edits(conversation.id))[: seq + 1])
 
     async def join(
         self, conversation_id: str, requested: Requested, logged: Callable[[], Awaitable[None]]

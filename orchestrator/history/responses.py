@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from orchestrator.core.access import Caller
 from orchestrator.core.ids import is_log_id
 from orchestrator.core.problems import not_found
@@ -38,12 +36,8 @@ class StoredResponses:
         after: str | None,
         limit: int,
         oldest_first: bool,
-        reserve: Callable[[int], None],
     ) -> tuple[list[State], bool]:
-        """Some of the caller's responses, and whether more follow.
-
-        `reserve` is told their size in bytes before they are read, and may refuse by raising.
-        """
+        """Some of the caller's responses, and whether more follow."""
         if after is not None and not is_log_id(after):
             raise not_found("response", after, "after")
         reader = self._reader
@@ -57,7 +51,6 @@ class StoredResponses:
                 break
             page.append(key)
             size += sizes.get(key, 0)
-        reserve(size)
         loaded = await reader.load_many(page)
         states = [loaded[key].state for key in page]
         return [state for state in states if caller.sees(state.ownership)], len(found) > len(page)

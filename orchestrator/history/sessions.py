@@ -6,46 +6,72 @@ for an audit, which also gets what `keep_unstored` has only hidden.
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Collection
+from functools import partial
+from weakref import WeakValueDictionary
 
-from msgspec import Struct, json
+from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.core.access import Caller
 from orchestrator.core.conversation import Conversation
-from orchestrator.core.events import ConversationView, Requested
+from orchestrator.core.events import ConversationView, Event, RequestContent, Requested
 from orchestrator.core.items import Item
 from orchestrator.core.problems import Problem, not_found
+from orchestrator.core.request import Request
 from orchestrator.core.state import State, with_ids
 from orchestrator.history.cache import ENTRY_BYTES, HistoryCache, ReadConversation, Session
-from orchestrator.log.reader import Logs
-from orchestrator.log.rows import unpack
+from orchestrator.log.reader import Logs, Stored
+from orchestrator.log.rows import Row, unpack
+from orchestrator.memory.budget import briefly, hold_common, reserve
+from orchestrator.memory.large_work import aside_if_large
+from orchestrator.memory.weights import items_bytes, weigh
+
+_EDIT_BYTES = 300  # one that adds no items
 
 
 class Past(Struct, frozen=True):
     """The history that a response begins with."""
 
     items: list[Item] = []
-    size: int = 0
+    size: int = 0  # in memory
     as_of: int = 0  # see `HistoryCache`
+    parent: Session | None = None  # while it is held, other follow-ups can share it
+    input_size: int = 0  # of the response's own input
 
-    def extended(self, state: State, head: bytes, size: int) -> Session:
+    def extended(self, state: State, head: bytes) -> Session:
         """The session of the response, once it has ended."""
         root = state.requested.root or state.id
         items = self.items + state.history()
-        return Session(state.id, root, state.ownership, head, items, self.size + size, self.as_of)
+        size = self.size + self.input_size + items_bytes(state.output)
+        return Session(state.id, root, state.ownership, head, items, size, self.as_of)
 
 
 class Sessions:
     def __init__(self, logs: Logs, cache: HistoryCache) -> None:
         self._logs = logs
         self._cache = cache
+        self._loading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def empty(self) -> Past:
         return Past(as_of=self._cache.erasures)
 
     async def continued(self, response_id: str, caller: Caller) -> Session:
         """The session that a caller's `previous_response_id` names."""
+        session = await self._cached(response_id, caller)
+        if session is None:
+            # Follow-ups that come together wait for one of them to read it.
+            async with self._loading.setdefault(response_id, asyncio.Lock()):
+                session = await self._cached(response_id, caller)
+                while session is None or self._cache.is_stale(session):
+                    with briefly():
+                        session = await self._load(response_id, caller)
+                self._cache.keep(session)
+        hold_common(session.common, session.size)
+        return session
+
+    async def _cached(self, response_id: str, caller: Caller) -> Session | None:
         session = self._cache.get(response_id)
         if (
             isinstance(session, Session)
@@ -55,11 +81,7 @@ class Sessions:
             and not self._cache.is_stale(session)
         ):
             return session
-        session = await self._load(response_id, caller)
-        while self._cache.is_stale(session):
-            session = await self._load(response_id, caller)
-        self._cache.keep(session)
-        return session
+        return None
 
     async def confirmed(self, session: Session) -> Session | None:
         """A session that a connection has held, or None if a part of it has been erased since."""
@@ -75,28 +97,37 @@ class Sessions:
         return await self._read_by(requested.conversation, caller)
 
     async def conversation(self, conversation_id: str, caller: Caller) -> Conversation:
-        read = self._read_so_far(conversation_id)
-        if conversation_id.startswith("conv_"):
-            async for page in self._logs.pages(conversation_id, len(read.events)):
-                read.events += [event for row in page for event in unpack(row)]
-                read.size += sum(len(row.content or b"") for row in page)
+        read = await self._read_edits(conversation_id)
         found = Conversation(read.events) if read.events else None
         if found is None or not caller.sees(found.ownership):
             raise not_found("conversation", conversation_id, "conversation")
         self._cache.keep(read)
         return found
 
+    async def edits(self, conversation_id: str) -> list[Event]:
+        return (await self._read_edits(conversation_id)).events
+
+    async def _read_edits(self, conversation_id: str) -> ReadConversation:
+        read = self._read_so_far(conversation_id)
+        if not conversation_id.startswith("conv_"):
+            return read
+        known = read.size
+        with briefly():
+            async for page in self._logs.pages(conversation_id, len(read.events)):
+                await aside_if_large(partial(_add_edits, read, page))
+        reserve(read.size - known)
+        return read
+
     async def members(self, conversation: Conversation) -> dict[str, State]:
         """A conversation's responses that have ended."""
         read = self._read_so_far(conversation.id)
         if read.members and await self._logs.has_erasure(conversation.id):
             read.members = {}
-            read.size = 0
+            read.size = weigh(read.events).held
         unread = [key for key in conversation.responses if key not in read.members]
-        for key, stored in (await self._logs.load_many(unread)).items():
-            if stored.state.ended:
-                read.members[key] = stored.state
-                read.size += stored.size + ENTRY_BYTES
+        loaded, size = await self._load_histories(unread)
+        read.members |= {key: stored.state for key, stored in loaded.items()}
+        read.size += size + len(loaded) * ENTRY_BYTES
         self._cache.keep(read)
         return read.members
 
@@ -114,7 +145,9 @@ class Sessions:
         skipped = [key for key in conversation.responses if key not in shown]
         view = ConversationView(conversation.id, conversation.events, skipped)
         items = _history(conversation, members, skipped)
-        return view, Past(items, len(json.encode(items)) if items else 0, begun.as_of)
+        read = self._cache.get(conversation_id)
+        size = read.size if read else await aside_if_large(partial(items_bytes, items))
+        return view, Past(items, size, begun.as_of)
 
     def _read_so_far(self, conversation_id: str) -> ReadConversation:
         """A copy, which the reader may add to."""
@@ -124,6 +157,8 @@ class Sessions:
             read.events = known.events.copy()
             read.members = known.members.copy()
             read.size = known.size
+            read.common = known.common
+            hold_common(known.common, known.size)
         return read
 
     async def _read_by(self, view: ConversationView | None, caller: Caller | None) -> list[Item]:
@@ -137,7 +172,7 @@ class Sessions:
     async def _load(self, response_id: str, caller: Caller | None) -> Session:
         as_of = self._cache.erasures
         lineage = await self._logs.lineage(response_id)
-        loaded = await self._logs.load_many(lineage)
+        loaded, size = await self._load_histories(lineage, running=True)
         tip = loaded.get(response_id)
         if tip is None or (caller and not caller.sees(tip.state.ownership)):
             raise _unusable(f"No stored response with id {response_id!r}.")
@@ -150,9 +185,56 @@ class Sessions:
                 why = f"This session cannot be continued: its response {state.id!r} was erased."
                 raise _unusable(why, "previous_response_erased")
         items = await self._read_by(states[0].requested.conversation, caller)
-        items += [item for state in states[:-1] for item in state.history()]
-        size = sum(stored.size for stored in loaded.values())
-        return Past(items, 0, as_of).extended(tip.state, tip.final_hash, size)
+        size += items_bytes(items)
+        items += [item for state in states for item in state.history()]
+        last = tip.state
+        root = last.requested.root or last.id
+        return Session(last.id, root, last.ownership, tip.final_hash, items, size, as_of)
+
+    async def _load_histories(
+        self, response_ids: list[str], *, running: bool = False
+    ) -> tuple[dict[str, Stored], int]:
+        """Those that have ended, or all if `running`, cut down to their history; and its size."""
+        kept: dict[str, Stored] = {}
+        size = 0
+        portions = aiter(self._logs.load_portions(response_ids))
+        while response_ids:
+            with briefly():
+                portion = await anext(portions, None)
+                if portion is None:
+                    break
+                portion = {
+                    key: each for key, each in portion.items() if running or each.state.ended
+                }
+                more = await aside_if_large(partial(_strip, portion))
+            reserve(more)
+            kept |= portion
+            size += more
+        return kept, size
+
+
+def _add_edits(read: ReadConversation, rows: list[Row]) -> None:
+    events = [event for row in rows for event in unpack(row)]
+    read.events += events
+    for event in events:
+        edit = getattr(event, "content", None)
+        plain = edit is None or not (edit.added or edit.metadata)
+        read.size += _EDIT_BYTES if plain else weigh(edit).held
+
+
+def _strip(loaded: dict[str, Stored]) -> int:
+    """Drop instructions, tools and raw output, which no later prompt has. Return what is left."""
+    size = 0
+    for stored in loaded.values():
+        state = stored.state
+        content = RequestContent(Request(input=state.request.input))
+        state.requested = replace(state.requested, content=content)
+        state.listed = {}
+        for generation in state.generations:
+            generation.answer = []
+            generation.calls = []
+        size += items_bytes(state.history())
+    return size
 
 
 def shown_members(members: dict[str, State]) -> dict[str, State]:

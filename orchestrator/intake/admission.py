@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from itertools import chain
 
-from msgspec import Struct, json
+from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator import clock
@@ -27,8 +27,11 @@ from orchestrator.intake.credentials import Credentials, redacted
 from orchestrator.intake.idempotency import with_digests
 from orchestrator.intake.inputs import Inputs
 from orchestrator.intake.order import Api, Order
+from orchestrator.intake.reservation import reserve_to_run, reserved_so_far
 from orchestrator.intake.retries import identity_of
 from orchestrator.log.keyring import Keyring
+from orchestrator.memory.budget import hold_common, is_large
+from orchestrator.memory.large_work import aside, aside_if_large
 from orchestrator.models.catalog import Catalog
 from orchestrator.models.model import Model
 from orchestrator.safety.schemas import check_schemas_for, without_stalling
@@ -41,7 +44,6 @@ class Admitted(Struct, frozen=True):
     past: Past
     providers: dict[str, Provider]
     credentials: bytes | None  # encrypted, for whoever takes a background response over
-    extra_bytes: int  # what it holds that its caller's connection does not account for
 
 
 class Admission:
@@ -67,14 +69,15 @@ class Admission:
         """`earlier` is an attempt at the same request, which this one continues."""
         request = order.request
         caller = order.caller
-        check_bounds(request)
+        await aside_if_large(partial(check_bounds, request))
         model = await self._catalog.model(request.model)
         providers = self._providers.for_tools(request.tools, caller, order.providers)
         at = clock.now()
         response_id = clock.new_id("resp", at)
         check_options(order)
         check_schemas_for(response_id)
-        await without_stalling(partial(check_limits, request, self._settings))
+        limits = partial(check_limits, request, self._settings)
+        await (aside(limits) if is_large() else without_stalling(limits))
 
         continues = earlier.id if earlier else None
         parent = None
@@ -82,14 +85,20 @@ class Admission:
         past = self._sessions.empty()
         if request.previous_response_id is not None:
             parent = await self._parent(order, request.previous_response_id)
-            past = Past(parent.items, parent.size, parent.as_of)
+            past = Past(parent.items, parent.size, parent.as_of, parent)
         elif request.conversation is not None:
             view, past = await self._sessions.view(request.conversation, caller, continues)
 
+        before = reserved_so_far()
         content = await self._content(order, past, providers)
+        filled_in = reserved_so_far() - before
+        input_size = await reserve_to_run(content.request, past, filled_in=filled_in)
+        past = replace(past, input_size=input_size)
         if earlier:  # its answers to them are among the events that are copied
             content = replace(content, approvals=earlier.content.approvals)
-        identity = identity_of(order)
+        retry_digest = None
+        if request.tools:
+            retry_digest = await aside_if_large(partial(self._retry_digest, order))
         requested = Requested(
             version=VERSION,
             id=response_id,
@@ -107,21 +116,22 @@ class Admission:
             stored=request.store or self._settings.keep_unstored,
             visible=request.store,
             background=request.background,
-            retry_digest=self._keyring.digest(identity) if identity else None,
+            retry_digest=retry_digest,
             continues=continues,
             rules=self._rules(order.api),
             providers={label: provider.display for label, provider in providers.items()},
             content=content,
         )
         if order.idempotency_key and not earlier:  # the key stays with the first attempt
-            requested = with_digests(requested, order, self._keyring)
+            requested = await aside_if_large(partial(with_digests, requested, order, self._keyring))
         credentials = None
         if request.background:
             credentials = Credentials(caller, request.servers).encrypt(self._keyring, response_id)
-        extra_bytes = past.size
-        if request.background or content.request.input != request.input:  # references filled in
-            extra_bytes += len(json.encode(content.request))
-        return Admitted(requested, model, past, providers, credentials, extra_bytes)
+        return Admitted(requested, model, past, providers, credentials)
+
+    def _retry_digest(self, order: Order) -> str | None:
+        identity = identity_of(order)
+        return self._keyring.digest(identity) if identity else None
 
     async def _parent(self, order: Order, response_id: str) -> Session:
         held = order.held
@@ -130,6 +140,7 @@ class Admission:
         if order.request.store:
             why = "A stored response cannot continue an unstored one. Set store to false."
             raise Problem(why, param="store")
+        hold_common(held.common, held.size)
         return held
 
     async def _content(

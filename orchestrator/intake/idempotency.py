@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from msgspec import json
 from msgspec.structs import replace
 
@@ -12,6 +14,8 @@ from orchestrator.log.follower import Follower, StoredFeed
 from orchestrator.log.journal import Journal
 from orchestrator.log.keyring import Keyring
 from orchestrator.log.store import Store
+from orchestrator.memory.large_json import encode_gently
+from orchestrator.memory.large_work import aside_if_large
 
 
 def with_digests(requested: Requested, order: Order, keyring: Keyring) -> Requested:
@@ -29,7 +33,7 @@ async def claim_idempotency_key(
         while holder := await holder_of(key):
             first = await follower.follow(holder)
             if not first.state.failed_early:
-                _check_repeat(first, order, store.keyring)
+                await aside_if_large(partial(_check_repeat, first, order, store.keyring))
                 return first
             await store.release_claim(key, holder)  # nothing happened, so it may run again
     return None
@@ -50,4 +54,4 @@ def _key_of(order: Order) -> bytes:
 
 
 def _body_of(order: Order) -> bytes:
-    return json.encode([order.api.name, order.purpose, order.request])
+    return bytes(encode_gently([order.api.name, order.purpose, order.request]))

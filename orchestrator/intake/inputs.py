@@ -7,7 +7,7 @@ from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Sequence
 
 from cryptography.exceptions import InvalidTag
-from msgspec import UNSET, json
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from orchestrator.core import envelope, ids
@@ -30,6 +30,8 @@ from orchestrator.core.items import (
 from orchestrator.core.problems import Problem, not_found
 from orchestrator.log.keyring import Keyring
 from orchestrator.log.reader import Reader
+from orchestrator.memory.budget import briefly, reserve
+from orchestrator.memory.weights import weigh
 from orchestrator.safety.images import fetch_image
 
 
@@ -63,7 +65,8 @@ class Inputs:
                 if item.id not in known:
                     raise not_found("item", item.id or "", f"input[{index}].id")
                 resolved[index] = known[item.id]
-                budget.spend(len(json.encode(resolved[index])))
+                weight = weigh(resolved[index])
+                budget.spend(weight.text + weight.images)
             elif isinstance(item, FunctionCallOutput | CustomToolCallOutput):
                 if isinstance(item.output, list) and _has_link(item.output):
                     resolved[index] = replace(item, output=await _inline(item.output, budget))
@@ -95,6 +98,15 @@ class Inputs:
         wanted = {item.id for item in items if type(item) is not Message and _is_reference(item)}
         if not wanted:
             return {}
+        with briefly():  # the rest of their responses is let go
+            found = await self._find(wanted, past, caller)
+        known = {key: found[key] for key in wanted & found.keys()}
+        reserve(weigh(known).held)
+        return known
+
+    async def _find(
+        self, wanted: set[str | None], past: Sequence[Item], caller: Caller
+    ) -> dict[str | None, Item]:
         known = {item.id: item for item in past if item.id in wanted}
         origins = filter(None, map(ids.origin, wanted - set(known)))
         owners = {origin.owner for origin in origins}

@@ -18,9 +18,9 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import suppress
+from functools import partial
 
 import anyio
-from msgspec import json
 
 from orchestrator import clock
 from orchestrator.core.continuation import may_have_run_a_tool, was_cut_short
@@ -32,6 +32,9 @@ from orchestrator.log.attempts import earlier_attempts, marks_of, remove_marks
 from orchestrator.log.database import DatabaseUnavailable
 from orchestrator.log.follower import Follower, StoredFeed
 from orchestrator.log.store import Store
+from orchestrator.memory.budget import briefly
+from orchestrator.memory.large_json import encode_gently
+from orchestrator.memory.large_work import aside_if_large
 
 _PAUSE_MS = 20_000  # at most, from a lost reply to the retry: an SDK's back-off, or a failed try
 _MOST_CONNECTIONS = 4096  # whose last reply is remembered
@@ -44,7 +47,7 @@ def identity_of(order: Order) -> bytes | None:
         return None
     caller = order.caller
     who = [caller.tenant, caller.key_id, order.idempotency_key]
-    return json.encode(["attempt", who, order.api.name, order.purpose, order.request])
+    return bytes(encode_gently(["attempt", who, order.api.name, order.purpose, order.request]))
 
 
 def continuation_key(response_id: str) -> str:
@@ -63,17 +66,20 @@ class Retries:
     async def earlier_attempt(self, order: Order) -> StoredFeed | None:
         """The response that a retry is to continue if it was cut short, or else to be given."""
         attempt = order.attempt
-        identity = identity_of(order) if attempt and attempt.retries else None
-        if attempt is None or identity is None:
+        if attempt is None or not attempt.retries:
+            return None
+        digests = await aside_if_large(partial(self._digests, order))
+        if not digests:
             return None
         now = clock.now()
         await self._remove_arrived()
-        found = await self._find(identity, now - _longest_wait(attempt))
+        found = await self._find(digests, now - _longest_wait(attempt))
         if order.request.background:  # its reply was only its id, and it runs on without a caller
             newest = await self._follower.follow(found[0]) if found else None
             sent_at = newest.state.requested.at if newest else 0
             return newest if newest and _is_due(attempt, sent_at, sent_at, now) else None
-        chosen = await self._choose(found, attempt, now)
+        with briefly():
+            chosen = await self._choose(found, attempt, now)
         if chosen is None:
             return None
         if not chosen.requested.stored or chosen.erased:
@@ -84,9 +90,13 @@ class Retries:
             raise Problem(why, status=409, code="retry_not_stored", should_retry=False)
         return await self._follower.follow(chosen.id)
 
-    async def _find(self, identity: bytes, since: int) -> list[str]:
+    def _digests(self, order: Order) -> list[str]:
+        identity = identity_of(order)
+        return self._store.keyring.digests(identity) if identity else []
+
+    async def _find(self, digests: list[str], since: int) -> list[str]:
         found = []
-        for digest in self._store.keyring.digests(identity):
+        for digest in digests:
             found += await earlier_attempts(self._store.database, digest, max(since, 0))
         return sorted(found, reverse=True)
 

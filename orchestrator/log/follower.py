@@ -7,6 +7,7 @@ the feeds of a process, and none is made while no feed waits.
 from __future__ import annotations
 
 import asyncio
+from functools import partial
 
 import anyio
 
@@ -16,6 +17,9 @@ from orchestrator.core.problems import Problem, not_found, shutting_down
 from orchestrator.log.database import DatabaseUnavailable
 from orchestrator.log.reader import Reader
 from orchestrator.log.rows import Row, unpack
+from orchestrator.memory.budget import reserve
+from orchestrator.memory.large_work import aside_if_large
+from orchestrator.memory.weights import parsed_bytes
 
 _POLL_SECONDS = 0.04
 _RESUME = "Resume the stream."
@@ -37,7 +41,7 @@ class Follower:
         rows = await self._reader.rows(response_id) if response_id.startswith("resp_") else []
         if not rows:
             raise not_found("response", response_id)
-        return StoredFeed(self, rows)
+        return await aside_if_large(partial(StoredFeed, self, rows))
 
     async def rows_from(self, response_id: str, seq: int) -> list[Row]:
         if self._dismissed:
@@ -99,7 +103,6 @@ class StoredFeed:
         self._unread: list[Change] = []
         events = [event for row in rows for event in unpack(row)]
         self.state = fold(events, self._unread)
-        self.size = sum(len(row.content or b"") for row in rows)  # as it was at first
         self._seq = len(events)
 
     async def read(self) -> list[Change]:
@@ -107,6 +110,7 @@ class StoredFeed:
             for row in await self._follower.rows_from(self.state.id, self._seq):
                 if row.content is None and self.state.requested.stored:
                     raise not_found("response", self.state.id)  # erased meanwhile
+                reserve(parsed_bytes(row.content or b""))
                 for event in unpack(row):
                     apply(self.state, event, self._unread)
                     self._seq += 1

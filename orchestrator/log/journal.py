@@ -32,7 +32,7 @@ from orchestrator.log.attempts import marks_of
 from orchestrator.log.commit import Entry
 from orchestrator.log.keyring import Keyring
 from orchestrator.log.lookup import summarise, tags_of
-from orchestrator.log.rows import GENESIS, pack
+from orchestrator.log.rows import GENESIS, EncodedStart, pack
 
 if TYPE_CHECKING:
     from orchestrator.log.writer import Writer
@@ -89,7 +89,7 @@ class Journal:
         self.state = state
         self.seq = position.seq if position else 0  # of the first event that is not committed
         self.head = position.head if position else requested.parent_head or GENESIS
-        self.size = 0  # bytes of content committed here
+        self.start: EncodedStart | None = None  # of the first row, if its request is large
         self.worker = writer.worker
         self.credentials = credentials
         self.lost: JournalLost | None = None
@@ -178,7 +178,15 @@ class Journal:
             events = [*events, self._claim.event]
         sealed_by = keyring if state.ended else None
         stored = state.requested.stored
-        row = pack(state.id, self.seq, self.head, events, stored=stored, sealed_by=sealed_by)
+        row = pack(
+            state.id,
+            self.seq,
+            self.head,
+            events,
+            stored=stored,
+            sealed_by=sealed_by,
+            start=self.start,
+        )
         listed = self.seq == 0 or state.ended
         summary = summarise(state, self.worker, self.credentials) if listed else None
         claim = self._claim.key if self._claim else None
@@ -230,7 +238,7 @@ class Journal:
             self.settle_claim(None)
         self.seq += len(events)
         self.head = entry.row.hash
-        self.size += len(entry.row.content or b"")
+        self.start = None
         if self._listener is not None:
             self._listener.on_commit(events, changes)
         while self._waiting and self._waiting[0][0] <= self.seq:

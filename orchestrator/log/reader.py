@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
 from msgspec import json
-from sqlalchemy import ARRAY, Executable, Text, any_, bindparam, exists, func, literal, select, text
+from sqlalchemy import ARRAY, Text, any_, bindparam, exists, func, literal, null, select, text
 
 from orchestrator import clock
 from orchestrator.core.events import Ended, Event, Requested
@@ -16,14 +17,11 @@ from orchestrator.core.fold import fold
 from orchestrator.core.ids import is_log_id
 from orchestrator.core.problems import Problem
 from orchestrator.core.state import State
-from orchestrator.log.database import (
-    TIMEOUT_SECONDS,
-    Database,
-    DatabaseUnavailable,
-    sending_seconds,
-)
-from orchestrator.log.rows import Row, rows_of, unpack
+from orchestrator.log.counted import PORTION_BYTES, CountedQuery
+from orchestrator.log.database import Database
+from orchestrator.log.rows import Row, unpack
 from orchestrator.log.schema import log_rows, responses, templates
+from orchestrator.memory.large_work import aside_if_large
 
 MAX_NAMED_BYTES = 128 * 1024 * 1024
 _PAGE_ROWS = 1024  # a query costs as much as some hundreds of rows
@@ -74,6 +72,14 @@ def restore(rows: Sequence[Row]) -> Stored:
     return Stored(fold(events), len(events), rows[-1].hash, final_hash, size)
 
 
+def _events_of(rows: Sequence[Row]) -> list[Event]:
+    return [event for row in rows for event in unpack(row)]
+
+
+def _restore_each(rows: Sequence[Row]) -> dict[str, Stored]:
+    return {key: restore(list(own)) for key, own in groupby(rows, lambda row: row.log_id)}
+
+
 class Logs(ABC):
     """Somewhere to read logs from: the database, or an exported bundle."""
 
@@ -92,14 +98,18 @@ class Logs(ABC):
         return [row async for page in self.pages(log_id) for row in page]
 
     async def events(self, log_id: str) -> list[Event]:
-        return [event for row in await self.rows(log_id) for event in unpack(row)]
+        return await aside_if_large(partial(_events_of, await self.rows(log_id)))
 
     async def load(self, response_id: str) -> Stored | None:
         rows = await self.rows(response_id) if response_id.startswith("resp_") else []
-        return restore(rows) if rows else None
+        return await aside_if_large(partial(restore, rows)) if rows else None
 
     async def load_many(self, response_ids: Iterable[str]) -> dict[str, Stored]:
         return {key: stored for key in response_ids if (stored := await self.load(key))}
+
+    async def load_portions(self, response_ids: Sequence[str]) -> AsyncIterator[dict[str, Stored]]:
+        """`load_many`, in order and a few at a time, for a reader who keeps only part of each."""
+        yield await self.load_many(response_ids)
 
     async def has_erasure(self, root: str) -> bool:
         """False only if no response of the session can have been erased."""
@@ -114,41 +124,47 @@ class Reader(Logs):
         named = key == any_(bindparam("ids", type_=ARRAY(Text)))
         if database.file:
             named = key.in_(bindparam("ids", expanding=True))
-        self._logs = select(log_rows).where(named).order_by(key, log_rows.c.seq)
+        logs = select(log_rows).where(named).order_by(key, log_rows.c.seq)
+        self._logs = CountedQuery(database, logs)
+        self._page = CountedQuery(database, _PAGE)
         self._news = text(_NEWS.format(each="json_each" if database.file else "json_each_text"))
 
     async def pages(self, log_id: str, start: int = 0) -> AsyncIterator[list[Row]]:
         while is_log_id(log_id):
-            found = await self._read([log_id], _PAGE, {"log_id": log_id, "start": start})
+            found, more = await self._page.portion({"log_id": log_id, "start": start})
             if found:
                 yield found
-            if len(found) < _PAGE_ROWS:
+            if len(found) < _PAGE_ROWS and not more:
                 return
             start = found[-1].seq + 1
 
     async def load_many(self, response_ids: Iterable[str]) -> dict[str, Stored]:
-        wanted = list(response_ids)
-        loaded = {}
-        for start in range(0, len(wanted), _IDS_PER_QUERY):
-            some = wanted[start : start + _IDS_PER_QUERY]
-            found = await self._read(some, self._logs, {"ids": some})
-            for log_id, rows in groupby(found, lambda row: row.log_id):
-                loaded[log_id] = restore(list(rows))
+        loaded: dict[str, Stored] = {}
+        async for portion in self.load_portions(list(response_ids)):
+            loaded |= portion
         return loaded
 
-    async def _read(
-        self, log_ids: Sequence[str], query: Executable, values: Mapping[str, object]
-    ) -> list[Row]:
-        """What had time to be written over a slow link gets time to be read back."""
-        try:
-            return rows_of(await self.database.run(query, values))
-        except DatabaseUnavailable as problem:
-            if not (isinstance(problem.__cause__, TimeoutError) and self.database.is_answering):
-                raise
-            extra = sending_seconds(sum((await self.sizes(log_ids)).values()))
-            if extra < 1:
-                raise
-        return rows_of(await self.database.run(query, values, seconds=TIMEOUT_SECONDS + extra))
+    async def load_portions(self, response_ids: Sequence[str]) -> AsyncIterator[dict[str, Stored]]:
+        for start in range(0, len(response_ids), _IDS_PER_QUERY):
+            wanted = list(response_ids[start : start + _IDS_PER_QUERY])
+            rows = await self._logs.if_small({"ids": wanted})
+            if rows is not None:
+                yield _restore_each(rows)
+                continue
+            sizes = await self.sizes(wanted)
+            portion = []
+            size = 0
+            for key in wanted:
+                portion.append(key)
+                size += sizes.get(key, 0)
+                if size >= PORTION_BYTES or key == wanted[-1]:
+                    yield await self._load_sized(portion, size)
+                    portion = []
+                    size = 0
+
+    async def _load_sized(self, response_ids: list[str], size: int) -> dict[str, Stored]:
+        rows = await self._logs.of_size({"ids": response_ids}, size)
+        return await aside_if_large(partial(_restore_each, rows))
 
     async def sizes(self, log_ids: Sequence[str]) -> dict[str, int]:
         """How many bytes of content each log has, without reading them."""
@@ -174,10 +190,11 @@ class Reader(Logs):
         return await self.load_many(own)
 
     async def ends(self, log_id: str) -> list[Row]:
-        """A log's first and last rows."""
+        """A log's first and last rows, without their content."""
         own = log_rows.c.log_id == log_id
         last = select(func.max(log_rows.c.seq)).where(own).correlate(None).scalar_subquery()
-        query = select(log_rows).where(own, log_rows.c.seq.in_([0, last])).order_by(log_rows.c.seq)
+        columns = (null() if each.name == "content" else each for each in log_rows.c)
+        query = select(*columns).where(own, log_rows.c.seq.in_([0, last])).order_by(log_rows.c.seq)
         return [Row(*row) for row in await self.database.run(query)] if is_log_id(log_id) else []
 
     async def news(self, wanted: Mapping[str, int]) -> dict[str, list[Row]]:

@@ -20,6 +20,7 @@ from msgspec.structs import fields, force_setattr, replace
 
 from orchestrator.core.events import Event
 from orchestrator.log.keyring import Keyring
+from orchestrator.memory.large_json import json_pieces
 
 GENESIS = bytes(32)  # what precedes a log that has no parent
 
@@ -60,6 +61,24 @@ def chain_hash(previous: bytes, log_id: str, seq: int, digest: bytes, facts: byt
     return sha256(b"".join((previous, seq.to_bytes(4), digest, log_id.encode(), facts))).digest()
 
 
+class EncodedStart:
+    """A row's content as far as its first event, written and hashed ahead because it is large."""
+
+    def __init__(self, content: object) -> None:
+        self.salt = os.urandom(16)
+        self._pieces = [b"[", *json_pieces(content)]
+        self._hash = sha256(self.salt)
+        for piece in self._pieces:
+            self._hash.update(piece)
+
+    def completed(self, others: list[object]) -> tuple[bytes, bytes]:
+        """The whole content, and its digest."""
+        rest = b"," + _encode(others)[1:] if others else b"]"
+        whole = self._hash.copy()
+        whole.update(rest)
+        return b"".join([*self._pieces, rest]), whole.digest()
+
+
 def pack(
     log_id: str,
     seq: int,
@@ -68,6 +87,7 @@ def pack(
     *,
     stored: bool = True,
     sealed_by: Keyring | None = None,
+    start: EncodedStart | None = None,
 ) -> Row:
     bare: list[Event] = []
     contents: list[object] = []
@@ -77,7 +97,10 @@ def pack(
         contents.append(getattr(event, "content", None))
     facts = _encode(bare)
     content, salt, digest = None, None, GENESIS
-    if stored:
+    if start:
+        salt = start.salt
+        content, digest = start.completed(contents[1:])
+    elif stored:
         content, salt = _encode(contents), os.urandom(16)
         digest = content_digest(salt, content)
     link = chain_hash(previous, log_id, seq, digest, facts)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from hashlib import blake2b
 from typing import Any, Literal
 
 from orchestrator.concurrency.threads import in_thread
 from orchestrator.engine import Engine
+from orchestrator.memory.large_work import aside
 from orchestrator.parsing import Format
 from orchestrator.prompting.control import ControlTokens
 from orchestrator.prompting.dialect import Dialect
@@ -16,6 +18,7 @@ from orchestrator.prompting.files import Tokenizer
 from orchestrator.prompting.template import Template
 
 _BUSY_SECONDS = 2.0  # for which other replicas are preferred to one that has turned a request away
+_LONG_TEXT = 64 * 1024
 
 
 @dataclass(slots=True)
@@ -62,6 +65,8 @@ class Model:
 
     async def tokenize(self, engine: Engine, segments: list[str]) -> list[int]:
         if self.tokenizer:
+            if sum(map(len, segments)) > _LONG_TEXT:  # its work takes many times that memory
+                return await aside(partial(self.tokenizer.encode, segments))
             return await in_thread(self.tokenizer.encode, segments)
         name = self.engine_model
         return [t for text in segments if text for t in await engine.tokenize(name, text)]

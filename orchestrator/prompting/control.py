@@ -8,12 +8,14 @@ reads the exact characters as plain text. Elsewhere the break becomes a zero-wid
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec import json
 
 BREAK = "\ufdd0"  # a noncharacter: Unicode reserves it for a program's internal use
 VISIBLE_BREAK = "\u200b"
+_PIECE_BYTES = 256 * 1024
+_LONGEST_BYTES = 100  # that either shape below matches
 
 # Vocabularies hold thousands of control tokens, nearly all in one of two shapes. Finding the shape
 # and looking it up costs the same however many there are.
@@ -40,7 +42,7 @@ class ControlTokens:
         self._shapeless = sorted(shapeless)
         self._square = any(map(_SQUARE.fullmatch, self._known))
 
-    def shield(self, data: bytes) -> tuple[bytes, list[str]]:
+    def shield(self, data: bytes | bytearray) -> tuple[bytes | bytearray, list[str]]:
         """Break up the tokens in every string of some JSON, and list the given ones that it held.
 
         That list is enough to shield the same data in the same way again.
@@ -48,7 +50,7 @@ class ControlTokens:
         found: set[str] = set()
 
         def broken(match: re.Match[bytes]) -> bytes:
-            text = match[0]
+            text = bytes(match[0])
             if text in self._known:
                 found.add(self._known[text])
             elif not _barred(text):
@@ -56,15 +58,35 @@ class ControlTokens:
             return text[:1] + BREAK.encode() + text[1:]
 
         if b"<" in data:
-            data = _ANGLED.sub(broken, data)
+            data = _substituted(_ANGLED, b"<", broken, data)
         if self._square:
-            data = _SQUARE.sub(broken, data)
+            data = _substituted(_SQUARE, b"[", broken, data)
         for text in self._shapeless:
             if text in data:
                 token = self._known[text]
                 found.add(token)
                 data = data.replace(text, json.encode(token[0] + BREAK + token[1:])[1:-1])
         return data, sorted(found)
+
+
+def _substituted(
+    shape: re.Pattern[bytes],
+    opener: bytes,
+    change: Callable[[re.Match[bytes]], bytes],
+    data: bytes | bytearray,
+) -> bytes | bytearray:
+    """`shape.sub`, in pieces: it takes 200 bytes for each match until it returns."""
+    if len(data) <= _PIECE_BYTES:
+        return shape.sub(change, data)
+    changed = bytearray()
+    start = 0
+    while start < len(data):
+        end = start + _PIECE_BYTES
+        last = data.rfind(opener, end - _LONGEST_BYTES, end)  # a match has no other opener
+        end = end if last < 0 else last
+        changed += shape.sub(change, data[start:end])
+        start = end
+    return changed
 
 
 def _barred(text: bytes) -> bool:

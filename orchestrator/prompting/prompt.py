@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
-from msgspec import Struct, convert, json, msgpack
+from msgspec import Struct, convert, json
 
 from orchestrator.core.events import GenerationStarted
 from orchestrator.core.items import Item
 from orchestrator.core.request import Request
 from orchestrator.core.toolbox import Choice, OfferedTool, Toolbox
 from orchestrator.engine import ChatMessage
+from orchestrator.memory.large_json import encode_gently
+from orchestrator.memory.large_work import give_way
 from orchestrator.prompting.control import BREAK, VISIBLE_BREAK, ControlTokens
 from orchestrator.prompting.dialect import Dialect, fit_fields, fit_roles
 from orchestrator.prompting.history import Transcript
 from orchestrator.prompting.template import Template, load_template
 from orchestrator.prompting.tidy import tidy
+
+TAIL_LENGTH = 256
+_JOINED_BYTES = 1_000_000  # a larger prompt is written, and tokenized, in pieces
+_PIECE_LENGTH = 256 * 1024
 
 
 class PromptOptions(Struct, frozen=True, omit_defaults=True):
@@ -39,19 +45,30 @@ class Arranged:
 
     messages: list[ChatMessage]
     tools: list[dict[str, Any]]
-    data: bytes  # both, as JSON
+    data: bytes | bytearray  # both, as JSON
     control: list[str]
     breaks: int
 
 
 @dataclass(slots=True)
 class Prompt:
-    """A rendered template, cut wherever a control-token string was broken up."""
+    """A rendered template, cut wherever a control-token string was broken up, and if it is large.
 
-    segments: list[str]
-    text: str
+    Each segment is a JSON string, which is compact and is what an engine is sent.
+    """
+
+    segments: list[bytes]
     size: int  # in bytes: no prompt has more tokens than that
     hash: str
+    tail: str
+
+    def texts(self) -> Iterator[str]:
+        return map(json.decode, self.segments)
+
+    def as_json(self) -> bytes:
+        if len(self.segments) == 1:
+            return self.segments[0]
+        return b"".join([b'"', *(memoryview(each)[1:-1] for each in self.segments), b'"'])
 
 
 class RebuiltPrompt(Struct, frozen=True):
@@ -94,13 +111,17 @@ def arrange(
     if options.tidy_schemas:
         for tool in listed:
             tool["function"]["parameters"] = tidy(tool["function"]["parameters"])
-    plain = json.encode({"messages": messages, "tools": listed, **_kwargs(options, local)})
+    plain = encode_gently({"messages": messages, "tools": listed, **_kwargs(options, local)})
     data, found = control.shield(plain)
     breaks = (len(data) - len(plain)) // len(BREAK.encode())
+    del plain
+    give_way()
     if breaks:
         if not local:
             data = data.replace(BREAK.encode(), VISIBLE_BREAK.encode())
+        give_way()
         shielded = json.decode(data)
+        give_way()
         messages = shielded["messages"]
         listed = shielded["tools"]
     return Arranged(messages, listed, data, found, breaks)
@@ -124,17 +145,57 @@ def _kwargs(options: PromptOptions, local: bool) -> dict[str, Any]:
 
 
 def render(conversation: Arranged, template: Template, options: PromptOptions, at: int) -> Prompt:
-    text = template.render(conversation.messages, conversation.tools, options.variables, at)
-    if conversation.breaks and not options.exact:
-        text = text.replace(BREAK, VISIBLE_BREAK)
-    segments = text.split(BREAK) if conversation.breaks else [text]
-    text = "".join(segments)
-    msgpack.encode(text)  # leaves the UTF-8 cached in the string, for here and for the adapter
-    data = text.encode()
-    return Prompt(segments, text, len(data), digest(data))
+    given = conversation.messages, conversation.tools, options.variables, at
+    pieces: Iterable[str]
+    if len(conversation.data) > _JOINED_BYTES:
+        pieces = _in_pieces(template.render_in_parts(*given))
+    else:
+        pieces = [template.render(*given)]
+    segments = []
+    size = 0
+    hashed = sha256()
+    tail = ""
+    for piece in pieces:
+        if conversation.breaks and not options.exact:
+            piece = piece.replace(BREAK, VISIBLE_BREAK)
+        for text in piece.split(BREAK) if conversation.breaks else [piece]:
+            segments.append(json.encode(text))  # first: it leaves the UTF-8 cached in the string
+            data = text.encode()
+            size += len(data)
+            hashed.update(data)
+            tail = (tail + text[-TAIL_LENGTH:])[-TAIL_LENGTH:]
+    return Prompt(segments, size, hashed.hexdigest()[:32], tail)
 
 
-def digest(data: bytes) -> str:
+def _in_pieces(parts: Iterable[str]) -> Iterator[str]:
+    """Each piece but the first begins where a token would, if there is such a place."""
+    gathered: list[str] = []
+    length = 0
+    for part in parts:
+        give_way()
+        for start in range(0, len(part), _PIECE_LENGTH):
+            gathered.append(part[start : start + _PIECE_LENGTH])
+            length += len(gathered[-1])
+            if length >= _PIECE_LENGTH:
+                text = "".join(gathered)
+                cut = _boundary(text)
+                yield text[:cut]
+                gathered = [text[cut:]]
+                length = len(text) - cut
+    yield "".join(gathered)
+
+
+def _boundary(text: str) -> int:
+    """Before a word's space, or else before what may be a control token."""
+    earliest = len(text) // 2
+    space = text.rfind(" ", earliest)
+    if space > 0:
+        return len(text[:space].rstrip()) or space
+    opener = max(text.rfind("<", earliest), text.rfind("[", earliest))
+    return opener if opener > 0 else len(text)
+
+
+def digest(data: bytes | bytearray) -> str:
     return sha256(data).hexdigest()[:32]
 
 
@@ -159,8 +220,8 @@ def rebuild_prompt(
         local=template is not None,
         chat=started.mode == "chat",
     )
+    logged = started.content.prompt_hash
     if template is None:
-        text = conversation.data.decode()
-    else:
-        text = render(conversation, load_template(template), options, started.at).text
-    return RebuiltPrompt(text, digest(text.encode()) == started.content.prompt_hash)
+        return RebuiltPrompt(conversation.data.decode(), digest(conversation.data) == logged)
+    prompt = render(conversation, load_template(template), options, started.at)
+    return RebuiltPrompt(json.decode(prompt.as_json()), prompt.hash == logged)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
+from jinja2 import Template as Compiled
 from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
@@ -17,6 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from orchestrator.core.problems import Problem
+from orchestrator.memory.large_work import give_way, is_aside
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _STR_METHODS = frozenset(n for n in dir(str) if not n.startswith(("_", "format")))
@@ -54,6 +56,16 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call(context, obj, *args, **kwargs)
 
 
+class _PatientSandbox(_Sandbox):
+    """For large prompts, where each `+` may copy many megabytes."""
+
+    intercepted_binops = frozenset("+")
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        give_way()
+        return super().call_binop(context, operator, left, right)
+
+
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training, and renders as its body."""
 
@@ -82,11 +94,15 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-_SANDBOX = _Sandbox(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
-)
-_SANDBOX.filters["tojson"] = _tojson
-_SANDBOX.globals["raise_exception"] = _raise_exception
+def _made(kind: type[_Sandbox]) -> _Sandbox:
+    extensions: list[Any] = [_GenerationTag, "jinja2.ext.loopcontrols"]
+    sandbox = kind(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    sandbox.filters["tojson"] = _tojson
+    sandbox.globals["raise_exception"] = _raise_exception
+    return sandbox
+
+
+_SANDBOX = _made(_Sandbox)
 
 
 class Template:
@@ -115,6 +131,37 @@ class Template:
         at: int,
     ) -> str:
         """The prompt for the assistant's next turn. `at` is the clock, in Unix milliseconds."""
+        try:
+            return "".join(self._run(self._compiled, messages, tools, variables, at))
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise _unrenderable(error) from error
+
+    def render_in_parts(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        at: int,
+    ) -> Iterator[str]:
+        """For a prompt that is too large to join."""
+        compiled = self._patient if is_aside() else self._compiled
+        try:
+            yield from self._run(compiled, messages, tools, variables, at)
+        except Exception as error:
+            raise _unrenderable(error) from error
+
+    @cached_property
+    def _patient(self) -> Compiled:
+        return _made(_PatientSandbox).from_string(self.source)
+
+    def _run(
+        self,
+        compiled: Compiled,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        at: int,
+    ) -> Iterator[str]:
         names = {
             **_SANDBOX.globals,
             "documents": None,
@@ -124,15 +171,12 @@ class Template:
             "add_generation_prompt": True,
             "strftime_now": lambda form: datetime.fromtimestamp(at / 1000, UTC).strftime(form),
         }
-        compiled = self._compiled
-        try:
-            return "".join(compiled.root_render_func(compiled.new_context(names, shared=True)))
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise Problem(
-                f"The model's chat template cannot render this request: {error}",
-                code="template_error",
-                param="input",
-            ) from error
+        return compiled.root_render_func(compiled.new_context(names, shared=True))
+
+
+def _unrenderable(error: Exception) -> Problem:
+    why = f"The model's chat template cannot render this request: {error}"
+    return Problem(why, code="template_error", param="input")
 
 
 load_template = lru_cache(maxsize=32)(Template)

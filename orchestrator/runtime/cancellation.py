@@ -15,6 +15,7 @@ from orchestrator.history.responses import StoredResponses
 from orchestrator.history.sessions import Sessions
 from orchestrator.log.leases import Leases
 from orchestrator.log.reader import Reader
+from orchestrator.memory.budget import briefly
 from orchestrator.runtime.worker import Worker
 
 
@@ -65,6 +66,11 @@ class Cancellation:
             await self.eraser.erase(late, caller)
 
     async def _cancel_all(self, response_ids: list[str], caller: Caller) -> None:
-        for key, stored in (await self.reader.load_many(response_ids)).items():
-            if not stored.state.ended:
-                await self.cancel(key, caller)
+        portions = aiter(self.reader.load_portions(response_ids))
+        while True:
+            with briefly():
+                portion = await anext(portions, None)
+                if portion is None:
+                    return
+                for key in [key for key, stored in portion.items() if not stored.state.ended]:
+                    await self.cancel(key, caller)

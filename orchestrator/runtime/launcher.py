@@ -25,14 +25,19 @@ from orchestrator.intake.capacity import Capacity
 from orchestrator.intake.credentials import Credentials
 from orchestrator.intake.first_commit import ContinuedElsewhere, FirstCommit
 from orchestrator.intake.order import Order
+from orchestrator.intake.reservation import reserve_to_run
 from orchestrator.intake.retries import Retries
 from orchestrator.log.database import DatabaseUnavailable
 from orchestrator.log.follower import StoredFeed
 from orchestrator.log.journal import Position
 from orchestrator.log.keyring import Keyring
 from orchestrator.log.leases import Orphan
-from orchestrator.log.reader import Reader
+from orchestrator.log.reader import Reader, Stored
+from orchestrator.log.rows import EncodedStart
 from orchestrator.log.writer import Writer
+from orchestrator.memory.budget import Share, counting_for, current_share, is_large
+from orchestrator.memory.large_work import aside
+from orchestrator.memory.weights import items_bytes
 from orchestrator.runtime.feed import Feed
 from orchestrator.runtime.response import Observer, RunningResponse
 from orchestrator.runtime.worker import Worker
@@ -59,23 +64,26 @@ class Launcher:
         self.capacity.check_place(tenant)
 
     async def start(self, order: Order, on_end: OnEnd | None) -> Feed:
+        share = current_share.get()
+        if share is None:  # the order came from this program, not over a connection
+            with counting_for(self.capacity.share_for(order.caller.tenant)):
+                return await self.start(order, on_end)
         while True:
             earlier = await self.retries.earlier_attempt(order)
             if earlier and not was_cut_short(earlier.state):
                 return earlier
             with suppress(ContinuedElsewhere):
-                return await self._start(order, earlier, on_end)
+                return await self._start(order, earlier, on_end, share)
 
-    async def _start(self, order: Order, earlier: StoredFeed | None, on_end: OnEnd | None) -> Feed:
+    async def _start(
+        self, order: Order, earlier: StoredFeed | None, on_end: OnEnd | None, share: Share
+    ) -> Feed:
         self.check_room(order.caller.tenant)
-        place = self.capacity.take_place(order.caller.tenant)
+        place = self.capacity.take_place(share)
         try:
             admitted = await self.admission.admit(
                 order, earlier.state.requested if earlier else None
             )
-            extra_bytes = admitted.extra_bytes + (earlier.size if earlier else 0)
-            if extra_bytes:
-                place.share.grow(extra_bytes)
             requested = admitted.requested
             response = RunningResponse(
                 self.writer,
@@ -84,9 +92,12 @@ class Launcher:
                 admitted.past,
                 admitted.providers,
                 self.observers,
+                share,
                 on_end=partial(self._keep, requested.parent) if requested.visible else on_end,
                 credentials=admitted.credentials,
             )
+            if requested.stored and is_large():
+                response.journal.start = await aside(partial(EncodedStart, requested.content))
             self.worker.starting.add(requested.id)
             try:
                 first = await self.first_commit.make(response.journal, order)
@@ -120,10 +131,15 @@ class Takeover:
     observers: Sequence[Observer]
 
     async def take_over(self, orphan: Orphan) -> None:
+        """Raises a 429 if there is no room for it now."""
+        with counting_for(self.capacity.share_for("")):  # its tenant is not known until it is read
+            stored = await self.reader.load(orphan.id)
+            if stored and not stored.state.ended:
+                with counting_for(self.capacity.share_for(stored.state.requested.tenant)) as share:
+                    await self._carry_on(orphan, stored, share)
+
+    async def _carry_on(self, orphan: Orphan, stored: Stored, share: Share) -> None:
         """A foreground response has lost its caller, so `decide` will only close it."""
-        stored = await self.reader.load(orphan.id)
-        if stored is None or stored.state.ended:
-            return
         state = stored.state
         requested = state.requested
         caller = Caller(requested.tenant, requested.actor)
@@ -136,25 +152,29 @@ class Takeover:
                 credentials = Credentials.decrypt(self.keyring, state.id, orphan.credentials or b"")
                 caller = credentials.caller
                 providers = self.providers.for_tools(credentials.servers, caller, {})
-                past = Past(await self.sessions.before(requested, caller))
+                items = await self.sessions.before(requested, caller)
+                past = Past(items, items_bytes(items))
+                await reserve_to_run(state.request, past)
         except InvalidTag:
             obstacle = Problem("Its credentials were encrypted with a secret that is gone.")
         except DatabaseUnavailable:
             raise
         except Problem as problem:
+            if problem.status == 429:
+                raise
             obstacle = problem
 
         position = Position(stored.seq, stored.head)
         response = RunningResponse(
-            self.writer, state, caller, past, providers, self.observers, position=position
+            self.writer, state, caller, past, providers, self.observers, share, position=position
         )
         response.journal.append(ev.TakenOver(at=clock.now(), worker=response.journal.worker))
         if orphan.cancel_requested:
             response.stop("cancel")
         elif obstacle:
             response.fail(obstacle)
-        place = self.capacity.take_place(caller.tenant)
-        place.share.resize(stored.size)
+        place = self.capacity.take_place(share)
+        share.resize(share.size + stored.size)
         self.worker.launch(response, place)
         if requested.background:
             response.feed.leave()  # nobody reads it, so it would only gather changes

@@ -19,6 +19,7 @@ from functools import partial
 import anyio
 
 from orchestrator.concurrency.waiting import together
+from orchestrator.core.problems import Problem
 from orchestrator.diagnostics import get_logger
 from orchestrator.log.database import DatabaseUnavailable
 from orchestrator.log.leases import Leases, Orphan, OwnLease
@@ -140,6 +141,9 @@ class Recovery:
         except DatabaseUnavailable as problem:
             logger.warning("cannot take over yet", response=orphan.id, reason=problem.code)
         except Exception as error:
+            if isinstance(error, Problem) and error.status == 429:  # others may have the memory
+                self._unreadable[orphan.id] = time.monotonic() + self._lease_seconds / 2
+                return
             # The kind only: a decoder's message may quote content.
             logger.error("cannot take over", response=orphan.id, kind=type(error).__name__)
             self._unreadable[orphan.id] = time.monotonic() + _LEAVE_ALONE_SECONDS

@@ -24,9 +24,13 @@ from orchestrator.history.cache import Session
 from orchestrator.history.sessions import Past
 from orchestrator.log.journal import Journal, JournalLost, Position
 from orchestrator.log.writer import Writer
+from orchestrator.memory.budget import Share
+from orchestrator.memory.weights import expected_output, output_bytes
 from orchestrator.runtime.feed import LiveFeed
 
 logger = get_logger(__name__)
+
+_GROWTH_BYTES = 16 * 1024
 
 
 class Observer(Protocol):
@@ -43,6 +47,7 @@ class RunningResponse:
         past: Past,
         providers: Mapping[str, Provider],
         observers: Sequence[Observer],
+        share: Share,
         *,
         on_end: Callable[[Session], None] | None = None,
         position: Position | None = None,
@@ -60,6 +65,8 @@ class RunningResponse:
         self.handing_over = False
         self._observers = observers
         self._on_end = on_end
+        self._share = share
+        self._room = expected_output(state.request)  # what is left of the memory for its output
         self._step: anyio.CancelScope | None = None
 
     def interruptible(self) -> anyio.CancelScope:
@@ -120,10 +127,23 @@ class RunningResponse:
 
     def on_commit(self, events: list[ev.Event], changes: list[Change]) -> None:
         if self._on_end and changes and type(changes[-1]) is Concluded:
-            self._on_end(self.past.extended(self.state, self.journal.head, self.journal.size))
+            self._on_end(self.past.extended(self.state, self.journal.head))
         self.feed.push(changes)
         for observe in self._observers:
             observe(self.state, events, self.caller)
+        self._room -= output_bytes(events)
+        if self._room < 0:
+            self._make_room()
+
+    def _make_room(self) -> None:
+        share = self._share
+        more = _GROWTH_BYTES - self._room
+        self._room = _GROWTH_BYTES
+        try:
+            share.expect(more)
+        except Problem as problem:
+            self.stop("error", problem)
+        share.resize(share.size + more)
 
     def on_loss(self, problem: JournalLost) -> None:
         self.interrupt()

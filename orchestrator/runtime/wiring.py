@@ -94,7 +94,8 @@ async def open_services(
         stack.callback(follower.close)
         tasks = await stack.enter_async_context(open_tasks())
 
-        cache = HistoryCache()
+        capacity = Capacity(settings)
+        cache = HistoryCache(capacity.bytes.spare)
         sessions = Sessions(reader, cache)
         responses = StoredResponses(reader, follower, settings.max_body_bytes)
         inputs = Inputs(reader, keyring, settings.max_body_bytes)
@@ -104,7 +105,6 @@ async def open_services(
         )
 
         keys = KnownKeys(for_chores)
-        capacity = Capacity(settings)
         approvals = Approvals(reader, keyring)
         admission = Admission(settings, keyring, catalog, providers, sessions, inputs, approvals)
         first_commit = FirstCommit(store, reader, follower, conversations, eraser)

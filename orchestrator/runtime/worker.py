@@ -24,6 +24,7 @@ from orchestrator.log.journal import JournalLost
 from orchestrator.log.leases import Leases
 from orchestrator.log.pool import asking_tenant
 from orchestrator.log.writer import TAKEN_OVER, Writer
+from orchestrator.memory.budget import current_share
 from orchestrator.runtime.loop import Loop, SharedByLoops
 from orchestrator.runtime.response import RunningResponse
 from orchestrator.safety.schemas import check_schemas_for
@@ -59,6 +60,7 @@ class Worker:
     def launch(self, response: RunningResponse, place: Place) -> None:
         """The response's task frees its `place`."""
         state = response.state
+        place.share.urgent = True
         self._tasks.start(state.id, partial(self._run, response, place))
         self.running[state.id] = response
         if self._keys.is_revoked(state.requested.actor):
@@ -71,6 +73,7 @@ class Worker:
     async def _run(self, response: RunningResponse, place: Place) -> None:
         state = response.state
         journal = response.journal
+        current_share.set(place.share)
         asking_tenant.set(None)  # what has been admitted must not be turned away by the database
         try:
             if state.takeovers:

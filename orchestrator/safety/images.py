@@ -10,11 +10,14 @@ import anyio
 from yarl import URL
 
 from orchestrator.core.problems import Problem
+from orchestrator.memory.budget import reserve
+from orchestrator.memory.large_work import aside_if_large
 from orchestrator.safety.addresses import Reach, connector, why_unreachable
 
 MAX_IMAGE_BYTES = 20 * 1024 * 1024
 FETCH_SECONDS = 20.0
 MAX_REDIRECTS = 5
+_COPIES = 4  # as it came, and in base64 as bytes and as text
 
 _HEADERS = {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "orchestrator"}
 # The bytes decide: object stores often label an image application/octet-stream.
@@ -43,7 +46,8 @@ async def fetch_image(url: str) -> str:
     signature = _SIGNATURE.match(image)
     if not signature:
         raise _refusal("it is not a PNG, JPEG, GIF or WebP file")
-    return f"data:image/{signature.lastgroup};base64,{base64.b64encode(image).decode()}"
+    start = f"data:image/{signature.lastgroup};base64,"
+    return await aside_if_large(lambda: start + base64.b64encode(image).decode())
 
 
 async def _download(http: aiohttp.ClientSession, url: URL) -> bytearray:
@@ -62,6 +66,7 @@ async def _download(http: aiohttp.ClientSession, url: URL) -> bytearray:
 async def _read(response: aiohttp.ClientResponse) -> bytearray:
     image = bytearray()
     async for chunk in response.content.iter_any():
+        reserve(len(chunk) * _COPIES)
         image += chunk
         if max(len(image), response.content_length or 0) > MAX_IMAGE_BYTES:
             raise _refusal(f"it is larger than {MAX_IMAGE_BYTES} bytes")

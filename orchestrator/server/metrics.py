@@ -185,8 +185,9 @@ class _Shown(Collector):
 
 async def metrics(exchange: Exchange) -> ASGIApp:
     """Prometheus metrics: a tenant's own, or with an auditor's key every tenant's."""
+    exchange.share.resize(0)  # so that an idle server shows that it holds nothing
     text = await exchange.http.app.state.metrics.text(exchange.services, exchange.caller)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-ENDPOINTS = [Endpoint("GET", "/metrics", metrics, access="audit")]
+ENDPOINTS = [Endpoint("GET", "/metrics", metrics, access="audit", urgent=True)]

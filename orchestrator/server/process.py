@@ -24,6 +24,7 @@ from orchestrator.concurrency.waiting import together, until_first_ends
 from orchestrator.core.problems import Problem
 from orchestrator.diagnostics import configure, get_logger
 from orchestrator.server import workers
+from orchestrator.server.allocator import keep_trimming, tune_allocator
 from orchestrator.server.app import create_app
 from orchestrator.server.hangup import survive_hangups
 from orchestrator.server.protocol import BoundedHttp, BoundedSocket
@@ -60,6 +61,9 @@ class Server(uvicorn.Server):
                 for host in (listener.getsockname()[0] for listener in sockets or []):
                     if not is_loopback(host) and not self.app.state.services.keys.required:
                         raise Problem(f"Listening on {host} needs an API key. {MAKE_A_KEY}")
+                services = self.app.state.services
+                trim = partial(keep_trimming, services.capacity.bytes)
+                services.tasks.start_chore("trim the heap", trim, vital=False)
                 await super().serve(sockets)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -164,6 +168,7 @@ def _serve_here(
     """What each serving process runs. A worker is spawned: it inherits only the environment."""
     survive_hangups()
     configure(settings.log_level)
+    tune_allocator()
     server = Server(settings, on_serving)
     # Little here forms cycles, so collecting as often as Python would is wasted CPU.
     gc.freeze()

@@ -8,12 +8,13 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from orchestrator.api.reply import CLOSED
-from orchestrator.api.responses.websocket import ARRIVING
+from orchestrator.api.responses.websocket import ARRIVING, LEAVING
 from orchestrator.core.problems import Problem
-from orchestrator.intake.capacity import Share
+from orchestrator.memory.budget import Share
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_PIPELINED = 64
+_LARGE_BYTES = 256 * 1024
 _TRY_AGAIN_LATER = 1013
 
 
@@ -50,11 +51,11 @@ class BoundedHttp(HttpToolsProtocol):
 
 
 class BoundedSocket(WebSocketsSansIOProtocol):
-    """A message counts towards max_held_bytes while it arrives, as a body does."""
+    """A message counts towards max_held_bytes until the app or the client has taken it."""
 
     def data_received(self, data: bytes) -> None:
         try:
-            share = self._arriving()
+            share = self._share(ARRIVING)
             if share:
                 share.grow(len(data))
         except Problem as problem:
@@ -66,11 +67,23 @@ class BoundedSocket(WebSocketsSansIOProtocol):
             super().data_received(data)
 
     def send_receive_event_to_app(self) -> None:
-        share = self._arriving()
-        if share:
-            share.resize(0)
+        if sum(map(len, self.frames)) > _LARGE_BYTES:
+            self.curr_msg_data_type = "bytes"  # as text it could be four times the size
         super().send_receive_event_to_app()
 
-    def _arriving(self) -> Share | None:
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._count_unsent(self.transport.get_write_buffer_size())
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._count_unsent(0)
+
+    def _count_unsent(self, size: int) -> None:
+        share = self._share(LEAVING)
+        if share:
+            share.resize(size)
+
+    def _share(self, name: str) -> Share | None:
         scope = getattr(self, "scope", None)  # there is none before the handshake
-        return scope["state"].get(ARRIVING) if scope else None
+        return scope["state"].get(name) if scope else None

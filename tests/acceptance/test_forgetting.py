@@ -61,15 +61,15 @@ def test_a_deleted_member_is_in_no_prompt_that_continues_a_later_one(serve, engi
 
 def delete_after_the_next_read(server, response_id):
     reader = server.services.reader
-    load_many = reader.load_many
+    load_portions = reader.load_portions
 
     async def overtaken(ids):
-        reader.load_many = load_many
-        loaded = await load_many(ids)
+        reader.load_portions = load_portions
+        loaded = await reader.load_many(ids)
         await server.runtime.delete(response_id, Caller())
-        return loaded
+        yield loaded
 
-    reader.load_many = overtaken
+    reader.load_portions = overtaken
 
 
 def test_a_session_that_is_deleted_while_it_is_read_is_neither_used_nor_cached(serve, engine):

@@ -212,10 +212,10 @@ def test_one_tenant_cannot_take_every_connection(serve):
 
 @pytest.mark.parametrize("way", ["body", "history", "reference", "conversation", "follower"])
 def test_memory_is_counted_however_a_small_request_comes_to_hold_it(serve, engine, way):
-    server, hold = serve(max_held_bytes=500_000), threading.Event()
+    server, hold = serve(max_held_bytes=40 * MB), threading.Event()
     engine.respond(lambda _: Reply("Fine.", hold=hold))
     engine.says("Fine.")
-    large = [{"role": "user", "content": "x" * 100_000}]
+    large = [{"role": "user", "content": "x" * MB}]
     first = server.client.responses.create(input=large).id
     item = server.client.responses.input_items.list(first).data[0].id
     body = {
@@ -230,10 +230,14 @@ def test_memory_is_counted_however_a_small_request_comes_to_hold_it(serve, engin
     request = server.http.build_request("POST", "/v1/responses", json=body)
     if way == "follower":
         request = server.http.build_request("GET", f"/v1/responses/{running}?stream=true")
-    replies = [server.http.send(request, stream=True) for _ in range(2)]
-    assert replies[1].read() and "max_held_bytes" in refusal(replies[1])
+    replies = []
+    while not replies or replies[-1].is_success:
+        assert len(replies) < 20, "each holds a megabyte, and the tenant's part is 20"
+        replies.append(server.http.send(request, stream=True))
+    assert len(replies) > 1 and replies[-1].read() and "max_held_bytes" in refusal(replies[-1])
     hold.set()
-    replies[0].read()
+    for reply in replies:
+        reply.read()
     wait_until(lambda: server.services.capacity.bytes.used == 0)
 
 
@@ -251,12 +255,13 @@ def test_a_frame_counts_while_it_arrives(serve):
     url = server.url.replace("http", "ws") + "/v1/responses"
     unfinished = frame_header(MB) + b" " * 300_000
     with connect(url, proxy=None) as first, connect(url, proxy=None) as second:
+        idle = server.services.capacity.bytes.used
         first.socket.sendall(unfinished)
-        wait_until(lambda: server.services.capacity.bytes.used >= len(unfinished))
+        wait_until(lambda: server.services.capacity.bytes.used >= idle + len(unfinished))
         with pytest.raises((ConnectionClosed, ConnectionError)):
             second.socket.sendall(unfinished)
             second.recv(60)
-        wait_until(lambda: server.services.capacity.bytes.used == len(unfinished))
+        wait_until(lambda: server.services.capacity.bytes.used == idle // 2 + len(unfinished))
         first.socket.shutdown(socket.SHUT_RDWR)
     wait_until(lambda: server.services.capacity.bytes.used == 0)
 

@@ -234,13 +234,13 @@ async def test_tokens_are_counted_by_the_engine_where_it_can(model, engine):
 
 async def test_a_very_long_history_is_written_off_the_event_loop(raw, engine, monkeypatch):
     threads = []
-    render = raw.template.render
+    render = raw.template.render_in_parts
 
     def spy(*args):
         threads.append(threading.current_thread())
         return render(*args)
 
-    monkeypatch.setattr(raw.template, "render", spy)
+    monkeypatch.setattr(raw.template, "render_in_parts", spy)
     engine.says("Hello")
     assert (await Run(raw, "x" * 2_000_000)).text == "Hello"
     assert threads[0] is not threading.current_thread()

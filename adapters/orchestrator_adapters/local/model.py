@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from orchestrator.core.events import Usage
 from orchestrator.core.items import Alternative, Logprob
-from orchestrator.engine import Chunks, Ending, EngineError, RawRequest
+from orchestrator.engine import Chunks, Ending, EngineError, PackedPrompt, RawRequest
 from orchestrator_adapters import failures
 from orchestrator_adapters.local.checkpoint import Array, read_config, read_weights
 from orchestrator_adapters.local.constraint import Constraint
@@ -49,7 +49,9 @@ class LoadedModel:
         return list(encoding.ids)
 
     def accept(self, request: RawRequest) -> AcceptedRequest:
-        prompt = self.encode(request.prompt) if isinstance(request.prompt, str) else request.prompt
+        given = request.prompt
+        given = given.unpacked() if isinstance(given, PackedPrompt) else given
+        prompt = self.encode(given) if isinstance(given, str) else given
         context = self.config.max_position_embeddings
         if len(prompt) >= context:
             raise failures.overflow(f"The prompt has {len(prompt)} tokens, the context {context}.")

@@ -18,7 +18,7 @@ MESSAGES = Api("messages", no_input="`messages` has no content.", objects_only=T
 
 async def create_message(exchange: Exchange) -> ASGIApp:
     """Create a message. Its id is that of a response."""
-    request, ignored = read_request(await exchange.body())
+    request, ignored = await exchange.read(read_request)
     feed = await exchange.start(Order(request, exchange.caller, MESSAGES, ignored_tools=ignored))
     reply = Reply(feed, MessagesView(feed.state), stream=request.stream)
     reply.headers.append((b"request-id", feed.state.id.encode()))  # where this API's SDKs look
@@ -27,7 +27,7 @@ async def create_message(exchange: Exchange) -> ASGIApp:
 
 async def count_message_tokens(exchange: Exchange) -> ASGIApp:
     """Count the tokens of a message request's prompt."""
-    order = Order(read_count_request(await exchange.body()), exchange.caller, MESSAGES)
+    order = Order(await exchange.read(read_count_request), exchange.caller, MESSAGES)
     return json_reply(TokenCount(input_tokens=await exchange.runtime.count_tokens(order)))
 
 

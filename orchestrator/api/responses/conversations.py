@@ -132,7 +132,7 @@ ENDPOINTS = [
         body=ConversationUpdate,
         reply=ConversationObject,
     ),
-    Endpoint("DELETE", "/v1/conversations/{id}", delete_conversation, reply=Deleted),
+    Endpoint("DELETE", "/v1/conversations/{id}", delete_conversation, reply=Deleted, urgent=True),
     Endpoint("POST", "/v1/conversations/{id}/items", add_items, body=NewItems, reply=ItemPage),
     Endpoint("GET", "/v1/conversations/{id}/items", list_items, query=Paging, reply=ItemPage),
     Endpoint("GET", "/v1/conversations/{id}/items/{item}", retrieve_item, reply=Item),

@@ -35,6 +35,7 @@ from orchestrator.core.request import Request
 from orchestrator.core.state import with_ids
 from orchestrator.intake.order import Order
 from orchestrator.log.follower import StoredFeed
+from orchestrator.memory.large_json import LateJson
 from orchestrator.runtime.feed import outcome
 
 
@@ -56,7 +57,7 @@ class InputTokens(TokenCount):
 
 
 async def _order(exchange: Exchange, purpose: Literal["respond", "compact"] = "respond") -> Order:
-    request, ignored = read_request(await exchange.body())
+    request, ignored = await exchange.read(read_request)
     return Order(request, exchange.caller, purpose=purpose, ignored_tools=ignored)
 
 
@@ -74,7 +75,9 @@ async def create(exchange: Exchange) -> ASGIApp:
                 response_object(await exchange.services.responses.load(feed.state.id, order.caller))
             )
         return json_reply(begun_object(feed.state.requested, "queued"))
-    return Reply(feed, ResponsesView(feed.state), stream=order.request.stream)
+    late = LateJson()
+    view = ResponsesView(feed.state, encode=late.encode)
+    return Reply(feed, view, stream=order.request.stream, late=late)
 
 
 async def retrieve(exchange: Exchange) -> ASGIApp:
@@ -84,8 +87,9 @@ async def retrieve(exchange: Exchange) -> ASGIApp:
     if not query.stream:
         return json_reply(response_object(await stored.load(exchange.path("id"), exchange.caller)))
     feed = await stored.follow(exchange.path("id"), exchange.caller)
-    exchange.share.grow(feed.size)
-    return Reply(feed, ResponsesView(feed.state, query.starting_after), stream=True, eager=True)
+    late = LateJson()
+    view = ResponsesView(feed.state, query.starting_after, late.encode)
+    return Reply(feed, view, stream=True, eager=True, late=late)
 
 
 async def list_responses(exchange: Exchange) -> ASGIApp:
@@ -96,7 +100,6 @@ async def list_responses(exchange: Exchange) -> ASGIApp:
         after=paging.after,
         limit=paging.limit,
         oldest_first=paging.order == "asc",
-        reserve=exchange.share.grow,
     )
     return json_reply(response_list(states, has_more=more))
 
@@ -161,7 +164,7 @@ ENDPOINTS = [
     Endpoint("POST", "/v1/responses/input_tokens", input_tokens, body=Request, reply=TokenCount),
     Endpoint("POST", "/v1/responses/compact", compact, body=Request, reply=CompactedResponse),
     Endpoint("GET", "/v1/responses/{id}", retrieve, query=Retrieval, reply=ResponseObject),
-    Endpoint("DELETE", "/v1/responses/{id}", delete, reply=Deleted),
-    Endpoint("POST", "/v1/responses/{id}/cancel", cancel, reply=ResponseObject),
+    Endpoint("DELETE", "/v1/responses/{id}", delete, reply=Deleted, urgent=True),
+    Endpoint("POST", "/v1/responses/{id}/cancel", cancel, reply=ResponseObject, urgent=True),
     Endpoint("GET", "/v1/responses/{id}/input_items", input_items, query=Paging, reply=ItemPage),
 ]

@@ -5,6 +5,7 @@ Both depend on the events alone, so a replay gives the bytes that the client got
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypedDict
 
 from msgspec import Meta, json
@@ -190,9 +191,12 @@ def _text_options(requested: Requested) -> SpeltText:
 class ResponsesView:
     """Leaves out the events up to and including sequence number `after`."""
 
-    def __init__(self, state: State, after: int = -1) -> None:
+    def __init__(
+        self, state: State, after: int = -1, encode: Callable[[object], bytes] = _encode
+    ) -> None:
         self._state = state
         self._after = after
+        self._encode = encode  # for all but deltas
         self._next = 0
         self._frames: list[bytes] = []
         self._delta_form: tuple[int, bytes] = (-1, b"")
@@ -235,7 +239,7 @@ class ResponsesView:
 
     def _emit(self, name: str, /, **fields: Any) -> None:
         kind = f"response.{name}"
-        data = _encode({"type": kind, "sequence_number": self._next, **fields})
+        data = self._encode({"type": kind, "sequence_number": self._next, **fields})
         self._frames.append(b"event: %b\ndata: %b\n\n" % (kind.encode(), data))
         self._next += 1
 

@@ -19,7 +19,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from orchestrator.api.access import authenticate, invalid_key
 from orchestrator.api.body import Json, parse_json, unsupported
-from orchestrator.api.endpoint import encode, error_reply, openai_error
+from orchestrator.api.endpoint import encode, error_reply, head_bytes, openai_error
 from orchestrator.api.responses.request import read_request
 from orchestrator.api.responses.view import ResponsesView
 from orchestrator.concurrency.tasks import Tasks, open_tasks
@@ -28,10 +28,13 @@ from orchestrator.core.access import Caller
 from orchestrator.core.problems import Problem, server_fault
 from orchestrator.diagnostics import get_logger
 from orchestrator.history.cache import Session
-from orchestrator.intake.capacity import Share
 from orchestrator.intake.conversion import convert
 from orchestrator.intake.order import Order
 from orchestrator.log.pool import asking_tenant
+from orchestrator.memory.budget import Share, counting_for, current_share
+from orchestrator.memory.large_json import LateJson
+from orchestrator.memory.large_work import aside, aside_if_large
+from orchestrator.memory.weights import weigh
 from orchestrator.runtime.feed import opening
 from orchestrator.runtime.wiring import Services
 
@@ -40,8 +43,11 @@ logger = get_logger(__name__)
 MAX_REQUESTS = 64  # running or waiting, on one connection
 MAX_HELD = 64  # lanes whose last response is remembered
 ARRIVING = "orchestrator.arriving"  # in a socket's state: where the server counts a partial frame
+LEAVING = "orchestrator.leaving"  # the same, for frames that the client has yet to take
 _WATCH_SECONDS = 0.5
+_ITEM_BYTES = 64  # as JSON, besides its strings
 _POLICY_VIOLATION = 1008
+_STREAMED = {"stream": True}
 _DATA = b"\ndata: "
 
 Lane = str | None
@@ -71,6 +77,7 @@ class _Memory:
     def __init__(self, services: Services, share: Share) -> None:
         self._services = services
         self._share = share
+        self._own_bytes = share.size
         self._lanes: dict[Lane, _Held] = {}
 
     async def find(self, response_id: str | None) -> _Held | None:
@@ -85,9 +92,10 @@ class _Memory:
         held.session = whole
         return held
 
-    def keep(self, lane: Lane, session: Session, parent: _Held | None) -> None:
+    async def keep(self, lane: Lane, session: Session, parent: _Held | None) -> None:
         new = session.items[len(parent.session.items) :] if parent else session.items
-        size = len(encode(new)) + (parent.size if parent else 0)
+        weight = await aside_if_large(partial(weigh, new))
+        size = weight.text + weight.images + len(new) * _ITEM_BYTES + (parent.size if parent else 0)
         lanes = self._lanes
         limit = self._services.settings.max_body_bytes
         lanes.pop(lane, None)
@@ -106,7 +114,8 @@ class _Memory:
             await self.find(held.session.id)
 
     def _count(self) -> None:
-        self._share.resize(sum(held.size for held in self._lanes.values()))
+        sizes = (held.session.size for held in self._lanes.values())
+        self._share.resize(self._own_bytes + sum(sizes))
 
 
 class _Socket:
@@ -127,7 +136,7 @@ class _Socket:
         finally:
             for queue in self._lanes.values():
                 for waiting in queue:
-                    waiting.share.resize(0)
+                    waiting.share.release()
 
     async def _receive_all(self) -> None:
         while await self._receive_next():
@@ -138,7 +147,9 @@ class _Socket:
         message = await self._socket.receive()
         if message["type"] != "websocket.receive":
             return False
-        await self._receive(message.get("bytes") or (message.get("text") or "").encode())
+        self._socket.scope["state"][ARRIVING].resize(0)
+        data = message.pop("bytes", None) or (message.pop("text", None) or "").encode()
+        await self._receive(data)
         return True
 
     async def _watch(self) -> None:
@@ -150,21 +161,18 @@ class _Socket:
 
     async def _receive(self, data: bytes) -> None:
         lane: Lane = None
-        share = Share(self._services.capacity.bytes, self._caller.tenant)
         try:
-            share.grow(len(data))
-            body = parse_json(data, self._services.settings, share)
-            frame = convert(body, Frame)
-            lane = frame.stream_id
-            if frame.type == "response.create":
-                return self._enqueue(_Waiting(frame, body, len(data), share))
-            share.resize(0)
-            if frame.type == "response.steer":
-                await self._send(lane, [encode(_steering_refused(body))])
-            else:
-                raise unsupported("type", "Send frames of type `response.create`.")
+            with counting_for(self._services.capacity.share_for(self._caller.tenant)) as share:
+                body = await parse_json(data, self._services.settings, share)
+                frame = convert(body, Frame)
+                lane = frame.stream_id
+                if frame.type == "response.create":
+                    self._enqueue(_Waiting(frame, body, len(data), share))
+                elif frame.type == "response.steer":
+                    await self._send(lane, [encode(_steering_refused(body))])
+                else:
+                    raise unsupported("type", "Send frames of type `response.create`.")
         except Problem as problem:
-            share.resize(0)
             await self._send_error(lane, problem)
 
     def _enqueue(self, request: _Waiting) -> None:
@@ -180,24 +188,27 @@ class _Socket:
         if lane not in self._lanes:
             self._lanes[lane] = deque()
             self._tasks.start("serve a lane", partial(self._work, lane))
+        request.share.hold()
         self._lanes[lane].append(request)
 
     async def _work(self, lane: Lane) -> None:
         queue = self._lanes[lane]
         while queue:
+            current_share.set(queue[0].share)
             try:
                 await self._respond(queue[0])
             except Exception as error:
                 self._memory.forget(queue[0].body.get("previous_response_id"))
                 await self._send_error(lane, _as_problem(error))
-            queue.popleft().share.resize(0)
+            queue.popleft().share.release()
         del self._lanes[lane]
 
     async def _respond(self, waiting: _Waiting) -> None:
         lane = waiting.frame.stream_id
         if not self._services.keys.admits(self._caller.key_id):
             raise invalid_key()
-        request, ignored = read_request(waiting.body | {"stream": True})
+        request, ignored = await aside_if_large(partial(read_request, waiting.body | _STREAMED))
+        waiting.body = {"previous_response_id": request.previous_response_id}
         if request.background:
             raise unsupported("background", "Create a background response over HTTP.")
         parent = await self._memory.find(request.previous_response_id)
@@ -211,12 +222,17 @@ class _Socket:
         ended: list[Session] = []
         feed = await self._services.runtime.start(order, ended.append)
         try:
-            view = ResponsesView(feed.state)
+            late = LateJson()
+            view = ResponsesView(feed.state, encode=late.encode)
             changes = await opening(feed)
             while changes:
                 if ended:  # before the client hears of the end, and continues on another lane
-                    self._memory.keep(lane, ended.pop(), parent)
-                await self._send(lane, map(_payload, view.frames(changes)))
+                    await self._memory.keep(lane, ended.pop(), parent)
+                events = map(_payload, view.frames(changes))
+                if late.has_marks:
+                    await self._send_large(lane, events, late)
+                else:
+                    await self._send(lane, events)
                 changes = await feed.read()
         finally:
             feed.leave()
@@ -229,6 +245,16 @@ class _Socket:
         with suppress(WebSocketDisconnect, RuntimeError):
             for event in events:
                 await self._socket.send_text((event[:-1] + end).decode())
+
+    async def _send_large(self, lane: Lane, outlines: Iterable[bytes], late: LateJson) -> None:
+        """A frame has to be whole, so each is made only when the last has been sent."""
+
+        def whole(outline: bytes) -> bytes:
+            return b"".join(late.pieces(outline))
+
+        for outline in outlines:
+            await self._send(lane, [await aside(partial(whole, outline))])
+        late.clear()
 
     async def _send_error(self, lane: Lane, problem: Problem) -> None:
         await self._send(lane, [_error_event(problem)])
@@ -269,11 +295,12 @@ async def converse(socket: WebSocket) -> None:
     try:
         caller = await authenticate(socket, services.keys, "tenant")
         asking_tenant.set(caller.tenant)
-        share = services.capacity.enter(caller.tenant)
+        share = services.capacity.enter(caller.tenant, head_bytes(socket.scope))
     except Problem as problem:
         return await socket.send_denial_response(error_reply(problem))
     state = socket.scope.setdefault("state", {})
-    state[ARRIVING] = Share(services.capacity.bytes, caller.tenant)
+    state[ARRIVING] = services.capacity.share_for(caller.tenant)
+    state[LEAVING] = services.capacity.share_for(caller.tenant)
     try:
         await socket.accept()
         async with open_tasks() as tasks:  # leaving cancels whatever the client still has running
@@ -283,8 +310,9 @@ async def converse(socket: WebSocket) -> None:
                 await socket.send_text(_error_event(invalid_key()).decode())
                 await socket.close(_POLICY_VIOLATION)
     finally:
-        state.pop(ARRIVING).resize(0)
-        services.capacity.leave(caller.tenant, share)
+        state.pop(ARRIVING).release()
+        state.pop(LEAVING).release()
+        services.capacity.leave(share)
 
 
 ROUTE = WebSocketRoute("/v1/responses", converse)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec import Struct
 
@@ -19,6 +20,9 @@ from orchestrator.core.toolbox import Toolbox
 from orchestrator.history.cache import HistoryCache
 from orchestrator.history.sessions import Sessions
 from orchestrator.log.reader import Logs
+from orchestrator.memory.budget import reserve
+from orchestrator.memory.large_work import aside_if_large
+from orchestrator.memory.weights import prompt_scratch, weigh
 from orchestrator.prompting import rebuild_prompt
 
 
@@ -85,8 +89,11 @@ async def prompt_of(logs: Logs, response_id: str, generation: int = 1) -> ShownP
         raise Problem(why, status=409, code="log_damaged")
     choice = choose(state, toolbox, summarising=started.summarising)
     history = recorded.past + state.history()
+    weight = await aside_if_large(partial(weigh, history, state.request.instructions, state.listed))
+    reserve((weight.text + weight.images) * weight.width, prompt_scratch(weight))
+    rebuild = partial(rebuild_prompt, started, template, state.request, history, toolbox, choice)
     with undamaged(response_id):
-        rebuilt = rebuild_prompt(started, template, state.request, history, toolbox, choice)
+        rebuilt = await aside_if_large(rebuild)
     logged = started.content.prompt_hash
     return ShownPrompt(
         response_id, generation, bool(template), rebuilt.text, logged, rebuilt.matches

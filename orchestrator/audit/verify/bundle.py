@@ -19,6 +19,7 @@ from orchestrator.core.events import Requested
 from orchestrator.core.problems import Problem, not_found
 from orchestrator.log.reader import Logs
 from orchestrator.log.rows import Row, unpack
+from orchestrator.memory.budget import briefly, use_margin
 
 _VERSION = 1
 _PAGE_BYTES = 1024 * 1024
@@ -60,16 +61,22 @@ async def export(tables: Tables, logs: Logs, log_id: str) -> AsyncIterator[bytes
     session = await Verifier(tables, None).session(log_id)
     if not session[log_id].rows:
         raise not_found("response", log_id)
+    use_margin()  # from here on a refusal could only cut the bundle short
     yield _lines([_BundleHeader(_VERSION, log_id)])
     for digest in sorted({digest for log in session.values() for digest in log.templates}):
         source = await tables.template_source(digest)
         if source is not None:
             yield _lines([_Template(digest, source.decode(errors="replace"))])
     for key in sorted(session):
-        async for page in logs.pages(key):
-            with undamaged(key):
-                lines = _lines([_line(row) for row in page])
-            yield lines
+        pages = aiter(logs.pages(key))
+        while True:
+            with briefly():
+                page = await anext(pages, None)
+                if page is None:
+                    break
+                with undamaged(key):
+                    lines = _lines([_line(row) for row in page])
+                yield lines
 
 
 def _line(row: Row) -> _Row:

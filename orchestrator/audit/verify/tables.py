@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import (
-    Executable,
     bindparam,
     exists,
     func,
+    null,
     select,
     text,
     tuple_,
@@ -22,13 +22,16 @@ from orchestrator.audit.verify.verifier import BATCH, SPENT_TWICE, walk
 from orchestrator.audit.verify.walk import Walked
 from orchestrator.calls.approvals import claim_key
 from orchestrator.core.events import Requested
+from orchestrator.log.counted import CountedQuery
 from orchestrator.log.database import Database
 from orchestrator.log.lookup import Summary
 from orchestrator.log.rows import Row, rows_of, unpack
 from orchestrator.log.schema import claims, leases, log_rows, responses, tags, templates
 from orchestrator.log.store import template_hash
+from orchestrator.memory.budget import briefly
 
 _PAGE_ROWS = 1024
+_CONTENT = Row._fields.index("content")
 _ID = log_rows.c.log_id
 _SEQ = log_rows.c.seq
 # These follow from the log alone. The others are a running response's, or depend on clocks.
@@ -52,6 +55,8 @@ class Tables:
 
     def __init__(self, database: Database) -> None:
         self.database = database
+        self._first_rows = CountedQuery(database, _FIRST_ROWS)
+        self._next_rows = CountedQuery(database, _NEXT_ROWS)
         self._tag_names: set[str] | None = None
 
     async def count(self) -> int:
@@ -70,18 +75,17 @@ class Tables:
     async def scan(self, log_ids: Sequence[str]) -> AsyncIterator[list[Row]]:
         left = sorted(key for key in log_ids if _storable(key))
         while left:
-            page = await self._page(_FIRST_ROWS, logs=left)
-            yield page
-            if len(page) < _PAGE_ROWS:
+            with briefly():
+                page, more = await _page(self._first_rows, logs=left)
+                yield page
+            if not more:
                 return
             last = page[-1].log_id
-            while len(page) == _PAGE_ROWS:  # the rest of the log that the page ended in
-                page = await self._page(_NEXT_ROWS, log=last, after=page[-1].seq)
-                yield page
+            while more:  # the rest of the log that the page ended in
+                with briefly():
+                    page, more = await _page(self._next_rows, log=last, after=page[-1].seq)
+                    yield page
             left = left[left.index(last) + 1 :]
-
-    async def _page(self, query: Executable, **values: object) -> list[Row]:
-        return rows_of(await self.database.run(query, values | {"rows": _PAGE_ROWS}))
 
     async def hashes(self, places: Sequence[tuple[str, int]]) -> dict[tuple[str, int], bytes]:
         """The hash of the row at each place that has one."""
@@ -149,8 +153,11 @@ class Tables:
         follows = responses.c.id > log.id if view else responses.c.parent == log.id
         in_session = (responses.c.root == root) & (responses.c.root != responses.c.id)
         successors = select(responses.c.id).where(in_session, follows)
-        query = _ROWS.where(_ID.in_(successors), log_rows.c.seq == 0)
-        rows = await self._page(query) if _storable(root) else []
+        facts = [null() if index == _CONTENT else each for index, each in enumerate(ROW_COLUMNS)]
+        query = _ROWS.with_only_columns(*facts).where(_ID.in_(successors), log_rows.c.seq == 0)
+        rows = []
+        if _storable(root):
+            rows = rows_of(await self.database.run(query, {"rows": _PAGE_ROWS}))
         conversation = (await walk(self, [view.id], None))[view.id] if view and rows else None
         for row in rows:
             with suppress(*DAMAGE):  # found when that log is verified
@@ -183,6 +190,12 @@ class Tables:
                 if (key, 0) not in present
             ]
         return findings
+
+
+async def _page(query: CountedQuery, **values: object) -> tuple[list[Row], bool]:
+    """Some rows, and whether more may follow."""
+    rows, cut = await query.portion(values | {"rows": _PAGE_ROWS})
+    return rows, cut or len(rows) == _PAGE_ROWS
 
 
 def _storable(name: str) -> bool:
