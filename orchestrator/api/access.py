@@ -19,6 +19,8 @@ Access = Literal["tenant", "audit", "public"]
 MAKE_A_KEY = "Make one with `orchestrator keys create --tenant NAME`, or set ORCHESTRATOR_API_KEY."
 _OURS = PREFIX.encode()
 _AUTHORITY = re.compile(rb"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]+)?")
+_FORWARDING = (b"forwarded", b"x-forwarded-for", b"x-real-ip", b"x-forwarded-host")
+_FORWARDED_FOR = re.compile(r'\bfor="?([^",;]+)', re.IGNORECASE)
 _TRACEPARENT = re.compile(rb"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
 
@@ -70,7 +72,7 @@ def _require_local(scope: Scope, headers: dict[bytes, bytes]) -> None:
     server = (scope.get("server") or [""])[0]
     client = (scope.get("client") or [""])[0]
     origin = headers.get(b"origin")
-    if _is_remote(server) or _is_remote(client):
+    if _is_remote(server) or _is_remote(client) or _is_forwarded_from_afar(headers):
         what = "from another machine"
     elif not _names_us(headers.get(b"host", b"localhost"), server):
         what = "for a foreign Host"
@@ -80,6 +82,15 @@ def _require_local(scope: Scope, headers: dict[bytes, bytes]) -> None:
         return
     why = f"This server has no API key, so it refuses requests {what}. {MAKE_A_KEY}"
     raise Problem(why, status=403, code="permission_denied")
+
+
+def _is_forwarded_from_afar(headers: dict[bytes, bytes]) -> bool:
+    """A proxy on this machine may rewrite `Host`, and then only these show whom it serves."""
+    if headers.keys().isdisjoint(_FORWARDING):
+        return False
+    lists = [headers.get(name, b"").decode("latin-1") for name in _FORWARDING]
+    senders = [*_FORWARDED_FOR.findall(lists[0]), *",".join(lists[1:]).replace(",", " ").split()]
+    return not all(is_loopback(each) or _names_us(each.encode(), "localhost") for each in senders)
 
 
 def is_loopback(host: str) -> bool:

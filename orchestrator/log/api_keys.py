@@ -23,7 +23,6 @@ from orchestrator.log.weak_secrets import is_placeholder
 logger = get_logger(__name__)
 
 PREFIX = "orch_"
-_OUR_PREFIX = PREFIX.encode()
 POLL_SECONDS = 0.5
 _PAUSE_SECONDS = 0.02  # between two looks, however many unknown keys arrive
 _TENANT = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@:-]{0,127}")
@@ -45,6 +44,11 @@ async def create_key(database: Database, tenant: str, *, auditor: bool = False) 
     digits = token_hex(30)
     await _add(database, f"key_{digits[:12]}", PREFIX + digits, tenant, auditor)
     return PREFIX + digits
+
+
+def _start_of(key: ApiKey) -> bytes:
+    """How the key begins, if `create_key` made it."""
+    return (PREFIX + key.id.removeprefix("key_")).encode()
 
 
 async def seed_key(database: Database, key: str, tenant: str) -> ApiKey:
@@ -94,17 +98,18 @@ class KnownKeys:
         self._valid: dict[bytes, ApiKey] = {}
         self._valid_ids: set[str] = set()
         self._revoked_ids: set[str] = set()
+        self._seeded_id: str | None = None
         self._version = (-1, -1)
         self._asked = asyncio.Event()
         self._looked = asyncio.Event()  # set at the end of the next look to begin
         self._reachable = True
 
     def find(self, key: bytes) -> ApiKey | None:
+        """A key that an operator chose works only while it is set, so a changed one is gone."""
         found = self._valid.get(sha256(key).digest())
-        # Only hashes are stored, so a placeholder that was once seeded is known only by its use.
-        if found and not key.startswith(_OUR_PREFIX) and is_placeholder(key.decode("latin-1")):
-            return None
-        return found
+        if found and (found.id == self._seeded_id or key.startswith(_start_of(found))):
+            return found
+        return None
 
     def is_revoked(self, key_id: str | None) -> bool:
         return key_id in self._revoked_ids
@@ -135,6 +140,7 @@ class KnownKeys:
         """Load the keys, after adding the operator's own if there is one."""
         if seed.strip():
             key = await seed_key(self._database, seed.strip(), DEFAULT_TENANT)
+            self._seeded_id = key.id
             if key.revoked_at:
                 logger.warning("ORCHESTRATOR_API_KEY is a revoked key", key=key.id)
             elif len(seed.strip()) < 16:

@@ -78,10 +78,6 @@ class Graph:
         self.root = self._node(schema)
         while self._unfilled:
             self._fill(*self._unfilled.pop())
-        if any("keyPatterns" in node for node in self._nodes.values()):
-            # The validator does not work out which keys a pattern has evaluated.
-            for node in self._nodes.values():
-                node.pop("unevaluatedProperties", None)
 
     def _node(self, schema: Any) -> Node:
         self._spend(_PART_STEPS)

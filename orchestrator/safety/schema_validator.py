@@ -169,6 +169,8 @@ def _unevaluated_properties(validator: Any, schema: Node, value: Any, node: Node
     evaluated: set[str] = set()
     for part in _parts_that_apply(validator, node, value):
         evaluated.update(value.keys() & part.get("properties", {}).keys())
+        for pattern, _ in part.get("keyPatterns", ()):
+            evaluated.update(key for key in value if _budget.get().matches(pattern, key))
         for keyword in ("additionalProperties", "unevaluatedProperties"):
             evaluated.update(_accepted(validator, part.get(keyword), value.items()))
     others = [key for key in value if key not in evaluated]

@@ -254,6 +254,15 @@ def test_keys_take_effect_on_every_replica_and_on_open_sockets(serve, database, 
     assert status(bearer("orch_unknown")) == status() == 401
 
 
+def test_a_seeded_key_stops_working_where_its_variable_is_changed_or_removed(serve):
+    old, new = "the-key-that-was-leaked", "the-key-that-replaces-it"
+    made = make_key(serve(api_key=old), "acme")
+    for settings, working in ({"api_key": new}, [new, made]), ({}, [made]):
+        get = serve(**settings).http.get
+        accepted = [k for k in (old, new, made) if get("/v1/models", headers=bearer(k)).is_success]
+        assert accepted == working
+
+
 def test_a_seeded_key_works_and_stays_revoked(serve):
     key = "a-key-for-a-container"
     server = serve(api_key=key)
@@ -293,12 +302,18 @@ def test_the_commands_make_list_and_revoke_keys(serve, sqlite_database):
         ({"origin": "https://evil.example"}, 403),
         ({"origin": "http://localhost.evil.example"}, 403),
         ({"origin": "null"}, 403),
+        ({"x-forwarded-for": "::1, 127.0.0.1", "x-forwarded-host": "localhost:5173"}, 200),
+        ({"forwarded": 'for="[::1]:4711";proto=http'}, 200),
+        ({"x-forwarded-for": "127.0.0.1, 192.0.2.1"}, 403),
+        ({"x-real-ip": "2001:db8::1"}, 403),
+        ({"forwarded": "For=192.0.2.1;proto=https"}, 403),
+        ({"x-forwarded-host": "llm.example"}, 403),
     ],
 )
 def test_without_keys_a_foreign_host_or_origin_is_refused(server, headers, status):
     for path in ("/v1/models", "/health"):
         assert server.http.get(path, headers=headers).status_code == status
-    if "host" not in headers:
+    if "host" not in headers and status == 403:
         with pytest.raises(InvalidStatus, match="403"):
             open_socket(server, **headers)
 

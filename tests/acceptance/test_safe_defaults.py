@@ -75,8 +75,8 @@ def test_a_placeholder_is_no_key_even_if_it_was_once_seeded(serve, monkeypatch, 
         serve(api_key=text)
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr(api_keys, "is_placeholder", lambda _: False)
-        server = serve(api_key=text)
-    assert server.http.get("/v1/models", headers=bearer(text)).status_code == 401
+        serve(api_key=text)
+    assert serve().http.get("/v1/models", headers=bearer(text)).status_code == 401
 
 
 @pytest.mark.parametrize("secret", ["changeme", "a" * 40, "${ORCHESTRATOR_SIGNING_SECRET}"])

@@ -171,7 +171,7 @@ def test_a_retry_after_an_error_runs_though_an_equal_request_came_before(
 def test_behind_a_proxy_a_connection_proves_nothing(serve, model, tools):
     model.go_on.set()
     server = serve()
-    body, proxied = {"input": "Pay", "tools": [tools.spec]}, {"x-forwarded-for": "192.0.2.1"}
+    body, proxied = {"input": "Pay", "tools": [tools.spec]}, {"x-forwarded-for": "127.0.0.1"}
     first = server.http.post("/v1/responses", json=body, headers=proxied)
     again = server.http.post("/v1/responses", json=body, headers=proxied | RETRY)
     assert (again.json(), tools.calls) == (first.json(), PAID)

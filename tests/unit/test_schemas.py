@@ -181,3 +181,9 @@ async def test_a_slow_check_moves_off_the_event_loop_and_a_quick_one_stays():
     reason, thread = await without_stalling(slow)
     assert "too long" in reason and thread is not here
     assert await without_stalling(partial(check, {"type": "string"}, "a")) == (None, here)
+
+
+def test_a_key_that_a_pattern_covers_is_evaluated_and_no_other():
+    schema = {"allOf": [{"patternProperties": {"^x-": {}}}], "unevaluatedProperties": False}
+    assert violation(schema, {"x-a": 1}) is None
+    assert "'b' was unevaluated" in violation(schema, {"x-a": 1, "b": 2})
