@@ -33,6 +33,7 @@ from mcp_types import (
     CallToolResult,
     EmptyResult,
     Implementation,
+    JSONRPCError,
     PingRequest,
     ToolListChangedNotification,
 )
@@ -43,8 +44,8 @@ from orchestrator.calls.mcp.cookies import Cookies, callers_cookies
 from orchestrator.calls.mcp.known_server import KnownServer
 from orchestrator.calls.mcp.outcomes import not_run
 from orchestrator.calls.mcp.redaction import Redactor
-from orchestrator.calls.mcp.reply_repair import RepairedReplies
-from orchestrator.calls.mcp.request_meta import MetaFilter, forwarded
+from orchestrator.calls.mcp.reply_repair import RepairedReplies, mend
+from orchestrator.calls.mcp.request_meta import MetaFilter, context_of, forwarded
 from orchestrator.calls.mcp.stdio import child_streams
 from orchestrator.calls.mcp.transports import (
     HttpStatus,
@@ -220,16 +221,13 @@ class McpConnection:
     ) -> Returned:
         """`cookies` are the caller's, where it shares this connection with others."""
         assert self._client, "prepare comes first"
-        meta = forwarded(context) if self._config.forward_context else None
+        meta = context_of(context) if self._config.forward_context else None
         self.has_called = True
         self._calls += 1
         before = callers_cookies.set(cookies)
         try:
             with _deadline_in(self._call_seconds) as deadline:
-                # The session's method: the client's may send a call again.
-                result = await self._client.session.call_tool(
-                    name, arguments, meta=meta, allow_input_required=True
-                )
+                result = await self._send_call(self._client, name, arguments, meta)
             if deadline.cancelled_caught:
                 raise TimeoutError
             self._trust_session()
@@ -244,6 +242,21 @@ class McpConnection:
             self._calls -= 1
             if not self.usable:
                 self.retire()
+
+    async def _send_call(
+        self, client: Client, name: str, arguments: dict[str, Any], meta: dict[str, str] | None
+    ) -> object:
+        if self._http is None or _is_stateless(client):
+            # The session's method: the client's may send a call again.
+            return await client.session.call_tool(
+                name, arguments, meta=forwarded(meta) if meta else None, allow_input_required=True
+            )
+        params = {"name": name, "arguments": arguments} | ({"_meta": meta} if meta else {})
+        reply = await self._http.ask("tools/call", params)
+        if isinstance(reply, JSONRPCError):
+            raise MCPError(reply.error.code, reply.error.message)
+        mend(reply.result)
+        return CallToolResult.model_validate(reply.result, by_name=False)
 
     def _fault_of_call(self, error: Exception) -> Returned:
         reason = self._reason(error, self._call_seconds)

@@ -35,7 +35,7 @@ class RepairedReplies:
             raise
         message = item.message if isinstance(item, SessionMessage) else None
         if isinstance(message, JSONRPCResponse):
-            _mend(message.result)
+            mend(message.result)
         elif isinstance(message, JSONRPCError):
             message.error.message = self._redactor.error(message.error.message)
         return item
@@ -47,7 +47,7 @@ class RepairedReplies:
         await self._stream.aclose()
 
 
-def _mend(result: dict[str, Any]) -> None:
+def mend(result: dict[str, Any]) -> None:
     if "content" in result or "structuredContent" in result:
         _mend_call_result(result)
     elif isinstance(result.get("tools"), list):

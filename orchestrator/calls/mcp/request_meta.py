@@ -17,9 +17,13 @@ _FORWARDED = "orchestrator/forwarded"  # holds our entries, or the SDK would ove
 _PROTOCOL_KEYS = ("io.modelcontextprotocol/", "progressToken")
 
 
-def forwarded(context: CallContext) -> RequestParamsMeta:
-    trace = {"traceparent": context.traceparent} if context.traceparent else {}
-    return cast(RequestParamsMeta, {_FORWARDED: {"tenant": context.tenant, **trace}})
+def context_of(call: CallContext) -> dict[str, str]:
+    trace = {"traceparent": call.traceparent} if call.traceparent else {}
+    return {"tenant": call.tenant, **trace}
+
+
+def forwarded(entries: dict[str, str]) -> RequestParamsMeta:
+    return cast(RequestParamsMeta, {_FORWARDED: entries})
 
 
 class MetaFilter:

@@ -15,6 +15,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from itertools import count
 from typing import Any, Self
 
 import aiohttp
@@ -27,6 +28,7 @@ from mcp_types import (
     ErrorData,
     JSONRPCError,
     JSONRPCMessage,
+    JSONRPCNotification,
     JSONRPCRequest,
     JSONRPCResponse,
     jsonrpc_message_adapter,
@@ -48,6 +50,7 @@ _MAX_ERROR_BYTES = 64 * 1024
 _MAX_REPLY_BYTES = 1024**3  # where we stop counting a reply that is too long to keep
 _MAX_NOTICES = 256
 _RESUME_ATTEMPTS = 2
+_FIRST_OWN_ID = 1_000_000_000  # out of the way of the SDK's ids
 
 
 class NotSent(Exception):
@@ -231,6 +234,30 @@ class StreamableHttp(_HttpTransport):
         super().__init__(http, cookies, url, headers, limit)
         self._server = server
         self._on_interruption = on_interruption
+        self._own_ids = count(_FIRST_OWN_ID)
+        self._own_replies: dict[int | str, JSONRPCResponse | JSONRPCError | None] = {}
+
+    async def ask(self, method: str, params: dict[str, Any]) -> JSONRPCResponse | JSONRPCError:
+        """A request after a handshake, past the SDK's dispatcher, which nearly doubles its cost."""
+        request = JSONRPCRequest(
+            jsonrpc="2.0", id=next(self._own_ids), method=method, params=params
+        )
+        self._own_replies[request.id] = None
+        try:
+            await self._exchange(request, self._headers)
+        except anyio.get_cancelled_exc_class():
+            if self._own_replies[request.id] is None:
+                notice = JSONRPCNotification(
+                    jsonrpc="2.0",
+                    method="notifications/cancelled",
+                    params={"requestId": request.id},
+                )
+                self._notify(partial(self._exchange, notice, self._headers))
+            raise
+        finally:
+            reply = self._own_replies.pop(request.id)
+        assert reply, "an exchange ends with its reply, or raises"
+        return reply
 
     async def send(self, item: SessionMessage, /) -> None:
         message = item.message
@@ -289,6 +316,9 @@ class StreamableHttp(_HttpTransport):
             if not answers:
                 return False
             message.id = request.id
+            if request.id in self._own_replies:
+                self._own_replies[request.id] = message
+                return True
         await self._deliver(message)
         return answers
 
