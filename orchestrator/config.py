@@ -13,6 +13,7 @@ from typing import Any, get_origin
 
 from pydantic import BaseModel, ValidationError
 
+from orchestrator.calls.mcp.tool_names import allowed_by_both
 from orchestrator.core.problems import Problem
 from orchestrator.settings import McpServerSettings, ModelSettings, Settings
 
@@ -37,7 +38,16 @@ _REFERENCE = re.compile(r"\$(\$?)\{(?:env:)?([^{}]*?)(?::-([^{}]*))?\}")
 _URL_KEYS = ("serverUrl", "httpUrl")
 _TRANSPORT_KEYS = ("type", "transport", "transportType")
 _TRANSPORTS = ("stdio", "http", "sse", "streamablehttp")
-_UNSUPPORTED_KEYS = ("disabledTools", "excludeTools", "includeTools", "envFile")
+# These three match a key in lower case, without `_` and `-`.
+_ALLOW_KEY = re.compile("tools|(allow(ed)?|enabled?|included?)tools|tools?(allow|white)list")
+_BLOCK_KEY = re.compile(
+    "(block(ed)?|disabled?|disallow(ed)?|excluded?|deny|denied)tools|tools?(block|deny|black)list"
+)
+_HARMLESS_KEY = re.compile("(en|dis)abled|(alwaysallow|autoapproved?)(tools)?|scopes|.*timeout.*")
+_RESTRICTION = re.compile(
+    "tool|allow|block|deny|denied|disable|enable|exclu|inclu|only|restrict|permi|filter|forbid"
+    "|(white|black)list|sandbox|approv|confirm|policy|hid(e|den)|envfile"
+)
 
 
 def load_settings(config: File | None = None, **given: Any) -> Settings:
@@ -102,10 +112,15 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def read_mcp_config(path: Path) -> dict[str, McpServerSettings]:
     """The servers of a file that was written for Claude, Cursor, VS Code and the like."""
     path = path.expanduser()
-    document = _parse(path, json.loads)
+    document = _parse(path, _load_json)
     top = "servers" if isinstance(document, dict) and "servers" in document else "mcpServers"
     if not isinstance(document, dict) or not isinstance(document.get(top), dict):
         raise Problem(f'{path} needs an object "mcpServers", with one entry for each server.')
+    for key, value in document.items():
+        inner = value if key == "mcp" and isinstance(value, dict) else {}
+        for name, rule in {key: value, **{f"mcp.{k}": v for k, v in inner.items()}}.items():
+            if isinstance(rule, list | dict) and rule and _restricts(name):
+                raise _not_understood(f"{path}: {name}")
     servers = {}
     for label, entry in document[top].items():
         at = f"{path}: {top}.{label}"
@@ -125,17 +140,47 @@ def _translated(entry: Table, at: str) -> Table:
     for key, value in entry.items():
         if value is None:
             continue
-        if key in _UNSUPPORTED_KEYS and value:
-            raise Problem(f"{at}.{key} is not supported, and is not safe to ignore. Remove it.")
-        if key in _TRANSPORT_KEYS:
+        if _ALLOW_KEY.fullmatch(_bare(key)):
+            names = _tool_names(value, f"{at}.{key}")
+            ours["allowed_tools"] = allowed_by_both(ours.get("allowed_tools"), names)
+        elif _BLOCK_KEY.fullmatch(_bare(key)):
+            names = _tool_names(value, f"{at}.{key}")
+            ours["blocked_tools"] = ours.get("blocked_tools", []) + names
+        elif key in _TRANSPORT_KEYS:
             if re.sub("[-_]", "", str(value).lower()) not in _TRANSPORTS:
                 raise Problem(f"{at}.{key} should be 'stdio', 'http' or 'sse'.")
             ours["transport"] = "sse" if value.lower() == "sse" else "http"
         elif key in _URL_KEYS or key in McpServerSettings.model_fields:
             ours["url" if key in _URL_KEYS else key] = value
-        elif close := _misspelt(key.lower(), McpServerSettings.model_fields, 0.8):
+        elif _HARMLESS_KEY.fullmatch(_bare(key)) and not _bare(key).endswith("seconds"):
+            continue
+        elif close := _misspelt(key.lower(), [*McpServerSettings.model_fields, "tools"], 0.8):
             raise Problem(f"{at}.{key} is not a setting. Did you mean {close}?")
+        elif _restricts(key):
+            raise _not_understood(f"{at}.{key}")
     return ours
+
+
+def _bare(key: str) -> str:
+    return re.sub(r"[-_\s]", "", key).lower()
+
+
+def _restricts(key: str) -> bool:
+    return bool(_RESTRICTION.search(_bare(key))) and not _HARMLESS_KEY.fullmatch(_bare(key))
+
+
+def _not_understood(at: str) -> Problem:
+    return Problem(
+        f"{at} is not supported, and is not safe to ignore. Remove it. To hold tools back, give "
+        "the server allowed_tools or blocked_tools."
+    )
+
+
+def _tool_names(value: Any, at: str) -> list[str]:
+    names = value.split(",") if isinstance(value, str) else value
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise Problem(f"{at} should be a list of tools' names.")
+    return [name.strip() for name in names if name.strip()]
 
 
 def _read_config(path: Path, unneeded: Collection[str]) -> Table:
@@ -174,8 +219,20 @@ def _parse(path: Path, loads: Callable[[str], Any]) -> Any:
     except UnicodeError:
         raise Problem(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        language = "JSON" if loads is json.loads else "TOML"
+        language = "JSON" if loads is _load_json else "TOML"
         raise Problem(f"{path} is not valid {language}: {error}.") from None
+
+
+def _load_json(text: str) -> Any:
+    def table(pairs: list[tuple[str, Any]]) -> Table:
+        found: Table = {}
+        for key, value in pairs:
+            if found.setdefault(key, value) != value and _restricts(key):
+                raise ValueError(f"{key} is given twice")
+            found[key] = value
+        return found
+
+    return json.loads(text, object_pairs_hook=table)
 
 
 def _sections(values: Table, key: str) -> list[tuple[str, Table]]:

@@ -83,7 +83,9 @@ class ModelSettings(EngineSettings):
 
 
 class McpServerSettings(_Section):
-    url: str | None = Field(default=None, description="The server's URL. Give this or `command`.")
+    url: str | None = Field(
+        default=None, repr=False, description="The server's URL. Give this or `command`."
+    )
     transport: Literal["http", "sse"] = Field(
         default="http", description="Streamable HTTP, or the older SSE."
     )
@@ -93,11 +95,15 @@ class McpServerSettings(_Section):
     command: str | None = Field(
         default=None, description="A program that speaks MCP on its standard input and output."
     )
-    args: list[str] = Field(default=[], description="The command's arguments.")
+    args: list[str] = Field(default=[], repr=False, description="The command's arguments.")
     env: dict[str, SecretStr] = Field(
         default={}, description="Variables for the command, besides PATH, HOME and a few like them."
     )
     cwd: Path | None = Field(default=None, description="The folder that the command runs in.")
+    allowed_tools: list[str] | None = Field(
+        default=None, description="The only tools that are offered. `*` stands for any text."
+    )
+    blocked_tools: list[str] = Field(default=[], description="Tools that are never offered.")
     require_approval: bool | list[str] = Field(
         default=False,
         description="Ask first, whatever a request says: true, or the names of tools.",

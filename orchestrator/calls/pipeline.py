@@ -30,7 +30,7 @@ from msgspec import json
 from orchestrator import clock
 from orchestrator.calls.approvals import claim_key, fingerprint, result_of_holder
 from orchestrator.calls.provider import CallContext, Provider, Returned
-from orchestrator.calls.providers import join_session, list_all
+from orchestrator.calls.providers import join_session, list_all, warnings_of
 from orchestrator.calls.result_budget import ResultBudget
 from orchestrator.concurrency.waiting import together
 from orchestrator.core import events as ev
@@ -97,8 +97,9 @@ class Pipeline:
             if asking and not self._state.requested.rules.can_ask:
                 why = f"{asking!r} of MCP server {label!r} needs approval, which this API lacks."
                 raise Problem(f"{why} Use /v1/responses.", param="mcp_servers")
+            listing = ev.Listing(tools, warnings_of(self._providers[label]))
             listed = ev.ToolsListed(
-                at=clock.now(), server=label, shown=label not in shown, content=ev.Listing(tools)
+                at=clock.now(), server=label, shown=label not in shown, content=listing
             )
             # A stream opens with its first output, so that errors until then can be HTTP errors.
             self._journal.append_unhurried(listed)

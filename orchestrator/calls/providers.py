@@ -44,6 +44,11 @@ def join_session(providers: Mapping[str, Provider], state: State, past: Sequence
             provider.join_session(state, past)
 
 
+def warnings_of(provider: Provider) -> list[str]:
+    """What its caller should know of the tools that it has just listed."""
+    return provider.warnings if isinstance(provider, McpProvider) else []
+
+
 async def list_all(providers: Mapping[str, Provider]) -> dict[str, list[ListedTool]]:
     listings = await together(provider.list_tools for provider in providers.values())
     return dict(zip(providers, listings, strict=True))

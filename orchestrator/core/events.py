@@ -153,6 +153,7 @@ class Requested(_Event, tag="requested", frozen=True, kw_only=True):
 
 class Listing(_Record, frozen=True):
     tools: list[ListedTool] = []
+    warnings: list[str] = []  # for the caller, such as of a misspelt name in an allow list
 
 
 class ToolsListed(_Event, tag="tools_listed", frozen=True, kw_only=True):

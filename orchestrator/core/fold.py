@@ -134,6 +134,7 @@ def _add(state: State, item: Item, changes: list[Change]) -> int:
 def _take_listing(state: State, event: ev.ToolsListed, changes: list[Change]) -> None:
     slot = ids.slot(0, len(state.listed))
     state.listed[event.server] = event.content.tools
+    state.warnings += event.content.warnings
     if event.shown:
         display = display_of(state, event.server)
         item = display.listing(state.id, slot, event.server, event.content.tools)

@@ -98,6 +98,7 @@ class State(Struct):
     output: list[Item] = []
     open_item: OpenItem | None = None
     listed: dict[str, list[ListedTool]] = {}
+    warnings: list[str] = []
     generations: list[Generation] = []
     calls: dict[str, CallState] = {}
     answered: int = 0  # how many of the request's approvals are logged

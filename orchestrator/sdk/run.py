@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from functools import partial
 from itertools import takewhile
@@ -75,6 +76,8 @@ class Run:
             finally:
                 feed.leave()
             self.states.append(feed.state)
+            for warning in feed.state.warnings:
+                warnings.warn(warning, stacklevel=1)
 
     async def _begin(self, request: Request) -> AsyncIterator[Feed]:
         yield await self._start(request)

@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
+from orchestrator.calls.mcp.tool_names import allowed_by_both
 from orchestrator.calls.provider import PYTHON
 from orchestrator.config import read_mcp_config, suggestion, transport_of, validated
 from orchestrator.core.problems import Problem
@@ -37,6 +38,7 @@ class MCPServer:
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
         allowed_tools: Iterable[str] | None = None,
+        blocked_tools: Iterable[str] = (),
         needs_approval: bool | Iterable[str] = False,
         scope: Literal["session", "user", "tenant"] | None = None,
     ) -> None:
@@ -44,6 +46,7 @@ class MCPServer:
             check_label(label)
         self.label = label
         self._allowed = None if allowed_tools is None else _names(allowed_tools, "allowed_tools")
+        self._blocked = _names(blocked_tools, "blocked_tools")
         self._asks: bool | list[str] = (
             needs_approval
             if isinstance(needs_approval, bool)
@@ -109,15 +112,21 @@ def with_servers(
             raise Problem(f"The config has no MCP server {label!r}.{hint}")
         # A request's filter cannot say "only these ask", so it joins the server's own rule.
         # The operator's rule for the label holds too, whoever says where the server is.
-        rules = (config.require_approval, configs.get(label, config).require_approval, server._asks)
+        operators = configs.get(label, config)
+        rules = (config.require_approval, operators.require_approval, server._asks)
         named = sorted({name for rule in rules if isinstance(rule, list) for name in rule})
         changes = {
             "require_approval": True in rules or named,
             "scope": server._scope or config.scope,
+            "allowed_tools": allowed_by_both(config.allowed_tools, operators.allowed_tools),
+            "blocked_tools": sorted({*config.blocked_tools, *operators.blocked_tools}),
         }
         configs[label] = config.model_copy(update=changes)
         specs[label] = McpTool(
-            server_label=label, allowed_tools=server._allowed, require_approval="never"
+            server_label=label,
+            allowed_tools=server._allowed,
+            blocked_tools=server._blocked,
+            require_approval="never",
         )
         check_storable(specs[label])
     return settings.model_copy(update={"mcp_servers": configs}), list(specs.values())

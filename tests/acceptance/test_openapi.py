@@ -52,9 +52,8 @@ def test_real_replies_have_the_described_shapes(server, engine, tools, document)
     for _ in range(3):
         engine.says("<think>Hm.</think>Well." + call("fail") + call("weather", city="Oslo"))
     conversation = check("post", "/v1/conversations", items=HI)["id"]
-    response = check(
-        "post", "/v1/responses", input="Hi", tools=[tools.spec, WEATHER], conversation=conversation
-    )
+    offered = [tools.spec | {"blocked_tools": ["dropped"]}, WEATHER]  # which gives `warnings`
+    response = check("post", "/v1/responses", input="Hi", tools=offered, conversation=conversation)
     described = document["components"]["schemas"]["ResponseObject"]["properties"]
     assert response.keys() == described.keys()
     servers, weather = mcp_servers(tools), [{"name": "weather", "input_schema": {}}]

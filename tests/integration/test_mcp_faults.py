@@ -152,6 +152,23 @@ async def test_a_full_pool_evicts_an_idle_connection_or_refuses(wire, small_pool
     await until(lambda: len(wire.sessions) == 2)
 
 
+async def test_idle_sessions_leave_room_for_other_open_files(wire, monkeypatch):
+    monkeypatch.setattr("resource.getrlimit", lambda _: (8, 8))
+    async with pool_with() as pool:
+        for _ in range(5):
+            await use(pool, wire.url)
+        await until(lambda: len(wire.sessions) == 2)
+
+
+async def test_a_call_names_its_session_and_the_protocols_version(wire, pool):
+    await use(pool, wire.url)
+    headers = wire.request.headers
+    assert ({headers["mcp-session-id"]}, headers["mcp-protocol-version"]) == (
+        wire.sessions,
+        "2025-11-25",
+    )
+
+
 async def test_a_forgotten_session_is_noticed_before_the_call_is_sent(wire):
     async with pool_with(mcp_servers={"shop": {"url": wire.url, "scope": "tenant"}}) as pool:
         await use(pool)

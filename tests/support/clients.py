@@ -15,7 +15,15 @@ from tests.support.mcp_server import PNG
 from tests.support.wire import WEATHER, check_stream, events_of
 
 # Fields that the SDKs do not know. docs/api.md lists them.
-OUR_FIELDS = {"ended_by", "reasoning_content", "images", "notice", "abandoned", "blocked_tools"}
+OUR_FIELDS = {
+    "ended_by",
+    "reasoning_content",
+    "images",
+    "notice",
+    "warnings",
+    "abandoned",
+    "blocked_tools",
+}
 # Fields that other readers know and this SDK's types leave out: Open Responses has the first
 # four, older SDKs the `name` in `function_call_arguments.done`, and Codex a custom call's `status`.
 SPEC_FIELDS = {"store", "presence_penalty", "frequency_penalty", "bytes", "name", "status"}

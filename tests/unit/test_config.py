@@ -139,7 +139,7 @@ def test_other_tools_json_loads_as_it_is(top, monkeypatch, tmp_path):
         ({"comand": "x"}, "m.json: mcpServers.a.comand is not a setting. Did you mean command?"),
         ({"command": "x", "args": "y"}, "m.json: mcpServers.a.args should be a valid list."),
         ({"url": "u", "type": "ws"}, "mcpServers.a.type should be 'stdio', 'http' or 'sse'."),
-        ({"url": "u", "disabledTools": ["rm"]}, "disabledTools is not supported"),
+        ({"url": "u", "toolFilter": ["rm"]}, "toolFilter is not supported"),
         ([], "m.json: mcpServers.a should be an object."),
     ],
 )

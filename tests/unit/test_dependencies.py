@@ -132,6 +132,6 @@ def test_jsonschema_runs_keywords_in_the_schemas_order_at_every_node():
 
 
 def test_the_mcp_sdk_logs_under_the_names_that_we_redact():
-    modules = ["mcp.client.session", "mcp.client.stdio", "mcp.shared.jsonrpc_dispatcher"]
+    modules = ["mcp.client.session", "mcp.shared.jsonrpc_dispatcher"]
     loggers = [importlib.import_module(module).logger for module in modules]
     assert loggers == [logging.getLogger(name) for name in SDK_LOGGERS]

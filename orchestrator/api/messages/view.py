@@ -72,6 +72,7 @@ class _Stop(TypedDict):
     stop_reason: StopReason
     stop_sequence: str | None
     ended_by: EndedBy
+    warnings: NotRequired[list[str]]
 
 
 class _MessageBase(TypedDict):
@@ -175,10 +176,14 @@ class MessagesView:
         ended_by = state.ended.ended_by
         finished = state.generations[-1].finished
         sequence = finished.content.stop_sequence if finished and ended_by == "answer" else None
-        if sequence in state.request.stop:
-            return {"stop_reason": "stop_sequence", "stop_sequence": sequence, "ended_by": ended_by}
         reason = _STOP_REASONS.get(ended_by, "end_turn")
-        return {"stop_reason": reason, "stop_sequence": None, "ended_by": ended_by}
+        stop: _Stop = {"stop_reason": reason, "stop_sequence": None, "ended_by": ended_by}
+        if sequence in state.request.stop:
+            stop["stop_reason"] = "stop_sequence"
+            stop["stop_sequence"] = sequence
+        if state.warnings:
+            stop["warnings"] = state.warnings
+        return stop
 
     def _emit(self, kind: str, /, **fields: object) -> None:
         data = encode({"type": kind, **fields})

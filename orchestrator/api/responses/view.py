@@ -6,7 +6,7 @@ Both depend on the events alone, so a replay gives the bytes that the client got
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import Meta, json
 from msgspec.structs import replace
@@ -65,6 +65,7 @@ class ResponseObject(TypedDict):
     completed_at: int | None
     status: Status
     ended_by: EndedBy | None
+    warnings: NotRequired[list[str]]
     error: Cause | None
     incomplete_details: dict[str, str] | None
     model: str
@@ -146,6 +147,8 @@ def begun_object(requested: Requested, status: Status = "in_progress") -> Respon
 def response_object(state: State) -> ResponseObject:
     response = begun_object(state.requested, state.status)
     response["output"] = state.items()
+    if state.warnings:
+        response["warnings"] = state.warnings
     ended = state.ended
     if ended:
         response["ended_by"] = ended.ended_by

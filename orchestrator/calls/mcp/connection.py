@@ -44,9 +44,10 @@ from orchestrator.calls.mcp.cookies import Cookies, callers_cookies
 from orchestrator.calls.mcp.known_server import KnownServer
 from orchestrator.calls.mcp.outcomes import not_run
 from orchestrator.calls.mcp.redaction import Redactor
+from orchestrator.calls.mcp.replies import MAX_LIST_BYTES
 from orchestrator.calls.mcp.reply_repair import RepairedReplies, mend
 from orchestrator.calls.mcp.request_meta import MetaFilter, context_of, forwarded
-from orchestrator.calls.mcp.stdio import child_streams
+from orchestrator.calls.mcp.stdio import Child
 from orchestrator.calls.mcp.transports import (
     HttpStatus,
     LegacySse,
@@ -64,7 +65,7 @@ from orchestrator.settings import Settings
 
 CONNECT_SECONDS = 30.0  # to connect, and again to list, unless the server has its own timeout
 PROBE_SECONDS = 5.0
-SDK_LOGGERS = ("client", "mcp.client.stdio", "mcp.shared.jsonrpc_dispatcher")
+SDK_LOGGERS = ("client", "mcp.shared.jsonrpc_dispatcher")
 
 _TRUST_SECONDS = 2  # how long a reply shows that the server still knows our session
 _MAX_MESSAGE = 2000
@@ -78,7 +79,7 @@ def _redact_record(record: logging.LogRecord) -> bool:
     """The SDK logs what it cannot parse. Other users of it in this process are left alone."""
     redactor = _redactor.get(None)
     if redactor:
-        record.msg = redactor.error(record.getMessage())
+        record.msg = redactor.text(record.getMessage())
         record.args = ()
         record.exc_info = None
     return True
@@ -299,7 +300,7 @@ class McpConnection:
         return f"its reply does not follow the protocol ({type(error).__name__})"
 
     def _quote(self, message: str) -> str:
-        return self._redactor.error(message)[:_MAX_MESSAGE]
+        return self._redactor.text(message)[:_MAX_MESSAGE]
 
     def _trust_session(self) -> None:
         has_session = self._http and self._http.session_id
@@ -329,9 +330,7 @@ class McpConnection:
         lifetime = 0.0
         try:
             with anyio.fail_after(self._setup_seconds):
-                tools = await results.all_tools(
-                    await self._opened(), self._settings, self._config, self._redactor
-                )
+                tools = await results.all_tools(await self._opened(), self._settings, self._server)
             self._trust_session()
             self._has_listed = True
             lifetime = self._settings.tool_list_seconds
@@ -399,11 +398,13 @@ class McpConnection:
     async def _transport(self) -> AsyncIterator[tuple[Any, Any]]:
         async with AsyncExitStack() as stack:
             url = self._target.url
+            # JSON may spell a byte in six, and a result often holds its text twice.
+            limit = max(8 * self._settings.max_result_bytes, 1024 * 1024)
             if url is None:
-                streams = child_streams(self._target.configured or "", self._config, self._redactor)
+                label = self._target.configured or ""
+                most = max(limit, MAX_LIST_BYTES)
+                streams = Child(label, self._config, self._redactor, most).streams()
             else:
-                # JSON may spell a byte in six, and a result often holds its text twice.
-                limit = max(8 * self._settings.max_result_bytes, 1024 * 1024)
                 headers = self._target.request_headers()
                 endpoint = (self._sockets, self._cookies, url.with_user(None), headers, limit)
                 if self._config.transport == "sse":

@@ -7,17 +7,21 @@ import time
 from orchestrator.calls.mcp.redaction import Redactor
 from orchestrator.calls.mcp.targets import Target
 from orchestrator.core.tools import ListedTool
+from orchestrator.diagnostics import get_logger
 from orchestrator.settings import Settings
+
+logger = get_logger(__name__)
 
 
 class KnownServer:
     def __init__(self, target: Target, settings: Settings) -> None:
         self.target = target
         self.config = target.config(settings)
-        self.redactor = Redactor(target.credentials(settings))
+        self.redactor = Redactor(target.secrets(settings))
         self.is_process = target.url is None
         self.tools: list[ListedTool] | None = None
         self.listed_until = 0.0
+        self.warnings: list[str] = []  # about the names in the operator's lists
         self.listers = 0  # the responses that wait for the common connection's list
         # What earlier connections found out, which saves the next one from asking.
         self.keeps_state = self.is_process or self.config.transport == "sse"
@@ -27,6 +31,12 @@ class KnownServer:
     @property
     def fresh_tools(self) -> list[ListedTool] | None:
         return self.tools if time.monotonic() < self.listed_until else None
+
+    def note_warnings(self, warnings: list[str]) -> None:
+        for warning in warnings:
+            if warning not in self.warnings:
+                logger.warning("unknown tool in the config", detail=warning)
+        self.warnings = warnings
 
     def forget_tools(self) -> None:
         self.listed_until = 0.0

@@ -73,8 +73,15 @@ class McpPool:
         if known is None:
             known = KnownServer(target, self._settings)
             self._known[target] = known
-        seconds = self._settings.mcp_approval_seconds
-        return McpProvider(spec, known, tenant, self._slots, self._connect, seconds)
+        return McpProvider(
+            spec,
+            known,
+            tenant,
+            self._slots,
+            self._connect,
+            approval_seconds=self._settings.mcp_approval_seconds,
+            is_operator=keyless,
+        )
 
     def end_state_of(self, response_ids: Collection[str]) -> None:
         """End the state that these responses called, unless its scope is wider than a session."""

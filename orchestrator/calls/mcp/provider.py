@@ -20,6 +20,7 @@ from orchestrator.calls.mcp.known_server import KnownServer
 from orchestrator.calls.mcp.lineage import Descent, Lineage
 from orchestrator.calls.mcp.outcomes import approved_for_lost_state, lost_state_notice, not_run
 from orchestrator.calls.mcp.slots import Mark, Slot, Slots
+from orchestrator.calls.mcp.tool_names import strays_of_request
 from orchestrator.calls.provider import CallContext, Returned
 from orchestrator.core.events import DEFAULT_DISPLAY
 from orchestrator.core.items import Compaction, Item, McpApprovalRequest, McpCall
@@ -44,8 +45,12 @@ class McpProvider:
         tenant: str,
         slots: Slots,
         connect: Callable[[Slot], Awaitable[McpConnection]],
+        *,
         approval_seconds: float,
+        is_operator: bool,
     ) -> None:
+        self.warnings: list[str] = []  # for the caller, once the tools are listed
+        self._is_operator = is_operator
         self._spec = spec
         self._label = spec.server_label
         self._server = server
@@ -82,10 +87,13 @@ class McpProvider:
                 param="tools",
                 retry_after=problem.retry_after,
             ) from None
+        strays = strays_of_request(self._spec, {tool.name: tool for tool in tools})
+        # The operator's own slips would tell a tenant of tools that are hidden from it.
+        self.warnings = (self._server.warnings if self._is_operator else []) + strays.warnings
         return [
             replace(tool, needs_approval=True) if self._spec.needs_approval(tool) else tool
             for tool in tools
-            if self._spec.allows(tool)
+            if self._spec.allows(tool) and tool.name not in strays.held_back
         ]
 
     async def call(self, name: str, arguments: dict[str, Any], context: CallContext) -> Returned:

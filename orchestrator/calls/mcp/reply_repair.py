@@ -37,7 +37,7 @@ class RepairedReplies:
         if isinstance(message, JSONRPCResponse):
             mend(message.result)
         elif isinstance(message, JSONRPCError):
-            message.error.message = self._redactor.error(message.error.message)
+            message.error.message = self._redactor.text(message.error.message)
         return item
 
     async def __aenter__(self) -> Self:

@@ -18,8 +18,10 @@ from mcp_types import (
     Tool,
 )
 
+from orchestrator.calls.mcp.known_server import KnownServer
 from orchestrator.calls.mcp.redaction import Redactor
 from orchestrator.calls.mcp.replies import FULL_SIZE, MAX_LIST_BYTES
+from orchestrator.calls.mcp.tool_names import permits, strays_of_operator
 from orchestrator.calls.provider import Returned, cut
 from orchestrator.config import suggestion
 from orchestrator.core.events import CallResult
@@ -32,10 +34,10 @@ _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029]{1,256}")
 _IMAGE_TYPE = re.compile(r"image/[\w.+-]{1,64}", re.ASCII)
 
 
-async def all_tools(
-    client: Client, settings: Settings, config: McpServerSettings, redactor: Redactor
-) -> list[ListedTool]:
-    """Every page of the list. Raises a Problem, with the bare reason, if it cannot be used."""
+async def all_tools(client: Client, settings: Settings, server: KnownServer) -> list[ListedTool]:
+    """Those that the operator permits. Raises a Problem, with the bare reason, for a bad list."""
+    config = server.config
+    names: dict[str, None] = {}
     tools: dict[str, ListedTool] = {}
     cursor = None
     size = 0
@@ -43,9 +45,14 @@ async def all_tools(
         page = await client.list_tools(cursor=cursor)
         for tool in page.tools:
             schema_size = len(msgspec.json.encode(tool.input_schema))
-            size += schema_size + len(tool.description or "")
-            entry = _listed(tool, config, redactor)
+            size += schema_size + len(tool.name) + len(tool.description or "")
+            if size > MAX_LIST_BYTES:
+                raise _over(f"its list is larger than {MAX_LIST_BYTES} bytes")
+            entry = _listed(tool, config, server.redactor)
             if not entry:
+                continue
+            names[entry.name] = None
+            if not permits(config, entry.name):
                 continue
             tools.setdefault(entry.name, entry)
             if schema_size > settings.max_schema_bytes:
@@ -55,12 +62,12 @@ async def all_tools(
                 )
             if len(tools) > settings.max_tools:
                 raise _over(f"it has more tools than max_tools ({settings.max_tools})")
-            if size > MAX_LIST_BYTES:
-                raise _over(f"its list is larger than {MAX_LIST_BYTES} bytes")
         cursor = page.next_cursor
         if not cursor:
-            _check_approval_names(config, tools)
-            return list(tools.values())
+            _check_approval_names(config, names)
+            strays = strays_of_operator(server.target.configured or "", config, names)
+            server.note_warnings(strays.warnings)
+            return [tool for tool in tools.values() if tool.name not in strays.held_back]
     raise _over(f"its list has more pages than max_tools ({settings.max_tools})")
 
 
@@ -86,7 +93,7 @@ def _listed(tool: Tool, config: McpServerSettings, redactor: Redactor) -> Listed
     return ListedTool(
         name=tool.name,
         input_schema=redactor.json(tool.input_schema),
-        description=tool.description and redactor.content(tool.description),
+        description=tool.description and redactor.text(tool.description),
         read_only=bool(tool.annotations and tool.annotations.read_only_hint),
         needs_approval=asks if isinstance(asks, bool) else tool.name in asks,
         repeatable=tool.name in config.repeatable,
@@ -102,7 +109,7 @@ def returned(result: CallToolResult, limit: int, redactor: Redactor) -> Returned
             images.append(f"data:{block.mime_type};base64,{block.data}")
         else:
             texts.append(_as_text(block))
-    texts = list(map(redactor.error if result.is_error else redactor.content, texts))
+    texts = list(map(redactor.text, texts))
 
     text = "\n".join(texts)
     encoded = text.encode()

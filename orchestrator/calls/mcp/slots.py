@@ -11,6 +11,7 @@ ids in its history, and sees from the mark's `life` whether the slot was emptied
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -97,6 +98,15 @@ class _Room:
         return self.per_tenant[tenant] >= self._most_per_tenant
 
 
+def _most_open_files() -> int:
+    if sys.platform == "win32":
+        return sys.maxsize
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
 class Slots:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -112,6 +122,7 @@ class Slots:
             settings.max_mcp_processes,
             settings.max_mcp_processes_per_tenant,
         )
+        self._most_idle = _most_open_files() // 4  # an idle session may keep a socket open
         self._named: dict[SlotName, Slot] = {}
         self._marks: dict[ItemKey, Mark] = {}
         self._lost: OrderedDict[ItemKey, None] = OrderedDict()
@@ -144,7 +155,10 @@ class Slots:
             connection.mark_idle()
         loop = asyncio.get_running_loop()
         until = max([loop.time() + self._settings.mcp_idle_seconds, *slot.approvals.values()])
-        self._room(slot).idle[slot] = loop.call_at(until, self.empty, slot)
+        room = self._room(slot)
+        room.idle[slot] = loop.call_at(until, self.empty, slot)
+        if len(room.idle) > self._most_idle:
+            self.empty(room.next_to_go(slot.tenant) or slot)
         self._wake(slot)
 
     def has_place(self, slot: Slot) -> bool:

@@ -1,47 +1,141 @@
-"""A configured command as an MCP server, on the SDK's stdio transport."""
+"""A configured command as an MCP server.
+
+The SDK's own transport holds each line whole, however long. This one keeps as much of a message
+as an HTTP transport does, and only counts the rest.
+"""
 
 from __future__ import annotations
 
 import os
+import shutil
+import sys
 import threading
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from mcp import StdioServerParameters, stdio_client
+import anyio
+from anyio.abc import Process
+from mcp.client.stdio import get_default_environment
+from mcp.os.posix.utilities import terminate_posix_process_tree
+from mcp.shared.message import SessionMessage
+from mcp_types import PARSE_ERROR, ErrorData, JSONRPCError, JSONRPCMessage
 
 from orchestrator.calls.mcp.redaction import Redactor
-from orchestrator.calls.mcp.transports import NotSent
+from orchestrator.calls.mcp.replies import Payload
+from orchestrator.calls.mcp.transports import NoReply, NotSent, parse_message
 from orchestrator.diagnostics import get_logger
 from orchestrator.settings import McpServerSettings
 
 _MAX_LINE = 64 * 1024
+_EXIT_SECONDS = 2.0  # after its input has closed, and again after each signal
+_CLOSED = (anyio.ClosedResourceError, anyio.BrokenResourceError, OSError)
 _log = get_logger(__name__)
 
 
-@asynccontextmanager
-async def child_streams(
-    label: str, config: McpServerSettings, redactor: Redactor
-) -> AsyncIterator[tuple[Any, Any]]:
-    command = StdioServerParameters(
-        command=config.command or "",
-        args=config.args,
-        env={name: value.get_secret_value() for name, value in config.env.items()},
-        cwd=config.cwd,
-    )
-    reading, writing = os.pipe()
-    threading.Thread(target=_log_lines, args=(reading, label, redactor), daemon=True).start()
-    async with AsyncExitStack() as stack:
-        with open(writing, "w") as stderr:
+class Child:
+    def __init__(self, label: str, config: McpServerSettings, redactor: Redactor, limit: int):
+        self._label = label
+        self._config = config
+        self._redactor = redactor
+        self._limit = limit
+        self._inbox, self._received = anyio.create_memory_object_stream[SessionMessage](0)
+        self._outbox, self._to_send = anyio.create_memory_object_stream[SessionMessage](0)
+
+    @asynccontextmanager
+    async def streams(self) -> AsyncIterator[tuple[Any, Any]]:
+        with self._inbox, self._received, self._outbox, self._to_send:
+            process = await self._start()
             try:
-                streams = await stack.enter_async_context(stdio_client(command, stderr))
-            except OSError as error:
-                raise NotSent(f"its command could not be started ({error.strerror})") from None
-        yield streams
+                async with anyio.create_task_group() as group:
+                    group.start_soon(self._read, process)
+                    group.start_soon(self._write, process)
+                    yield self._received, self._outbox
+                    group.cancel_scope.cancel()
+            finally:
+                with anyio.move_on_after(4 * _EXIT_SECONDS, shield=True):
+                    await _stop(process)
+
+    async def _start(self) -> Process:
+        config = self._config
+        command = config.command or ""
+        if sys.platform == "win32":  # where `npx` is `npx.cmd`
+            command = shutil.which(command) or command
+        own = {name: value.get_secret_value() for name, value in config.env.items()}
+        reading, writing = os.pipe()
+        threading.Thread(target=self._log_errors, args=[reading], daemon=True).start()
+        try:
+            with anyio.CancelScope(shield=True):  # or a process might start with no owner
+                process = await anyio.open_process(
+                    [command, *config.args],
+                    env=get_default_environment() | own,
+                    cwd=config.cwd,
+                    stderr=writing,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise NotSent(f"its command could not be started ({error.strerror})") from None
+        finally:
+            os.close(writing)
+        return process
+
+    async def _write(self, process: Process) -> None:
+        """In a task of its own, so that a cancelled call cannot leave half a line."""
+        assert process.stdin
+        try:
+            async for item in self._to_send:
+                line = item.message.model_dump_json(by_alias=True, exclude_unset=True)
+                await process.stdin.send(f"{line}\n".encode())
+        except _CLOSED:
+            self._to_send.close()
+            self._inbox.close()
+
+    async def _read(self, process: Process) -> None:
+        assert process.stdout
+        line = Payload(self._limit)
+        with self._inbox, suppress(*_CLOSED):
+            async for chunk in process.stdout:
+                *ends, rest = chunk.split(b"\n")
+                for end in ends:
+                    line.add(end)
+                    message = self._message(line)
+                    line = Payload(self._limit)
+                    if message:
+                        await self._inbox.send(SessionMessage(message))
+                line.add(rest)
+
+    def _message(self, line: Payload) -> JSONRPCMessage | None:
+        try:
+            return parse_message(line)
+        except NoReply as error:
+            reply_id = line.reply_id() if line.is_cut else None
+            if reply_id is None:  # servers print banners and progress here too
+                self._log_line(line.text())
+                return None
+            fault = ErrorData(code=PARSE_ERROR, message=str(error))
+            return JSONRPCError(jsonrpc="2.0", id=reply_id, error=fault)
+
+    def _log_errors(self, descriptor: int) -> None:
+        """The child's standard error goes through us, as it may print its environment."""
+        with open(descriptor, encoding="utf-8", errors="replace") as stderr:
+            while line := stderr.readline(_MAX_LINE):
+                self._log_line(line)
+
+    def _log_line(self, line: str) -> None:
+        shown = self._redactor.text(line.rstrip())[:_MAX_LINE]
+        _log.debug("mcp server wrote", server=self._label, line=shown)
 
 
-def _log_lines(descriptor: int, label: str, redactor: Redactor) -> None:
-    """The child's standard error goes through us, as it may print its environment."""
-    with open(descriptor, encoding="utf-8", errors="replace") as stderr:
-        while line := stderr.readline(_MAX_LINE):
-            _log.debug("mcp server wrote", server=label, line=redactor.error(line.rstrip()))
+async def _stop(process: Process) -> None:
+    """Close its input, as the protocol asks. If it stays, end it with all that it has started."""
+    assert process.stdin
+    with anyio.move_on_after(_EXIT_SECONDS), suppress(*_CLOSED):
+        await process.stdin.aclose()
+        while process.returncode is None:  # `wait` would also wait for its children's pipes
+            await anyio.sleep(0.01)
+    if process.returncode is None and sys.platform == "win32":
+        await anyio.run_process(["taskkill", "/f", "/t", "/pid", str(process.pid)], check=False)
+    elif process.returncode is None:
+        await terminate_posix_process_tree(process, _EXIT_SECONDS)
+    with suppress(*_CLOSED):
+        await process.aclose()

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from msgspec import Struct
 from yarl import URL
 
-from orchestrator.calls.mcp.redaction import is_token
+from orchestrator.calls.mcp.secrets import secrets_in, secrets_in_arguments
 from orchestrator.core.problems import Problem
 from orchestrator.core.tools import McpTool
 from orchestrator.safety.addresses import Reach, is_address
@@ -57,18 +57,15 @@ class Target(Struct, frozen=True):
             headers.setdefault("authorization", f"Basic {base64.b64encode(login).decode()}")
         return headers
 
-    def credentials(self, settings: Settings) -> Iterator[tuple[str, str]]:
-        yield from self.request_headers().items()
-        for name, secret in self.config(settings).env.items():
-            yield name, secret.get_secret_value()
+    def secrets(self, settings: Settings) -> Iterator[str]:
+        config = self.config(settings)
+        for name, value in self.request_headers().items():
+            yield from secrets_in(name, value)
+        for name, secret in config.env.items():
+            yield from secrets_in(name, secret.get_secret_value())
+        yield from secrets_in_arguments(config.args)
         if self.url:
-            yield "user", self.url.user or ""
-            yield "password", self.url.password or ""
-            yield from (("key", part) for part in self.url.parts if is_token(part))
-            yield from self.url.query.items()
-            for pair in self.url.raw_query_string.split("&"):  # as it is spelt on the wire
-                name, _, value = pair.partition("=")
-                yield (name, value) if value else ("", name)
+            yield from secrets_in("", str(self.url))
 
 
 class Policy:

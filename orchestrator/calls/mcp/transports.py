@@ -200,22 +200,6 @@ class _HttpTransport:
         except (anyio.ClosedResourceError, anyio.BrokenResourceError):
             raise NoReply("the connection was closed") from None
 
-    def _parse(self, payload: Payload, request: JSONRPCRequest | None = None) -> JSONRPCMessage:
-        try:
-            if not payload.is_cut:
-                fields = payload.json()
-                if isinstance(fields, dict) and fields.get("result") is not None:
-                    return JSONRPCResponse.model_validate(fields)  # cheaper than trying each kind
-                return jsonrpc_message_adapter.validate_python(fields, by_name=False)
-            reply_id = request.id if request else payload.reply_id()
-            start = None if reply_id is None else payload.start_of_result()
-            if reply_id is not None and start:
-                return JSONRPCResponse(jsonrpc="2.0", id=reply_id, result=start)
-        except (ValueError, RecursionError):
-            if not payload.is_cut:
-                raise NoReply("its reply is not JSON-RPC") from None
-        raise NoReply(f"its reply is larger than {payload.limit} bytes")
-
 
 class StreamableHttp(_HttpTransport):
     """Both generations: with a handshake and a session, and stateless."""
@@ -298,7 +282,7 @@ class StreamableHttp(_HttpTransport):
                 self._headers[_SESSION] = self.session_id
             limit = MAX_LIST_BYTES if message.method == "tools/list" else self._limit
             if not response.headers.get("content-type", "").lower().startswith(_EVENTS):
-                reply = self._parse(await _read(response, limit, _MAX_REPLY_BYTES), message)
+                reply = parse_message(await _read(response, limit, _MAX_REPLY_BYTES), message)
                 if not await self._pass_on(reply, message):
                     raise NoReply("its reply holds no result")
                 return
@@ -334,7 +318,7 @@ class StreamableHttp(_HttpTransport):
             async for chunk in response.content.iter_any():
                 for kind, payload in events.feed(chunk):
                     if kind == "message" and await self._pass_on(
-                        self._parse(payload, request), request
+                        parse_message(payload, request), request
                     ):
                         await _await_end(response)
                         return True
@@ -400,7 +384,7 @@ class LegacySse(_HttpTransport):
                 async for chunk in response.content.iter_any():
                     for kind, payload in events.feed(chunk):
                         if kind == "message":
-                            await self._deliver(self._parse(payload))
+                            await self._deliver(parse_message(payload))
                         elif kind == "endpoint" and not endpoint.done():
                             endpoint.set_result(self._on_same_origin(payload.text()))
             raise NoReply("its event stream ended")
@@ -416,6 +400,23 @@ class LegacySse(_HttpTransport):
             if url.origin() == self._url.origin():
                 return url
         raise NoReply("it names an endpoint on another origin")
+
+
+def parse_message(payload: Payload, request: JSONRPCRequest | None = None) -> JSONRPCMessage:
+    try:
+        if not payload.is_cut:
+            fields = payload.json()
+            if isinstance(fields, dict) and fields.get("result") is not None:
+                return JSONRPCResponse.model_validate(fields)  # cheaper than trying each kind
+            return jsonrpc_message_adapter.validate_python(fields, by_name=False)
+        reply_id = request.id if request else payload.reply_id()
+        start = None if reply_id is None else payload.start_of_result()
+        if reply_id is not None and start:
+            return JSONRPCResponse(jsonrpc="2.0", id=reply_id, result=start)
+    except (ValueError, RecursionError):
+        if not payload.is_cut:
+            raise NoReply("its reply is not JSON-RPC") from None
+    raise NoReply(f"its reply is larger than {payload.limit} bytes")
 
 
 class _Moved(Exception):

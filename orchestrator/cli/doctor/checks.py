@@ -10,6 +10,9 @@ from typing import Literal, NamedTuple
 
 from orchestrator.audit.inspect.search import Filters, search
 from orchestrator.calls.mcp.pool import McpPool
+from orchestrator.calls.mcp.redaction import Redactor
+from orchestrator.calls.mcp.secrets import secrets_in
+from orchestrator.calls.mcp.tool_names import permits
 from orchestrator.concurrency.waiting import together
 from orchestrator.config import suggestion
 from orchestrator.core.access import DEFAULT_TENANT
@@ -114,10 +117,10 @@ async def _mcp_server(label: str, settings: Settings) -> list[Diagnosis]:
             fix = "--verbose shows what it prints. It gets only the variables in its `env`."
         return [Diagnosis("fault", subject, [problem.message, fix])]
     listed = ", ".join(names[:_NAMES_SHOWN]) + (", …" if len(names) > _NAMES_SHOWN else "")
-    strays = [
+    strays = server.warnings + [
         f"repeatable names {name!r}, which it does not have.{suggestion(name, names)}"
         for name in config.repeatable
-        if name not in names
+        if name not in names and permits(config, name)
     ]
     level: Literal["ok", "warning", "fault"] = "fault" if strays else "ok" if names else "warning"
     return [Diagnosis(level, subject, [f"tools ({len(names)}): {listed or 'none'}", *strays])]
@@ -144,4 +147,4 @@ async def _database(settings: Settings) -> list[Diagnosis]:
 
 
 def _without_secrets(url: str) -> str:
-    return re.sub(r"[^/\s]*@|\?\S*", "", url)
+    return Redactor(secrets_in("", url)).text(re.sub(r"[^/\s]*@|\?\S*", "", url))

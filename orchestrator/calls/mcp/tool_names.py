@@ -1,0 +1,105 @@
+"""Allow lists and block lists, and the names in them that a server does not have.
+
+Such a name is a slip, or a tool that the server has dropped, and we cannot tell which. An error
+would end every conversation in the second case, so it is a warning. A slip in a block list would
+let the tool run, so whatever the name may stand for is held back too.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+from unicodedata import normalize
+
+from orchestrator.core.tools import ApprovalFilters, McpTool, ToolFilter
+from orchestrator.settings import McpServerSettings
+
+_MOST_OF_A_REQUEST = 16  # names whose likeness is worked out, which is slow
+_LONGEST_NAME = 100
+
+
+class Strays(NamedTuple):
+    warnings: list[str]
+    held_back: set[str]
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def permits(config: McpServerSettings, name: str) -> bool:
+    allowed = config.allowed_tools
+    return (allowed is None or matches(name, allowed)) and not matches(name, config.blocked_tools)
+
+
+def allowed_by_both(first: list[str] | None, second: list[str] | None) -> list[str] | None:
+    if first is None or second is None:
+        return second if first is None else first
+    both = [name for name in first if matches(name, second)]
+    return both + [name for name in second if matches(name, first) and name not in both]
+
+
+def strays_of_operator(label: str, config: McpServerSettings, names: Collection[str]) -> Strays:
+    strays = Strays([], set())
+    for key, patterns in (("allowed", config.allowed_tools), ("blocked", config.blocked_tools)):
+        for pattern in patterns or ():
+            if pattern != "*" and not any(matches(name, [pattern]) for name in names):
+                _note(strays, label, f"{key}_tools", pattern, names)
+    return strays
+
+
+def strays_of_request(spec: McpTool, names: Collection[str]) -> Strays:
+    strays = Strays([], set())
+    lists = {"blocked_tools": spec.blocked_tools, "allowed_tools": _named(spec.allowed_tools)}
+    rule = spec.require_approval
+    if isinstance(rule, ApprovalFilters):
+        lists["require_approval"] = [*_named(rule.always), *_named(rule.never)]
+    unknown = [
+        (key, name)
+        for key, given in lists.items()
+        for name in dict.fromkeys(given)
+        if name not in names
+    ]
+    for key, name in unknown[:_MOST_OF_A_REQUEST]:
+        _note(strays, spec.server_label, key, name, names)
+    rest = unknown[_MOST_OF_A_REQUEST:]
+    if rest:
+        strays.warnings.append(f"MCP server {spec.server_label!r} lacks {len(rest)} more of them.")
+        blocked = {_plain(name) for key, name in rest if key == "blocked_tools"}
+        strays.held_back.update(name for name in names if _plain(name) in blocked)
+    return strays
+
+
+def _named(given: list[str] | ToolFilter | None) -> Sequence[str]:
+    return (given.tool_names if isinstance(given, ToolFilter) else given) or ()
+
+
+def _note(strays: Strays, label: str, key: str, name: str, names: Collection[str]) -> None:
+    name = name[:_LONGEST_NAME]
+    meant = _meant(name, names)
+    warning = f"{key} names {name!r}, which MCP server {label!r} does not offer."
+    if meant:
+        warning += f" Did you mean {' or '.join(meant[:5])}?"
+    if meant and key == "blocked_tools":
+        warning += " That is not offered until the name is corrected or removed."
+        strays.held_back.update(meant)
+    strays.warnings.append(warning)
+
+
+def _meant(name: str, names: Collection[str]) -> list[str]:
+    if name.count("*") in (1, 2):  # more would be slow to match
+        return [each for each in names if fnmatchcase(each, name)]
+    bare = re.split(r"__|[./:]", name.rstrip("./:"))[-1]  # other tools put the server's label first
+    plain = {each: _plain(each) for each in names}
+    wanted = {_plain(name), _plain(bare)}
+    if wanted.isdisjoint(plain.values()):
+        wanted = {*get_close_matches(_plain(bare), plain.values(), 1)}
+        wanted |= {*get_close_matches(_plain(bare), plain.values(), 5, 0.9)}
+    return [each for each in names if plain[each] in wanted]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", normalize("NFKC", name[:_LONGEST_NAME])).lower()
