@@ -4,6 +4,8 @@ A message is posted from the task that sends it. So a call needs no task of its 
 it closes its request, and a fault reaches the caller with what we know: the HTTP status, or that
 nothing was sent. No message is ever posted twice, except after a redirect while connecting.
 
+After a handshake, calls go through `StreamableHttp.ask` and not through the SDK.
+
 Two things do run in tasks, which `streams` owns: the listener, which reads the server's own stream,
 and notices, which are messages that nobody waits for. Both are shielded, so that a connection
 closes in order however it ends: the notices go out, the session is ended, and the listener stops.
