@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 
 from orchestrator.api.body import Json
 from orchestrator.api.endpoint import Endpoint, ErrorReply, Exchange
-from orchestrator.api.responses.request import HOSTED_TOOLS
+from orchestrator.api.responses.tools import HOSTED_TOOLS
 from orchestrator.core.items import InputImage, Item, Part
 from orchestrator.core.request import Request, TextOptions
 from orchestrator.core.tools import ToolSpec

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import UNSET, Struct, UnsetType, field
 
-from orchestrator.core.tools import ClientToolSpec, Schema
+from orchestrator.core.notes import left_out
+from orchestrator.core.tools import ClientToolSpec, Schema, ToolToggle
 
 Status = Literal["in_progress", "completed", "incomplete"]
 
@@ -46,6 +47,17 @@ class InputImage(_Tagged, tag="input_image", frozen=True, omit_defaults=False):
     detail: str = "auto"
 
 
+class InputFile(_Tagged, tag="input_file", frozen=True):
+    """Replaced by its text before a request is logged."""
+
+    file_url: str  # a link, or a data URL
+    filename: str | None = None
+
+    @property
+    def text(self) -> str:
+        return left_out("A file", "files are not read in this place")
+
+
 class Refusal(_Tagged, tag="refusal", frozen=True):
     refusal: str
 
@@ -58,7 +70,7 @@ class SummaryText(_Tagged, tag="summary_text", frozen=True):
     text: str
 
 
-Part = InputText | OutputText | InputImage | Refusal
+Part = InputText | OutputText | InputImage | InputFile | Refusal
 
 
 class _Item(_Tagged, frozen=True, kw_only=True):
@@ -144,6 +156,7 @@ class AdditionalTools(_Item, tag="additional_tools", frozen=True, kw_only=True):
     prefix = "at"
     role: str | None = None
     tools: list[ClientToolSpec]
+    toggles: list[ToolToggle] = []  # of several for one tool, the history's last one holds
 
 
 class McpToolEntry(Struct, frozen=True):

@@ -22,6 +22,7 @@ from orchestrator.core.tools import (
     Schema,
     ToolSearchTool,
     ToolSpec,
+    ToolToggle,
 )
 
 _Selector = tuple[str, str | None, str | None]  # a type, a server or namespace, and a name
@@ -65,9 +66,11 @@ class Toolbox:
     ) -> None:
         searchable = any(isinstance(spec, ToolSearchTool) for spec in request.tools)
         tools = {t.name: t for t in _client_tools(request.tools, defer=searchable)}
+        toggles: list[ToolToggle] = []
         for item in history:
             if type(item) is AdditionalTools or type(item) is ToolSearchOutput:
                 tools |= {t.name: t for t in _client_tools(item.tools, defer=False)}
+                toggles += item.toggles if type(item) is AdditionalTools else ()
         uses = Counter(tool.name for listing in listed.values() for tool in listing)
         for server, listing in listed.items():
             for entry in listing:
@@ -85,6 +88,8 @@ class Toolbox:
                     needs_approval=entry.needs_approval,
                     repeatable=entry.repeatable,
                 )
+        if toggles:
+            tools = _still_offered(tools, toggles)
         self.by_name = tools
         self.tools = tuple(tools.values())
         self._served = {(t.server, t.own_name): t for t in self.tools if t.kind == "server"}
@@ -128,6 +133,23 @@ def flat_name(namespace: str | None, name: str) -> str:
         return name
     # Engines and parsers allow few characters in a name; labels and namespaces allow any.
     return "".join(c if c.isalnum() or c in "_-" else "_" for c in namespace) + "__" + name
+
+
+def _still_offered(
+    tools: dict[str, OfferedTool], toggles: list[ToolToggle]
+) -> dict[str, OfferedTool]:
+    latest: dict[_Selector | None, tuple[int, bool]] = {None: (-1, True)}
+    for place, toggle in enumerate(toggles):
+        named = None
+        if toggle.type:
+            names = {key: getattr(toggle, key) for key in ("name", "namespace", "server_label")}
+            named = _selector(ToolChoice(type=toggle.type, **names))
+        latest[named] = (place, toggle.enabled)
+    return {
+        name: tool
+        for name, tool in tools.items()
+        if max(latest[key] for key in (None, *_selectors(tool)) if key in latest)[1]
+    }
 
 
 def _selector(entry: ToolChoice) -> _Selector:

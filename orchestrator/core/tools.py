@@ -87,6 +87,16 @@ ToolSpec = FunctionTool | CustomTool | NamespaceTool | ToolSearchTool | McpTool
 ClientToolSpec = FunctionTool | CustomTool | NamespaceTool | ToolSearchTool
 
 
+class ToolToggle(Struct, frozen=True, omit_defaults=True):
+    """Withdraws or restores the tools that it names as a `tool_choice` would. No type means all."""
+
+    enabled: bool
+    type: Literal["function", "custom", "mcp", "namespace", "tool_search"] | None = None
+    name: str | None = None
+    namespace: str | None = None
+    server_label: str | None = None
+
+
 class ListedTool(Struct, frozen=True, omit_defaults=True):
     """A tool as its server lists it, with what the operator and the request say about it."""
 

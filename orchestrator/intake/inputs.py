@@ -1,8 +1,13 @@
-"""Making a client's items whole: by id, from encrypted content, and with images inlined."""
+"""Making a client's items whole: by id, from encrypted content, and with their media read.
+
+What cannot be made whole is left out or becomes a note, since the client will send it again. Only
+an input that holds nothing else is refused.
+"""
 
 from __future__ import annotations
 
 import os
+import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Sequence
 
@@ -18,21 +23,33 @@ from orchestrator.core.items import (
     Compaction,
     CustomToolCallOutput,
     FunctionCallOutput,
-    InputImage,
+    InputText,
     Item,
     ItemReference,
     McpCall,
     Message,
-    Part,
+    OutputText,
     Reasoning,
     ReasoningText,
+    user_message,
 )
+from orchestrator.core.notes import left_out
 from orchestrator.core.problems import Problem, not_found
+from orchestrator.intake.media import MEDIA, Media
 from orchestrator.log.keyring import Keyring
 from orchestrator.log.reader import Reader
 from orchestrator.memory.budget import briefly, reserve
 from orchestrator.memory.weights import weigh
-from orchestrator.safety.images import fetch_image
+from orchestrator.safety.images import is_whole_image
+
+_MOST_CONVERSATIONS = 32  # that one request's references are looked for in
+_GONE = "it is not stored here"
+_MOST_BLANKS = 8
+# The second form is Open WebUI's.
+_THOUGHT_OPENER = re.compile(
+    r"\s*<(?:(think|seed:think|mm:think)>"
+    r'|(details) type="reasoning"[^>]{0,200}>\s*(?:<summary>[^<]{0,200}</summary>)?)'
+)
 
 
 class Inputs:
@@ -49,37 +66,46 @@ class Inputs:
     async def resolve(self, items: list[Item], past: Sequence[Item], caller: Caller) -> list[Item]:
         """What is logged then stands alone: no prompt depends on a lookup or a download."""
         known = await self._referenced(items, past, caller)
-        resolved = items.copy()
-        budget = _ByteBudget(self._max_bytes)
+        resolved: list[Item] = []
+        media = Media(self._max_bytes)
+        last = len(items) - 1
         for index, item in enumerate(items):
-            if isinstance(item, Message):
-                if InputImage not in map(type, item.content):
-                    continue
-                if item.role != "user":
-                    why = f"A message with role {item.role!r} cannot hold an image."
-                    raise Problem(
-                        f"{why} Put it in a user message.", param=f"input[{index}].content"
-                    )
-                resolved[index] = replace(item, content=await _inline(item.content, budget))
-            elif _is_reference(item):
-                if item.id not in known:
-                    raise not_found("item", item.id or "", f"input[{index}].id")
-                resolved[index] = known[item.id]
-                weight = weigh(resolved[index])
-                budget.spend(weight.text + weight.images)
+            if type(item) is Message:
+                if not MEDIA.isdisjoint(map(type, item.content)):
+                    resolved.append(await media.in_message(item, index, last))
+                elif item.role == "assistant" and index < last:
+                    resolved += _with_thought_apart(item)
+                else:
+                    resolved.append(item)
             elif isinstance(item, FunctionCallOutput | CustomToolCallOutput):
-                if isinstance(item.output, list) and _has_link(item.output):
-                    resolved[index] = replace(item, output=await _inline(item.output, budget))
-            elif isinstance(item, McpCall) and item.images:
-                inline = [url for url in item.images if url.startswith("data:")]
-                resolved[index] = replace(item, images=inline or UNSET)
-            elif isinstance(item, Compaction):
-                text = self._decrypt(item.encrypted_content, caller, index)
-                resolved[index] = replace(item, summary=text)
-            elif isinstance(item, Reasoning) and item.encrypted_content and not item.text:
-                text = self._decrypt(item.encrypted_content, caller, index)
-                resolved[index] = replace(item, content=[ReasoningText(text)])
+                if type(item.output) is list and not MEDIA.isdisjoint(map(type, item.output)):
+                    item = replace(item, output=await media.in_result(item.output))
+                resolved.append(item)
+            elif _is_reference(item) and item.id in known:
+                resolved.append(known[item.id])
+                weight = weigh(known[item.id])
+                media.spend(weight.text + weight.images)
+            else:
+                try:
+                    resolved.append(self._opened(item, caller, index))
+                except Problem:
+                    if not last:
+                        raise
+                    resolved += _in_place_of(item)
         return resolved
+
+    def _opened(self, item: Item, caller: Caller, index: int) -> Item:
+        if _is_reference(item):
+            raise not_found("item", item.id or "", f"input[{index}].id")
+        if isinstance(item, McpCall) and item.images:
+            inline = [u for u in item.images if u.startswith("data:") and is_whole_image(u)]
+            return replace(item, images=inline or UNSET)
+        if isinstance(item, Compaction) and (item.encrypted_content or not item.summary):
+            return replace(item, summary=self._decrypt(item.encrypted_content, caller, index))
+        if isinstance(item, Reasoning) and item.encrypted_content and not item.text:
+            text = self._decrypt(item.encrypted_content, caller, index)
+            return replace(item, content=[ReasoningText(text)])
+        return item
 
     def _decrypt(self, token: str, caller: Caller, index: int) -> str:
         try:
@@ -108,38 +134,20 @@ class Inputs:
         self, wanted: set[str | None], past: Sequence[Item], caller: Caller
     ) -> dict[str | None, Item]:
         known = {item.id: item for item in past if item.id in wanted}
-        origins = filter(None, map(ids.origin, wanted - set(known)))
+        origins = list(filter(None, map(ids.origin, wanted - set(known))))
         owners = {origin.owner for origin in origins}
         loaded = await self._reader.load_named([f"resp_{key}" for key in owners], caller.tenant)
         for stored in loaded.values():
             if caller.sees(stored.state.ownership):
                 known |= {i.id: i for i in (*stored.state.input_items(), *stored.state.output)}
-        for owner in owners - {key[5:] for key in loaded}:
+        # A conversation's own items are all ones that a client wrote.
+        written = {origin.owner for origin in origins if origin.generation == ids.INPUT}
+        for owner in sorted(written - {key[5:] for key in loaded})[:_MOST_CONVERSATIONS]:
             events = await self._reader.events(f"conv_{owner}")
             conversation = Conversation(events) if events else None
-            if conversation is None:
-                break  # one missing item refuses the request, so the rest need no lookup
-            if caller.sees(conversation.ownership):
+            if conversation and caller.sees(conversation.ownership):
                 known |= {item.id: item for item in conversation.items(lambda _: [])}
         return known
-
-
-class _ByteBudget:
-    """References and links are small, and what they stand for counts towards the body limit."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._spent = 0
-
-    def spend(self, size: int) -> None:
-        self._spent += size
-        if self._spent > self._limit:
-            raise Problem(
-                f"The referenced items and images exceed max_body_bytes ({self._limit}).",
-                status=413,
-                code="request_too_large",
-                param="input",
-            )
 
 
 def _context(caller: Caller) -> bytes:
@@ -157,20 +165,33 @@ def _is_reference(item: Item) -> bool:
     return hollow and ids.origin(item.id) is not None
 
 
-def _is_link(part: Part) -> bool:
-    return type(part) is InputImage and not part.image_url.startswith("data:")
+def _in_place_of(item: Item) -> list[Item]:
+    """For an item that is gone, or that someone else has sealed."""
+    if isinstance(item, Reasoning):
+        return [replace(item, encrypted_content=None)] if item.summary else []
+    if isinstance(item, McpCall):
+        return [replace(item, output=left_out("The result", _GONE), images=UNSET)]
+    if isinstance(item, Compaction):
+        if item.summary:
+            return [replace(item, encrypted_content="")]
+        what = "A summary of the conversation so far"
+        return [user_message(left_out(what, "this server cannot decrypt it"))]
+    if (item.id or "").startswith(f"{Reasoning.prefix}_"):
+        return []
+    return [user_message(left_out("An earlier item", _GONE))]
 
 
-def _has_link(parts: list[Part]) -> bool:
-    return any(map(_is_link, parts))
-
-
-async def _inline(parts: list[Part], budget: _ByteBudget) -> list[Part]:
-    """We fetch images ourselves, so that no engine is made to dial a client's URL."""
-    inlined = parts.copy()
-    for index, part in enumerate(parts):
-        if isinstance(part, InputImage) and _is_link(part):
-            data = await fetch_image(part.image_url)
-            budget.spend(len(data))
-            inlined[index] = replace(part, image_url=data)
-    return inlined
+def _with_thought_apart(message: Message) -> list[Item]:
+    """Some clients send reasoning back at the start of the answer, between its tags."""
+    first = message.content[0] if message.content else None
+    if not isinstance(first, OutputText | InputText) or "<" not in first.text[:_MOST_BLANKS]:
+        return [message]
+    opener = _THOUGHT_OPENER.match(first.text)
+    if opener is None:
+        return [message]
+    thought, closer, answer = first.text[opener.end() :].partition(f"</{opener[1] or opener[2]}>")
+    if not closer and opener[1] != "think":  # a thought that was cut off has no closer
+        return [message]
+    said = replace(message, content=[OutputText(answer.lstrip("\n")), *message.content[1:]])
+    thought = thought.strip("\n")
+    return [Reasoning(content=[ReasoningText(thought)]), said] if thought.strip() else [said]

@@ -328,7 +328,7 @@ TOOLSET = {"type": "mcp_toolset", "mcp_server_name": "shop"}
         ({"max_tokens": None}, "max_tokens"),
         ({"messages": []}, "messages"),
         ({"messages": [*HI, {"role": "assistant", "content": "{"}]}, "prefill"),
-        ({"messages": [{"role": "user", "content": [PDF]}]}, "messages[0].content[0].source.type"),
+        ({"messages": [{"role": "user", "content": [PDF]}]}, "messages[0].content[0]"),
         ({"messages": [{"role": "user", "content": [USE]}]}, "Only an assistant message"),
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema"),
         ({"tools": [TOOLSET]}, "mcp_toolset"),

@@ -120,14 +120,14 @@ def test_however_history_is_replayed_the_prompt_extends(server, engine, tools, s
 @pytest.mark.parametrize(
     ("item", "status", "param"),
     [
-        ({"type": "item_reference", "id": "msg_unknown"}, 404, "input[1].id"),
-        ({"type": "reasoning", "encrypted_content": "forged"}, 400, "input[1].encrypted_content"),
-        ({"type": "web_search_call", "id": "ws_1"}, 400, "input[1].type"),
-        ({"role": "user", "content": [{"type": "input_file"}]}, 400, "input[1].content[0].type"),
+        ({"type": "item_reference", "id": "msg_unknown"}, 404, "input[0].id"),
+        ({"type": "reasoning", "encrypted_content": "forged"}, 400, "input[0].encrypted_content"),
+        ({"type": "hologram", "id": "ws_1"}, 400, "input[0].type"),
+        ({"role": "user", "content": [{"type": "input_file"}]}, 400, "input[0].content[0].type"),
     ],
 )
-def test_history_that_cannot_be_read_is_refused_by_place(server, item, status, param):
-    reply = server.http.post("/v1/responses", json={"input": [HI, item]})
+def test_an_input_with_nothing_that_can_be_read_is_refused_by_place(server, item, status, param):
+    reply = server.http.post("/v1/responses", json={"input": [item]})
     assert (reply.status_code, reply.json()["error"]["param"]) == (status, param)
 
 

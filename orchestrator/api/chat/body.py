@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -19,51 +19,24 @@ from orchestrator.intake.bounds import (
 )
 
 
-class TextPart(Struct, tag="text"):
-    text: str
-
-
-class RefusalPart(Struct, tag="refusal"):
-    refusal: str
-
-
-class ImageUrl(Struct):
-    url: str
-    detail: str | None = None
-
-
-class ImagePart(Struct, tag="image_url"):
-    image_url: ImageUrl | str
-
-
-Content = str | list[TextPart | RefusalPart | ImagePart]
-
-
-class CalledFunction(Struct):
-    name: str
-    arguments: str | None = None
-
-
-class CalledCustom(Struct):
-    name: str
-    input: str
-
-
-class ToolCall(Struct):
-    id: str
-    function: CalledFunction | None = None
-    custom: CalledCustom | None = None
-
-
 class HistoryMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content | None = None
-    refusal: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[ToolCall] | None = None
-    tool_call_id: str | None = None
-    function_call: None = None  # the retired form: dropping it would falsify the history
+    """Clients send odd values in all of these, and `history` takes whatever has a plain meaning."""
+
+    role: Any = None
+    content: Any = None
+    name: Any = None
+    refusal: Any = None
+    audio: Any = None
+    tool_calls: Any = None
+    tool_call_id: Any = None
+    function_call: Any = None
+    tools: list[dict[str, Any]] | None = None
+    # Each vendor's name for earlier reasoning.
+    reasoning_content: Any = None
+    reasoning: Any = None
+    reasoning_details: Any = None
+    thinking: Any = None
+    thinking_blocks: Any = None
 
 
 class FunctionDefinition(Struct):

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Literal
 
 from orchestrator.api.body import Json, unsupported
 from orchestrator.api.chat import body as wire
+from orchestrator.api.chat.history import chat_history
 from orchestrator.api.unsupported import ENGINE_FIELDS, refuse_fields
-from orchestrator.core import items as it
 from orchestrator.core.request import (
     Effort,
     ReasoningOptions,
@@ -46,7 +45,7 @@ def read_body(given: Json) -> wire.ChatBody:
 def translate(body: wire.ChatBody) -> Request:
     return Request(
         model=body.model,
-        input=[item for n, message in enumerate(body.messages) for item in _items(message, n)],
+        input=chat_history(body.messages),
         store=body.store is not False,
         stream=bool(body.stream),
         tools=[_tool(tool) for tool in body.tools or ()],
@@ -64,56 +63,6 @@ def translate(body: wire.ChatBody) -> Request:
         user=body.user,
         **body.sampling(),
     )
-
-
-def _items(message: wire.HistoryMessage, index: int) -> Iterator[it.Item]:
-    role = message.role
-    content = message.content
-    if role == "assistant":
-        yield from _assistant_items(message, index)
-    elif content is None:
-        raise missing(f"messages[{index}].content")
-    elif role != "tool":
-        yield it.Message(role=role, content=_parts(content, it.InputText))
-    elif message.tool_call_id is None:
-        raise missing(f"messages[{index}].tool_call_id")
-    else:
-        output = content if isinstance(content, str) else _parts(content, it.InputText)
-        yield it.FunctionCallOutput(call_id=message.tool_call_id, output=output)
-
-
-def _assistant_items(message: wire.HistoryMessage, index: int) -> Iterator[it.Item]:
-    thought = message.reasoning_content or message.reasoning
-    if thought:
-        yield it.Reasoning(content=[it.ReasoningText(thought)])
-    said = message.content or message.refusal
-    if said:
-        yield it.Message(role="assistant", content=_parts(said, it.OutputText))
-    for position, call in enumerate(message.tool_calls or ()):
-        if call.custom:
-            yield it.CustomToolCall(call_id=call.id, name=call.custom.name, input=call.custom.input)
-        elif call.function:
-            function = call.function
-            arguments = function.arguments or "{}"
-            yield it.FunctionCall(call_id=call.id, name=function.name, arguments=arguments)
-        else:
-            raise missing(f"messages[{index}].tool_calls[{position}].function")
-
-
-def _parts(content: wire.Content, text: type[it.InputText | it.OutputText]) -> list[it.Part]:
-    if isinstance(content, str):
-        return [text(content)]
-    parts: list[it.Part] = []
-    for part in content:
-        if isinstance(part, wire.TextPart):
-            parts.append(text(part.text))
-        elif isinstance(part, wire.RefusalPart):
-            parts.append(it.Refusal(part.refusal))
-        elif isinstance(part.image_url, str):
-            parts.append(it.InputImage(part.image_url))
-        else:
-            parts.append(it.InputImage(part.image_url.url, part.image_url.detail or "auto"))
-    return parts
 
 
 def _tool(tool: wire.ChatFunction | wire.ChatCustom) -> FunctionTool | CustomTool:

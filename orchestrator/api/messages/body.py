@@ -11,86 +11,13 @@ from orchestrator.core.tools import Schema
 from orchestrator.intake.bounds import Name, Positive, SamplingOptions, StopSequences
 
 
-class TextBlock(Struct, tag="text"):
-    text: str
-
-
-class Base64Source(Struct, tag="base64"):
-    media_type: Annotated[str, Meta(pattern=r"^image/[\w.+-]+$")]
-    data: str
-
-
-class UrlSource(Struct, tag="url"):
-    url: str
-
-
-class ImageBlock(Struct, tag="image"):
-    source: Base64Source | UrlSource
-
-
-class TextSource(Struct):
-    type: Literal["text"]
-    data: str
-
-
-class DocumentBlock(Struct, tag="document"):
-    source: TextSource
-    title: str | None = None
-    context: str | None = None
-
-
-class ToolReferenceBlock(Struct, tag="tool_reference"):
-    tool_name: str
-
-
-PlainBlock = TextBlock | ImageBlock | DocumentBlock | ToolReferenceBlock
-
-
-class ThinkingBlock(Struct, tag="thinking"):
-    thinking: str
-    signature: str | None = None
-
-
-class RedactedThinkingBlock(Struct, tag="redacted_thinking"):
-    """Only another vendor can read it."""
-
-
-class ToolUseBlock(Struct, tag="tool_use"):
-    id: str
-    name: str
-    input: dict[str, Any]
-
-
-class McpToolUseBlock(ToolUseBlock, tag="mcp_tool_use"):
-    server_name: str
-
-
-class ToolResultBlock(Struct, tag="tool_result"):
-    tool_use_id: str
-    content: str | list[PlainBlock] | None = None
-    is_error: bool | None = None
-
-
-class McpToolResultBlock(Struct, tag="mcp_tool_result"):
-    tool_use_id: str
-    content: str | list[TextBlock] | None = None
-    is_error: bool | None = None
-
-
-Block = (
-    PlainBlock
-    | ThinkingBlock
-    | RedactedThinkingBlock
-    | ToolUseBlock
-    | ToolResultBlock
-    | McpToolUseBlock
-    | McpToolResultBlock
-)
-
-
 class Turn(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
+    """Clients send odd values in all of these, and `history` takes whatever has a plain meaning."""
+
+    role: Any = None
+    content: Any = None
+    clear_at: Any = None
+    output_config: Any = None
 
 
 # A misspelt key in any of the next three would otherwise leave a tool switched on.
@@ -167,7 +94,7 @@ class UserMetadata(Struct):
 class CountBody(SamplingOptions, frozen=True, kw_only=True):
     messages: Annotated[list[Turn], Meta(min_length=1)]
     model: str | None = None
-    system: str | list[TextBlock] | None = None
+    system: str | list[Any] | None = None
     tools: list[MessagesTool] | None = None
     tool_choice: MessagesChoice | None = None
     mcp_servers: list[McpServer] | None = None

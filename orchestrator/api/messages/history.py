@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterator
+from typing import Any
 
-from msgspec import json
+from msgspec.structs import replace
 
-from orchestrator.api.messages import body as wire
+from orchestrator.api.body import Json
+from orchestrator.api.messages.body import Turn
+from orchestrator.api.parts import as_list, as_text, read_part, read_parts, read_result, type_of
+from orchestrator.api.roles import read_message, role_of
 from orchestrator.core import ids
 from orchestrator.core import items as it
 from orchestrator.core.problems import Problem
 
 _FAILED = "The tool failed."  # templates have no place for `is_error`
+_MODELS_OWN = ("thinking", "tool_use", "mcp_tool_use")
+TOOL_CHANGES = ("tool_addition", "tool_removal")
+# Only another vendor can read them, or they record its own work, which its answer then used.
+_LEFT_OUT = ("redacted_thinking", "server_tool_use", "mcp_tool_listing", "fallback")
+_NOT_PARTS = {*_MODELS_OWN, *_LEFT_OUT, *TOOL_CHANGES, "tool_result", "compaction"}
 
 
 def signature(item: it.Reasoning) -> str:
@@ -20,64 +28,74 @@ def signature(item: it.Reasoning) -> str:
     return f"{item.id}.{item.encrypted_content}" if item.encrypted_content else item.id or ""
 
 
-def history(system: str | list[wire.TextBlock] | None, turns: list[wire.Turn]) -> list[it.Item]:
+def history(system: Any, turns: list[Turn]) -> list[it.Item]:
     items: list[it.Item] = []
     if system:
-        items.append(it.Message(role="system", content=_parts(system)))
-    results = {
-        block.tool_use_id: block
-        for turn in turns
-        if not isinstance(turn.content, str)
-        for block in turn.content
-        if type(block) is wire.McpToolResultBlock
-    }
+        items.append(it.Message(role="system", content=read_parts(system)))
+    unanswered: dict[str, list[int]] = {}  # the places of server calls, by id, which may repeat
+    last = len(turns) - 1
+    last_user = next((n for n in range(last, -1, -1) if turns[n].role == "user"), -1)
     for index, turn in enumerate(turns):
-        items += _turn_items(turn, results, index)
+        if turn.content is None and last:
+            continue
+        if turn.clear_at == "next_user_message" and index < last_user:
+            continue
+        at = f"messages[{index}]" if index == last else None
+        role = role_of(turn.role)
+        if type(turn.content) not in (list, dict) or role is None:
+            items.append(read_message(turn.role, turn.content, at, alone=not last))
+            continue
+        blocks = as_list(turn.content)
+        if not last and role != "assistant" and any(type_of(b) in _MODELS_OWN for b in blocks):
+            why = "Only an assistant message can hold thinking or a tool use."
+            raise Problem(why, param=f"{at}.content")
+        for piece in _pieces(blocks, role == "assistant", at if role == "user" else None):
+            if isinstance(piece, list):
+                items.append(it.Message(role="user" if role == "tool" else role, content=piece))
+            else:
+                _add_block(piece, items, unanswered)
     return items
 
 
-def _turn_items(
-    turn: wire.Turn, results: dict[str, wire.McpToolResultBlock], index: int
-) -> Iterator[it.Item]:
-    text = it.OutputText if turn.role == "assistant" else it.InputText
-    if isinstance(turn.content, str):
-        yield it.Message(role=turn.role, content=[text(turn.content)])
-        return
-    for plain, run in groupby(turn.content, lambda block: isinstance(block, wire.PlainBlock)):
-        if plain:
-            blocks = [block for block in run if isinstance(block, wire.PlainBlock)]
-            yield it.Message(role=turn.role, content=_parts(blocks, text))
-            continue
-        for block in run:
-            if turn.role != "assistant" and isinstance(block, _MODELS_OWN):
-                why = "Only an assistant message can hold thinking or a tool use."
-                raise Problem(why, param=f"messages[{index}].content")
-            item = _item(block, results)
-            if item:
-                yield item
+def _pieces(blocks: list[Any], models: bool, new_at: str | None) -> Iterator[list[it.Part] | Json]:
+    """Each run of plain content as parts, and the blocks between the runs as they are."""
+    text = it.OutputText if models else it.InputText
+    parts: list[it.Part] = []
+    for index, block in enumerate(blocks):
+        kind = type_of(block)
+        if kind in _NOT_PARTS or kind.endswith("_tool_result"):
+            if parts:
+                yield parts
+                parts = []
+            yield block
+        else:
+            # Clients add a user's next words to a turn that was refused, so only its end is new.
+            new = new_at and index == len(blocks) - 1
+            parts += read_part(block, text, f"{new_at}.content[{index}]" if new else None)
+    if parts:
+        yield parts
 
 
-_MODELS_OWN = (wire.ThinkingBlock, wire.ToolUseBlock)
-
-
-def _item(block: wire.Block, results: dict[str, wire.McpToolResultBlock]) -> it.Item | None:
-    match block:
-        case wire.ThinkingBlock():
-            return _reasoning(block)
-        case wire.McpToolUseBlock():
-            return _server_call(block, results.get(block.id))
-        case wire.ToolUseBlock():
-            return it.FunctionCall(
-                id=_ours(block.id),
-                call_id=block.id,
-                name=block.name,
-                arguments=_arguments(block),
-            )
-        case wire.ToolResultBlock():
-            parts = _parts(block.content or "")
-            output = [it.InputText(_FAILED), *parts] if block.is_error else parts
-            return it.FunctionCallOutput(call_id=block.tool_use_id, output=output)
-    return None
+def _add_block(block: Json, items: list[it.Item], unanswered: dict[str, list[int]]) -> None:
+    match block["type"]:
+        case "tool_use":
+            items.append(_client_call(block))
+        case "tool_result":
+            items.append(_client_result(block))
+        case "thinking":
+            items += _reasoning(block)
+        case "mcp_tool_use":
+            unanswered.setdefault(as_text(block.get("id")), []).append(len(items))
+            items.append(_server_call(block))
+        case "mcp_tool_result":
+            places = unanswered.get(as_text(block.get("tool_use_id")))
+            call = items[places[0]] if places else None
+            if places and isinstance(call, it.McpCall):
+                items[places.pop(0)] = _with_result(call, block)
+            else:
+                items.append(_client_result(block))
+        case "compaction" if block.get("content"):
+            items.append(it.Compaction(encrypted_content="", summary=as_text(block["content"])))
 
 
 def _ours(item_id: str) -> str | None:
@@ -85,48 +103,47 @@ def _ours(item_id: str) -> str | None:
     return item_id if ids.origin(item_id) else None
 
 
-def _arguments(block: wire.ToolUseBlock) -> str:
-    # Spaced as models write them, for the templates that print the text as it is.
-    return json.format(json.encode(block.input), indent=0).decode()
+def _arguments(use: Json) -> str:
+    return as_text(use.get("input")) or "{}"
 
 
-def _reasoning(block: wire.ThinkingBlock) -> it.Reasoning | None:
-    item_id, _, token = (block.signature or "").partition(".")
-    if block.thinking:
-        return it.Reasoning(id=_ours(item_id), content=[it.ReasoningText(block.thinking)])
-    return it.Reasoning(id=item_id, encrypted_content=token) if token and _ours(item_id) else None
+def _client_call(use: Json) -> it.FunctionCall:
+    call_id = as_text(use.get("id"))
+    name = as_text(use.get("name"))
+    return it.FunctionCall(id=_ours(call_id), call_id=call_id, name=name, arguments=_arguments(use))
 
 
-def _server_call(use: wire.McpToolUseBlock, result: wire.McpToolResultBlock | None) -> it.McpCall:
-    content = (result.content or "") if result else None
+def _client_result(result: Json) -> it.FunctionCallOutput:
+    output = read_result(result.get("content"))
+    parts: list[it.Part] = [it.InputText(output)] if isinstance(output, str) else output
+    if result.get("is_error") or result.get("status") == "failed":
+        parts.insert(0, it.InputText(_FAILED))
+    call_id = as_text(result.get("tool_use_id"))
+    return it.FunctionCallOutput(call_id=call_id, output=parts or [it.InputText("")])
+
+
+def _reasoning(block: Json) -> list[it.Item]:
+    item_id, _, token = as_text(block.get("signature")).partition(".")
+    text = as_text(block.get("thinking"))
+    if text:
+        return [it.Reasoning(id=_ours(item_id), content=[it.ReasoningText(text)])]
+    return [it.Reasoning(id=item_id, encrypted_content=token)] if token and _ours(item_id) else []
+
+
+def _server_call(use: Json) -> it.McpCall:
     return it.McpCall(
-        id=_ours(use.id),
-        server_label=use.server_name,
-        name=use.name,
+        id=_ours(as_text(use.get("id"))),
+        server_label=as_text(use.get("server_name")),
+        name=as_text(use.get("name")),
         arguments=_arguments(use),
-        output="\n".join(b.text for b in content) if isinstance(content, list) else content,
-        status="completed" if result and not result.is_error else "failed",
+        status="failed",
     )
 
 
-def _parts(
-    content: str | Sequence[wire.PlainBlock],
-    text: type[it.InputText | it.OutputText] = it.InputText,
-) -> list[it.Part]:
-    if isinstance(content, str):
-        return [text(content)]
-    parts: list[it.Part] = []
-    for block in content:
-        match block:
-            case wire.TextBlock():
-                parts.append(text(block.text))
-            case wire.ImageBlock(source=wire.UrlSource(url=url)):
-                parts.append(it.InputImage(url))
-            case wire.ImageBlock(source=wire.Base64Source() as source):
-                parts.append(it.InputImage(f"data:{source.media_type};base64,{source.data}"))
-            case wire.DocumentBlock():
-                lines = (block.title, block.context, block.source.data)
-                parts.append(text("\n".join(filter(None, lines))))
-            case wire.ToolReferenceBlock():
-                parts.append(text(f"The tool {block.tool_name} can be called."))
-    return parts
+def _with_result(call: it.McpCall, result: Json) -> it.McpCall:
+    output = read_result(result.get("content"))
+    if not isinstance(output, str):
+        images = [part.image_url for part in output if isinstance(part, it.InputImage)]
+        call = replace(call, images=images) if images else call
+        output = "\n".join(p.text for p in output if isinstance(p, it.InputText | it.InputFile))
+    return replace(call, output=output, status="failed" if result.get("is_error") else "completed")

@@ -1,0 +1,119 @@
+"""The tools of a Responses request, and the updates to them that its history holds."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from orchestrator.api.body import Json, unsupported, without_nulls
+from orchestrator.api.parts import as_list, type_of
+from orchestrator.core.items import AdditionalTools
+from orchestrator.core.tools import McpTool, ToolToggle
+from orchestrator.intake.conversion import convert
+
+HOSTED_TOOLS = (
+    "web_search",
+    "file_search",
+    "code_interpreter",
+    "image_generation",
+    "computer",
+    "shell",
+    "local_shell",
+    "apply_patch",
+    "clock",
+    "video_read",
+    "programmatic_tool_calling",
+)
+_MCP_KEYS = {*McpTool.__struct_fields__, "type", "defer_loading", "allowed_callers"}
+
+
+# An unknown key may be meant to withdraw a tool, so it must not be ignored.
+class _ToolUpdate(Struct, forbid_unknown_fields=True):
+    replace: list[Json] | None = None
+    add: list[Json] | None = None
+    remove: list[Json] | None = None
+
+
+class _ToolReference(Struct):
+    type: Literal["function", "custom", "mcp", "namespace", "tool_search"]
+    name: str | None = None
+    namespace: str | None = None
+    server_label: str | None = None
+
+
+def is_hosted(tool: Any) -> bool:
+    kind = tool.get("type") if isinstance(tool, dict) else None
+    if kind == "tool_search":
+        return bool(tool.get("execution") != "client")
+    return isinstance(kind, str) and kind.startswith(HOSTED_TOOLS)
+
+
+def tidy_tools(tools: list[Any], at: str, ignored: list[str]) -> list[Any]:
+    kept = []
+    for index, tool in enumerate(tools):
+        if is_hosted(tool):
+            ignored.append(tool["type"])
+            continue
+        if isinstance(tool, dict):
+            tool = without_nulls(tool)
+            path = f"{at}[{index}]"
+            for key in tool.keys() & {"connector_id", "tunnel_id"}:
+                raise unsupported(f"{path}.{key}", "Give `server_url`.")
+            # Either may be meant to hold a tool back, so it must not be ignored.
+            if tool.get("type") == "mcp":
+                for key in sorted(tool.keys() - _MCP_KEYS):
+                    raise unsupported(f"{path}.{key[:64]}", "An `mcp` tool has no such field.")
+            elif tool.get("require_approval", "never") != "never":
+                why = "Only `mcp` tools wait for approval; a client approves its own calls."
+                raise unsupported(f"{path}.require_approval", why)
+            callers = tool.get("allowed_callers", ["direct"])
+            if not isinstance(callers, list) or "direct" not in callers:
+                raise unsupported(f"{path}.allowed_callers", "Only the model calls tools here.")
+            if isinstance(tool.get("tools"), list):
+                tool["tools"] = tidy_tools(tool["tools"], f"{path}.tools", ignored)
+        kept.append(tool)
+    return kept
+
+
+def read_tool_update(given: Any, at: str, ignored: list[str]) -> AdditionalTools:
+    """As an item, it also holds for the responses that continue this one."""
+    update = convert(given, _ToolUpdate, at)
+    toggles = [] if update.replace is None else [ToolToggle(enabled=False)]
+    for reference in update.remove or ():
+        toggles += _toggle(reference, at, enabled=False)
+    defined = []
+    for entry in [*(update.replace or ()), *(update.add or ())]:
+        toggles += _toggle(entry.get("reference") or _definition(entry), at, enabled=True)
+        if "reference" not in entry and type_of(_definition(entry)) != "mcp":
+            defined.append(_definition(entry))
+    item = {"tools": tidy_tools(defined, at, ignored), "toggles": toggles}
+    return convert(item, AdditionalTools, at)
+
+
+def obey_updates(items: list[Any], body: Json) -> None:
+    """Put into a request's own fields what its `configuration_update` items have changed."""
+    for item in items:
+        if type(item) is not dict or item.get("type") != "configuration_update":
+            continue
+        for field in ("reasoning", "text"):
+            if type(item.get(field)) is dict and type(body.get(field, {})) is dict:
+                body[field] = body.get(field, {}) | without_nulls(item[field])
+        update = item.get("tools") or {}
+        for entry in [*(update.get("replace") or ()), *(update.get("add") or ())]:
+            server = _definition(entry)
+            tools = as_list(body.get("tools"))
+            labels = [tool.get("server_label") for tool in tools if type_of(tool) == "mcp"]
+            if type_of(server) == "mcp" and server.get("server_label") not in labels:
+                body["tools"] = [*tools, server]
+
+
+def _definition(entry: Json) -> Any:
+    return entry.get("definition", entry)
+
+
+def _toggle(tool: Any, at: str, *, enabled: bool) -> list[ToolToggle]:
+    if type_of(tool) != "tool_search" and is_hosted(tool):
+        return []
+    named = convert(tool, _ToolReference, at)
+    return [ToolToggle(enabled, named.type, named.name, named.namespace, named.server_label)]

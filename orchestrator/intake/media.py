@@ -1,0 +1,96 @@
+"""A request's images and files, made ready for a prompt: fetched, checked, and read as text."""
+
+from __future__ import annotations
+
+import anyio
+from msgspec.structs import replace
+
+from orchestrator.core.items import InputFile, InputImage, InputText, Message, Part
+from orchestrator.core.notes import left_out
+from orchestrator.core.problems import Problem
+from orchestrator.safety.documents import MAX_FILE_BYTES, read_document
+from orchestrator.safety.downloads import NotFetched, download
+from orchestrator.safety.images import FETCH_SECONDS, fetch_image, is_whole_image
+
+MEDIA = frozenset({InputImage, InputFile})
+MEDIA_SECONDS = 60.0  # for all of one request's downloads and files
+
+
+class Media:
+    """What fails in a user's newest message is refused. Anywhere else it becomes a note."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._limit = max_bytes
+        self._spent = 0
+        self._deadline: float | None = None
+
+    def spend(self, size: int) -> None:
+        """References and links are small, and what they stand for counts towards the body limit."""
+        self._spent += size
+        if self._spent > self._limit:
+            raise Problem(
+                f"The referenced items, images and files exceed max_body_bytes ({self._limit}).",
+                status=413,
+                code="request_too_large",
+                param="input",
+            )
+
+    async def in_message(self, message: Message, index: int, last: int) -> Message:
+        parts = message.content
+        if message.role != "user" and InputImage in map(type, parts):
+            why = f"a message with role {message.role!r} cannot hold an image"
+            if index == last:
+                raise Problem(
+                    f"{why.capitalize()}. Put it in a user message.",
+                    param=f"input[{index}].content",
+                )
+            note = InputText(left_out("An image", why))
+            parts = [note if type(part) is InputImage else part for part in parts]
+        new = index == last
+        return replace(message, content=[await self._ready(part, new=new) for part in parts])
+
+    async def in_result(self, parts: list[Part]) -> list[Part]:
+        return [await self._ready(part, new=False) for part in parts]
+
+    async def _ready(self, part: Part, *, new: bool) -> Part:
+        if not isinstance(part, InputImage | InputFile):
+            return part
+        if isinstance(part, InputImage) and part.image_url.startswith("data:"):
+            # The engine is the judge of a new image, and its refusal reaches the user.
+            if new or is_whole_image(part.image_url):
+                return part
+            return InputText(left_out("An image", "it is damaged"))
+        what = "An image" if isinstance(part, InputImage) else "A file"
+        if self._deadline is None:
+            self._deadline = anyio.current_time() + MEDIA_SECONDS
+        try:
+            with anyio.CancelScope(deadline=self._deadline):
+                return await self._loaded(part)
+        except Problem as problem:
+            if new or problem.status != 400:
+                raise
+            return InputText(left_out(what, "it could not be fetched"))
+        return InputText(left_out(what, "the request's images and files took too long to read"))
+
+    async def _loaded(self, part: InputImage | InputFile) -> Part:
+        if isinstance(part, InputImage):
+            data = await fetch_image(part.image_url)
+            self.spend(len(data))
+            return replace(part, image_url=data)
+        content: str | bytes = part.file_url
+        if not part.file_url.startswith("data:"):
+            content = await _fetch_file(part.file_url)
+            self.spend(len(content))
+        text = await read_document(content, part.filename)
+        if self._spent + len(text) > self._limit:
+            return InputText(left_out("A file", "the request's files hold too much text"))
+        self.spend(len(text))
+        return InputText(text)
+
+
+async def _fetch_file(url: str) -> bytes:
+    try:
+        return bytes(await download(url, "*/*", MAX_FILE_BYTES, FETCH_SECONDS))
+    except NotFetched as why:
+        message = f"Could not fetch a file: {why}. You can send its data instead."
+        raise Problem(message, code="invalid_file_url", param="input") from None
