@@ -48,6 +48,12 @@ _RESTRICTION = re.compile(
     "tool|allow|block|deny|denied|disable|enable|exclu|inclu|only|restrict|permi|filter|forbid"
     "|(white|black)list|sandbox|approv|confirm|policy|hid(e|den)|envfile"
 )
+# These restrict nothing when false or empty. Others, such as `allowWrites`, restrict just then.
+_OFF_WHEN_EMPTY = re.compile(
+    "(enable|use|is|requires?)?(readonly|sandbox(ed)?|confirm(ation)?)(enabled|mode|required)?"
+    "|envfile|(block|disable|disallow|exclude|deny|denied|forbid|hide|hidden)(?!.*sandbox).*"
+    "|(tools?)?(block|deny|black)list"
+)
 
 
 def load_settings(config: File | None = None, **given: Any) -> Settings:
@@ -138,7 +144,7 @@ def _translated(entry: Table, at: str) -> Table:
     """Keys that only concern the other tool, such as `autoApprove`, are dropped."""
     ours: Table = {}
     for key, value in entry.items():
-        if value is None:
+        if value is None or (not value and _OFF_WHEN_EMPTY.fullmatch(_bare(key))):
             continue
         if _ALLOW_KEY.fullmatch(_bare(key)):
             names = _tool_names(value, f"{at}.{key}")
