@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 
-import anyio
 from msgspec import json
 from msgspec.structs import replace
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from orchestrator.api.access import Access, authenticate
 from orchestrator.api.attempts import attempt_of, connection_of, is_clients_own
 from orchestrator.api.body import Json, read_json
+from orchestrator.api.streaming import StreamedReply, each_of
 from orchestrator.core.access import Caller
 from orchestrator.core.continuation import was_cut_short
 from orchestrator.core.problems import Problem, server_fault
@@ -114,17 +114,10 @@ class Exchange:
         return str(self.http.path_params[name])
 
 
-def json_reply(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+def json_reply(value: Any, status: int = 200) -> ASGIApp:
     if status == 200 and is_large():
-        return StreamingResponse(in_turn(json_pieces(value)), status, headers, "application/json")
-    return Response(encode(value), status, headers, "application/json")
-
-
-async def in_turn(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
-    """Others run between the pieces, however fast the client takes them."""
-    for piece in pieces:
-        yield piece
-        await anyio.lowlevel.checkpoint()
+        return StreamedReply(each_of(json_pieces(value)), "application/json")
+    return Response(encode(value), status, None, "application/json")
 
 
 def openai_error(problem: Problem) -> ErrorReply:
@@ -150,7 +143,7 @@ def error_reply(problem: Problem, shape: ErrorShape = openai_error) -> Response:
         headers["x-should-retry"] = str(problem.should_retry).lower()
     if problem.response_id:
         headers["x-request-id"] = headers["request-id"] = problem.response_id
-    return json_reply(shape(problem), problem.status, headers)
+    return Response(encode(shape(problem)), problem.status, headers, "application/json")
 
 
 async def send_last(send: Send, body: bytes) -> None:

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 
 from starlette.types import Receive, Scope, Send
 
-from orchestrator.api.endpoint import encode, in_turn, send_last
+from orchestrator.api.endpoint import encode, send_last
+from orchestrator.api.streaming import send_piece, until_disconnect
 from orchestrator.concurrency.waiting import Work, until_first_ends
 from orchestrator.core.changes import Change, Concluded
 from orchestrator.core.problems import Problem
@@ -65,7 +66,7 @@ class Reply:
             if closed is not None and type(self._feed) is LiveFeed:
                 await self._send_unless(closed, sending)
             else:
-                await until_first_ends(sending, partial(_disconnect, receive))
+                await until_first_ends(sending, partial(until_disconnect, receive))
         except Problem as problem:
             problem.response_id = self._feed.state.id
             raise
@@ -129,10 +130,5 @@ class Reply:
 
 
 async def _send_pieces(send: Send, pieces: Iterable[bytes]) -> None:
-    async for piece in in_turn(pieces):
-        await send({"type": "http.response.body", "body": piece, "more_body": True})
-
-
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    for piece in pieces:
+        await send_piece(send, piece)

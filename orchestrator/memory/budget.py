@@ -53,6 +53,11 @@ class Budget:
         # Large work runs one job at a time, so only the greatest need for scratch counts.
         self._scratch: dict[Share, int] = {}
 
+    @property
+    def reserved(self) -> int:
+        """All that it accounts for."""
+        return self.used + max(self._scratch.values(), default=0) + self.spare.size
+
     def check(self, share: Share, more: int, scratch: int = 0) -> None:
         """Raise unless the share may hold `more`, and use `scratch` bytes for a moment."""
         if self.spare.size:

@@ -1,9 +1,12 @@
-"""Having glibc's allocator give freed memory back. Other allocators do so by themselves."""
+"""Giving freed memory back to the system, which glibc's allocator is slow to do."""
 
 from __future__ import annotations
 
 import ctypes
+import gc
+import mmap
 import platform
+from pathlib import Path
 
 import anyio
 
@@ -15,8 +18,9 @@ _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 _OWN_MAPPING_BYTES = 2 * 1024 * 1024
 _KEPT_BYTES = 16 * 1024 * 1024
-_FALL_BYTES = 64 * 1024 * 1024
+_SLACK_BYTES = 48 * 1024 * 1024
 _LOOK_SECONDS = 0.1
+_STATM = Path("/proc/self/statm")
 
 
 def _glibc() -> ctypes.CDLL | None:
@@ -33,12 +37,28 @@ def tune_allocator() -> None:
 
 
 async def keep_trimming(budget: Budget) -> None:
-    """Small blocks leave holes in the heap, which a later wave of large ones cannot use."""
+    """Act when much is resident that the budget does not know of.
+
+    Small blocks leave holes in the heap, which a later wave of large ones cannot use. And what an
+    error leaves in a cycle waits for the collector, which counts objects and not bytes.
+    """
     libc = _glibc()
-    highest = 0
-    while libc:
+    if libc is None or not _STATM.exists():
+        return
+    at_rest = _resident()
+    accepted = at_rest
+    while True:
         await anyio.sleep(_LOOK_SECONDS)
-        highest = max(highest, budget.used)
-        if highest - budget.used > _FALL_BYTES:
-            highest = budget.used
+        unknown = _resident() - budget.reserved
+        accepted = max(at_rest, min(accepted, unknown))
+        if unknown < accepted + _SLACK_BYTES:
+            continue
+        await in_thread(libc.malloc_trim, 0)
+        if _resident() - budget.reserved >= accepted + _SLACK_BYTES:
+            gc.collect()
             await in_thread(libc.malloc_trim, 0)
+        accepted = _resident() - budget.reserved
+
+
+def _resident() -> int:
+    return int(_STATM.read_bytes().split()[1]) * mmap.PAGESIZE

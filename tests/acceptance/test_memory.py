@@ -36,13 +36,13 @@ def capped(tmp_path_factory):
     with SinkEngine() as engine:
         settings = {"engine": engine.url, "chat_template": CHATML}
         with ServerProcess(folder / "log", database=f"sqlite:///{folder}/db", **settings) as server:
-            resource.prlimit(server.ready().process.pid, resource.RLIMIT_DATA, (CAP, CAP))
-            server.engine = engine
+            server.ready().engine = engine
             yield server
 
 
 @pytest.fixture
-async def site(capped, record_property):
+async def site(capped):
+    resource.prlimit(capped.process.pid, resource.RLIMIT_DATA, (CAP, 2 * CAP))
     process = Path(f"/proc/{capped.process.pid}")
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(capped.url, connector=connector) as http:
@@ -105,7 +105,7 @@ class Site:
             reply.close()
 
     async def until_nothing_is_held(self):
-        async with asyncio.timeout(60):
+        async with asyncio.timeout(20):
             while True:
                 async with self.http.get("/metrics") as reply:
                     if "\norchestrator_held_bytes 0.0" in await reply.text():
@@ -287,7 +287,9 @@ async def test_large_frames_on_many_sockets(site):
 
 
 @opt_in
-async def test_memory_that_small_requests_freed_serves_large_ones(site):
+async def test_memory_that_small_requests_freed_serves_large_ones(site, capped):
+    # The cap also counts holes in the heap whose pages were given back. The peak does not.
+    resource.prlimit(capped.process.pid, resource.RLIMIT_DATA, (2 * CAP, 2 * CAP))
     await site.flood(400, *on("responses", "x" * 300_000))
     await site.until_nothing_is_held()
     await site.flood(3, *on("responses", "x" * FULL + EMOJI))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import Annotated
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
-from starlette.responses import StreamingResponse
 from starlette.types import ASGIApp
 
 from orchestrator.api.audit import page
 from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
 from orchestrator.api.responses.replay import replay_stream
 from orchestrator.api.responses.view import response_object
+from orchestrator.api.streaming import StreamedReply
 from orchestrator.audit.inspect.generations import prompt_of
 from orchestrator.audit.inspect.reparse import reparse
 from orchestrator.audit.inspect.replay import replay_state
@@ -74,7 +74,9 @@ async def replay_session(exchange: Exchange) -> ASGIApp:
     query = exchange.query(ReplayQuery)
     logs, key = await _session(exchange)
     if query.stream:
-        return await _streamed(replay_stream(logs, key, query.until), "text/event-stream")
+        return await _streamed(
+            replay_stream(logs, key, query.until), "text/event-stream; charset=utf-8"
+        )
     return json_reply(response_object(await replay_state(logs, key, query.until)))
 
 
@@ -149,15 +151,9 @@ def _require_auditor(exchange: Exchange) -> None:
         raise Problem(why, status=403, code="permission_denied")
 
 
-async def _streamed(parts: AsyncIterator[bytes], kind: str) -> ASGIApp:
+async def _streamed(parts: AsyncGenerator[bytes], kind: str) -> ASGIApp:
     first = await anext(parts)  # so that a Problem is still an HTTP error
-
-    async def body() -> AsyncIterator[bytes]:
-        yield first
-        async for part in parts:
-            yield part
-
-    return StreamingResponse(body(), media_type=kind)
+    return StreamedReply(parts, kind, first)
 
 
 _ONE = "/v1/audit/sessions/{id}"

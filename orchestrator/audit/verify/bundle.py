@@ -5,7 +5,7 @@ A row's facts and content stand in its line as the very bytes that were hashed.
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Raw, Struct, json
@@ -56,7 +56,7 @@ _decode = json.Decoder(_BundleHeader | _Template | _Row).decode
 _lines = json.Encoder().encode_lines
 
 
-async def export(tables: Tables, logs: Logs, log_id: str) -> AsyncIterator[bytes]:
+async def export(tables: Tables, logs: Logs, log_id: str) -> AsyncGenerator[bytes]:
     """`logs` is what the reader may see of `tables`. Rows go out as they are, damaged or not."""
     session = await Verifier(tables, None).session(log_id)
     if not session[log_id].rows:

@@ -5,7 +5,7 @@ Logs only grow, and erasure changes no hash, so each of these rows must be there
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Container, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Container, Iterator
 from hashlib import sha256
 from itertools import islice
 from pathlib import Path
@@ -41,7 +41,7 @@ _decode = json.Decoder(_CheckpointHeader | _Head | _Seal).decode
 _lines = json.Encoder().encode_lines
 
 
-async def write_checkpoint(tables: Tables, keyring: Keyring) -> AsyncIterator[bytes]:
+async def write_checkpoint(tables: Tables, keyring: Keyring) -> AsyncGenerator[bytes]:
     lines = _lines([_CheckpointHeader(1, clock.iso(clock.now()))])
     digest = sha256(lines)
     yield lines
