@@ -13,7 +13,7 @@ import os
 from collections.abc import Iterable, Sequence
 from functools import partial
 from hashlib import sha256
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 from msgspec import Raw, json
 from msgspec.structs import fields, force_setattr, replace
@@ -66,17 +66,20 @@ class EncodedStart:
 
     def __init__(self, content: object) -> None:
         self.salt = os.urandom(16)
-        self._pieces = [b"[", *json_pieces(content)]
-        self._hash = sha256(self.salt)
-        for piece in self._pieces:
+        self._content = bytearray(b"[")
+        self._hash = sha256(self.salt + self._content)
+        for piece in json_pieces(content):
+            self._content += piece
             self._hash.update(piece)
+        self._length = len(self._content)
 
     def completed(self, others: list[object]) -> tuple[bytes, bytes]:
-        """The whole content, and its digest."""
+        """The whole content, and its digest. It is good until the next call."""
         rest = b"," + _encode(others)[1:] if others else b"]"
         whole = self._hash.copy()
         whole.update(rest)
-        return b"".join([*self._pieces, rest]), whole.digest()
+        self._content[self._length :] = rest
+        return cast(bytes, self._content), whole.digest()  # a copy would stall the loop
 
 
 def pack(
