@@ -155,8 +155,9 @@ async def test_counting_the_tokens_of_large_prompts(site, api):
     await site.flood(5, *on(api, "word " * 6 * MB))
 
 
-async def test_follow_ups_share_a_history_of_images(site):
-    last = await chain(site, 20, input=image(5 * MB))
+@pytest.mark.parametrize("size", [MB, pytest.param(5 * MB, marks=opt_in)])
+async def test_follow_ups_share_a_history_of_images(site, size):
+    last = await chain(site, 20, input=image(size))
     body = encoded(input="And?", previous_response_id=last)
     assert await site.flood(16, "/v1/responses", body) == 16
 
