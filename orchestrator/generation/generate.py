@@ -20,9 +20,11 @@ from orchestrator.generation.prompt_builder import BYTES_PER_TOKEN, PreparedProm
 from orchestrator.generation.raw_mode import RawSteering
 from orchestrator.generation.raw_output import RawOutput
 from orchestrator.generation.recorder import Recorder, new_request_id, sampling_of
+from orchestrator.models.engine_probe import learn_from_refusal
 from orchestrator.models.model import Model, Replica
 from orchestrator.prompting import RebuiltPrompt, rebuild_prompt
-from orchestrator.prompting.prompt import definitions
+from orchestrator.prompting.effort import Levels
+from orchestrator.prompting.prompt import PromptOptions, definitions
 
 __all__ = ["RebuiltPrompt", "count_tokens", "generate", "rebuild_prompt"]
 
@@ -42,6 +44,7 @@ async def generate(model: Model, job: GenerationJob) -> None:
         )
         replica = model.replica_for(job.session)
     builder = PromptBuilder(model, replica.engine, request, job.toolbox, job.choice, clock.now())
+    efforts = model.efforts
     prepared = await builder.prepare(job.history, step)
     template = None
     if prepared.prompt and model.template:
@@ -101,10 +104,16 @@ async def generate(model: Model, job: GenerationJob) -> None:
         start(chat_limit)
         work = output.run(_chat_request(builder, prepared, sampling, chat_limit, job), schema)
 
+    has_images = not format and _has_images(prepared)
     del prepared  # the request has all that is still needed of it
     ending = None
     try:
-        await work
+        try:
+            await work
+        except EngineError as error:
+            if format:
+                raise
+            raise await _after_refusal(error, builder, options, efforts, has_images) from None
         ending = output.ending
         if ending and ending.error:
             _failed(ending.error, model, replica)
@@ -163,16 +172,40 @@ def _chat_request(
         tool_choice=builder.choice.mode if tools else "auto",
         forced_tool=builder.forced_tool if named else None,
         parallel_tool_calls=request.parallel_tool_calls,
-        reasoning_effort=request.reasoning.effort,
+        reasoning_effort=builder.effort_level,
         thinking_budget=request.reasoning.budget_tokens,
         template_kwargs=prepared.options.variables,
     )
+
+
+def _has_images(prepared: PreparedPrompt) -> bool:
+    return any(type(message["content"]) is list for message in prepared.conversation.messages)
+
+
+class _Rewritable(EngineError):
+    """The engine refused a request that would now be written in another way."""
+
+    @property
+    def transient(self) -> bool:
+        return True
+
+
+async def _after_refusal(
+    error: EngineError, builder: PromptBuilder, used: PromptOptions, efforts: Levels, images: bool
+) -> EngineError:
+    model = builder.model
+    await learn_from_refusal(model, builder.engine, error, images)
+    blind = images and model.images is False
+    changed = blind or model.chat_dialect != used.dialect or model.efforts != efforts
+    if error.transient or error.code == "context_length_exceeded" or not changed:
+        return error
+    return _Rewritable(error.message, status=error.status, code=error.code)
 
 
 def _failed(error: Problem, model: Model, replica: Replica) -> Ending:
     """Mark the replica, so that a retry goes elsewhere."""
     if isinstance(error, EngineBusy):
         replica.note_busy()
-    elif error.transient and len(model.engines) > 1:
+    elif error.transient and len(model.engines) > 1 and not isinstance(error, _Rewritable):
         replica.healthy = False  # until it passes a health check
     return Ending("error", error=error)

@@ -9,6 +9,7 @@ have it render or tokenize where we cannot, and shorten a limit that it would re
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -35,7 +36,8 @@ from orchestrator.memory.large_work import aside
 from orchestrator.memory.weights import weigh
 from orchestrator.models.model import Model
 from orchestrator.prompting import effort
-from orchestrator.prompting.history import Transcript
+from orchestrator.prompting.dialect import Dialect, plainest
+from orchestrator.prompting.history import EDITION, Transcript
 from orchestrator.prompting.prompt import (
     TAIL_LENGTH,
     Arranged,
@@ -43,6 +45,7 @@ from orchestrator.prompting.prompt import (
     PromptOptions,
     arrange,
     digest,
+    from_engine,
     render,
 )
 
@@ -50,7 +53,7 @@ BYTES_PER_TOKEN = 4
 _CAUTIOUS_BYTES_PER_TOKEN = 2
 _THREAD_ITEMS = 1000  # above this, or the next, a prompt is written in a thread
 _THREAD_BYTES = 1_000_000
-_ENGINE_BREAKS = 32  # each costs a request where the engine tokenizes
+_ENGINE_BREAKS = 4096  # each costs a request where the engine tokenizes
 _MOST_BREAKS = 100_000  # each is a segment to keep
 _PACKED_BYTES = 16 * 1024  # a longer prompt is kept as JSON while the engine works on it
 _RENDERED_BYTES = 4_000_000  # of text: the tokens of more are too many to take in one reply
@@ -91,20 +94,22 @@ class PromptBuilder:
                 self.toolbox,
                 images=self.model.images,
                 summarising=step.summarising,
+                defines_tools=self.model.mode == "raw",
             )
             return transcript, transcript.messages(step.dropped)
 
         transcript, messages = await _run(read, len(history) > _THREAD_ITEMS)
-        prepared = await self._write(messages, transcript.has_images, step.dropped)
+        prepared = await self._write(messages, transcript, step.dropped)
         if step.overflowed:
             dropped = step.dropped + await self._to_drop(prepared, transcript, step.dropped)
             messages = transcript.messages(dropped)
-            prepared = await self._write(messages, transcript.has_images, dropped)
+            prepared = await self._write(messages, transcript, dropped)
         return prepared
 
     async def _write(
-        self, messages: list[ChatMessage], has_images: bool, dropped: int
+        self, messages: list[ChatMessage], transcript: Transcript, dropped: int
     ) -> PreparedPrompt:
+        has_images = transcript.has_images
         model = self.model
         choice = self.choice
         if has_images and model.images is False:
@@ -124,13 +129,27 @@ class PromptBuilder:
             model.images,
             only_allowed,
             tidy_schemas=self.engine.capabilities.tidy_schemas,
+            defines_tools=model.mode == "raw",
+            edition=EDITION,
         )
-        tools = choice.allowed if only_allowed else self.toolbox.tools
+        # In chat mode the engine reads only calls to the tools that it is sent.
+        offered = transcript.tools_for_head() if raw else self.toolbox.tools
+        tools = choice.allowed if only_allowed else offered
         local = template is not None
+        as_ids = raw and (local or model.retokenizes) and self.engine.capabilities.token_ids
 
-        def write() -> PreparedPrompt:
-            arranged = arrange(messages, tools, options, model.control, local=local, chat=not raw)
-            used = self._shielding(options, arranged, local=local) if arranged.breaks else options
+        def write_in(dialect: Dialect) -> PreparedPrompt:
+            fit = partial(
+                arrange, messages, tools, control=model.control, local=local, chat=not raw
+            )
+            used = options if dialect is options.dialect else replace(options, dialect=dialect)
+            arranged = fit(replace(used, exact=True) if as_ids and not local else used)
+            if arranged.breaks:
+                exact = as_ids and self._can_tokenize(arranged, local=local)
+                used = replace(used, control=arranged.control, exact=exact)
+                if as_ids and not (local or exact):
+                    del arranged
+                    arranged = fit(used)
             if template:
                 prompt = render(arranged, template, used, self.at)
                 nothing = Arranged([], [], b"", [], 0)
@@ -139,20 +158,36 @@ class PromptBuilder:
             arranged.data = b""
             return PreparedPrompt(raw, used, arranged, None, dropped, len(data), digest(data))
 
+        def write() -> PreparedPrompt:
+            try:
+                return write_in(options.dialect)
+            except Problem as refusal:
+                if refusal.code != "template_error":
+                    raise
+                first = Problem(refusal.message, code=refusal.code, param=refusal.param)
+            for dialect in _plainer(options.dialect, model.notation):
+                with suppress(Problem):
+                    return write_in(dialect)
+            raise first
+
         large = len(messages) > _THREAD_ITEMS or sum(map(_length, messages)) > _THREAD_BYTES
         prepared = await _run(write, large)
         if prepared.conversation.breaks and prepared.size > _PACKED_BYTES:  # they are copies then
             reserve((await _run(partial(weigh, prepared.conversation.messages), large)).held)
         return prepared
 
-    def _shielding(
-        self, options: PromptOptions, arranged: Arranged, *, local: bool
-    ) -> PromptOptions:
-        can = self.engine.capabilities
-        by_engine = can.tokenizes and arranged.breaks <= _ENGINE_BREAKS
-        by_us = self.model.tokenizer is not None and arranged.breaks <= _MOST_BREAKS
-        exact = local and can.token_ids and (by_engine or by_us)
-        return replace(options, control=arranged.control, exact=exact)
+    def _can_tokenize(self, arranged: Arranged, *, local: bool) -> bool:
+        if not local and len(arranged.data) > _RENDERED_BYTES:
+            return False
+        if self.model.tokenizer:
+            return arranged.breaks <= _MOST_BREAKS
+        return self.engine.capabilities.tokenizes and arranged.breaks <= _ENGINE_BREAKS
+
+    @property
+    def effort_level(self) -> str | None:
+        """For an engine's own field, which it hands to the template as it is."""
+        asked = self.request.reasoning.effort
+        return asked and self.model.efforts.nearest(asked)
 
     @property
     def forced_tool(self) -> str | None:
@@ -167,7 +202,7 @@ class PromptBuilder:
         if asked:
             read = model.template.variables if model.template else None
             name = model.format.name if model.format else None
-            return variables | effort.switches(asked, name, read)
+            return variables | effort.switches(asked, name, read, model.efforts)
         return variables
 
     async def _to_drop(self, prepared: PreparedPrompt, transcript: Transcript, dropped: int) -> int:
@@ -233,7 +268,7 @@ class PromptBuilder:
         return PackedPrompt(b"[%b]" % b",".join(parts), count)
 
     async def _rendered(self, prepared: PreparedPrompt) -> str | list[int]:
-        return await self.engine.render(
+        prompt = await self.engine.render(
             ChatRequest(
                 model=self.model.engine_model,
                 request_id="0" * 32,
@@ -243,6 +278,13 @@ class PromptBuilder:
                 template_kwargs=prepared.options.variables,
             )
         )
+        if not prepared.options.exact or isinstance(prompt, str):
+            return prompt
+        # The engine has tokenized the breaks too. Without them, each side is tokenized apart.
+        text = await self.engine.detokenize(self.model.engine_model, prompt)
+        cut = partial(from_engine, text, prepared.conversation, prepared.options)
+        written = await _run(cut, len(text) > _THREAD_BYTES)
+        return [token async for tokens in self._tokens(written) for token in tokens]
 
     async def raw_prompt(
         self, prepared: PreparedPrompt, limit: int | None
@@ -295,6 +337,12 @@ class PromptBuilder:
         if self.engine.capabilities.clamps_limit or prepared.size + limit <= context:
             return limit
         return _clamped(limit, context, await self.count(prepared), prepared.size)
+
+
+def _plainer(dialect: Dialect, notation: str) -> list[Dialect]:
+    """What to try when a template refuses something that no sample had."""
+    plain = plainest(dialect, notation)
+    return [replace(dialect, bare_schemas=True), plain, replace(plain, bare_schemas=True)]
 
 
 def _as_text(prompt: Prompt, without: str) -> str | PackedPrompt:

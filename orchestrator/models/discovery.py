@@ -21,11 +21,14 @@ import msgspec.structs
 from orchestrator.concurrency.threads import in_thread
 from orchestrator.core.problems import Problem
 from orchestrator.engine import ChatRequest, Engine, EngineError, EngineUnavailable, ModelCard
+from orchestrator.models.engine_probe import learn_from_engine, rendered_text
 from orchestrator.models.model import Model, Replica
 from orchestrator.parsing import Format, get_format, recognise
 from orchestrator.prompting.control import ControlTokens, tokens_in_template
-from orchestrator.prompting.dialect import SAMPLE_TOOLS, Dialect, Probe, sample_round
-from orchestrator.prompting.files import ModelFiles, read_model_files
+from orchestrator.prompting.dialect import Dialect
+from orchestrator.prompting.effort import GRADED, UNTRIED
+from orchestrator.prompting.files import ModelFiles, read_model_files, read_template
+from orchestrator.prompting.probe import SAMPLE_TOOLS, Probe, sample_round
 from orchestrator.prompting.template import Template, load_template
 from orchestrator.settings import EngineSettings
 
@@ -54,7 +57,7 @@ async def read_settings(settings: EngineSettings) -> LoadedSettings:
     path = settings.chat_template
     if path:
         try:
-            template = load_template(path.read_text(encoding="utf-8"))
+            template = load_template(read_template(path))
         except (OSError, UnicodeError) as error:
             why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
             message = f"Cannot read the chat template {path}: {why}."
@@ -98,6 +101,9 @@ async def describe(
         if sample and "zzpurpose" in sample and not _renders_alike(model, sample):
             model.template = None
             _learn(model, files, loaded, sample)
+
+    if sample and not model.template:
+        await learn_from_engine(model, engine)
 
     if settings.mode == "chat":
         model.why = "set by --mode chat"
@@ -156,14 +162,11 @@ async def _engine_sample(model: Model, engine: Engine) -> str | None:
         template_kwargs=model.template_kwargs,
     )
     try:
-        prompt = await engine.render(request)
-        if not isinstance(prompt, str):
-            prompt = await engine.detokenize(model.engine_model, prompt)
+        return await rendered_text(engine, request)
     except EngineUnavailable:
         raise  # no reason to settle on chat mode for good
     except EngineError:
         return None
-    return prompt
 
 
 def _renders_alike(model: Model, sample: str) -> bool:
@@ -224,10 +227,15 @@ def _learn_tokens(model: Model, files: ModelFiles, template_or_prompt: str) -> N
 
 def _learn_dialect(model: Model, settings: EngineSettings) -> None:
     numbered = model.format.name == "kimik2" if model.format else "kimi-k2" in model.name.lower()
-    dialect = Dialect(late_system=settings.late_system_messages)
+    dialect = Dialect(late_system=settings.late_system_messages, inline_refs=True)
+    model.efforts = UNTRIED
     if model.template:
         probe = _probe(model, model.template)
-        dialect = probe.dialect(settings.late_system_messages)
+        if probe.renders():  # otherwise only the engine can run it
+            dialect = probe.dialect(settings.late_system_messages, model.notation)
+        for variable in GRADED:
+            if variable in model.template.variables:
+                model.efforts = probe.efforts(variable)
     model.takes_tools = not model.template or probe.takes_tools(dialect)
     model.dialect = msgspec.structs.replace(dialect, numbered_ids=numbered)
     model.chat_dialect = msgspec.structs.replace(
@@ -235,6 +243,7 @@ def _learn_dialect(model: Model, settings: EngineSettings) -> None:
         string_arguments=False,
         reasoning_key="reasoning_content",
         reasoning_or_text=False,
+        null_content=False,
     )
 
 

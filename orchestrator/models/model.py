@@ -9,15 +9,18 @@ from hashlib import blake2b
 from typing import Any, Literal
 
 from orchestrator.concurrency.threads import in_thread
+from orchestrator.concurrency.waiting import together
 from orchestrator.engine import Engine
 from orchestrator.memory.large_work import aside
 from orchestrator.parsing import Format
 from orchestrator.prompting.control import ControlTokens
 from orchestrator.prompting.dialect import Dialect
+from orchestrator.prompting.effort import UNTRIED, Levels
 from orchestrator.prompting.files import Tokenizer
 from orchestrator.prompting.template import Template
 
 _BUSY_SECONDS = 2.0  # for which other replicas are preferred to one that has turned a request away
+_REQUESTS_AT_ONCE = 8
 _LONG_TEXT = 64 * 1024
 
 
@@ -59,6 +62,14 @@ class Model:
     takes_tools: bool = True
     thinks: bool = False  # it may open reasoning by itself
     after_thinking: str = ""  # the whitespace that follows reasoning
+    efforts: Levels = UNTRIED
+    engine_probed: bool = False  # the engine has been asked what its template takes
+    retokenizes: bool = False  # a prompt that the engine renders survives being made text again
+
+    @property
+    def notation(self) -> str:
+        """The format in which to write a past call that the template would not show."""
+        return self.format.name if self.format else "json"
 
     def tokenizes(self, engine: Engine) -> bool:
         return engine.capabilities.tokenizes or self.tokenizer is not None
@@ -68,8 +79,13 @@ class Model:
             if sum(map(len, segments)) > _LONG_TEXT:  # its work takes many times that memory
                 return await aside(partial(self.tokenizer.encode, segments))
             return await in_thread(self.tokenizer.encode, segments)
-        name = self.engine_model
-        return [t for text in segments if text for t in await engine.tokenize(name, text)]
+        tokens: dict[str, list[int]] = {}
+        texts = list(dict.fromkeys(filter(None, segments)))
+        for start in range(0, len(texts), _REQUESTS_AT_ONCE):
+            some = texts[start : start + _REQUESTS_AT_ONCE]
+            asked = (partial(engine.tokenize, self.engine_model, text) for text in some)
+            tokens.update(zip(some, await together(asked), strict=True))
+        return [token for text in segments if text for token in tokens[text]]
 
     def replica_for(self, session: str) -> Replica:
         """The same healthy engine for a session on every worker, so that its prefix cache is warm.

@@ -14,6 +14,7 @@ from msgspec import json
 
 BREAK = "\ufdd0"  # a noncharacter: Unicode reserves it for a program's internal use
 VISIBLE_BREAK = "\u200b"
+_BREAKS = [chr(ord(BREAK) + n) for n in range(32)]  # all of them are
 _PIECE_BYTES = 256 * 1024
 _LONGEST_BYTES = 100  # that either shape below matches
 
@@ -32,6 +33,17 @@ def tokens_in_template(source: str) -> set[str]:
     return set(_IN_TEMPLATE.findall(source))
 
 
+def unused_break(data: bytes | bytearray) -> str:
+    """A break that cannot be mistaken for something that the data holds."""
+    unused = (b for b in _BREAKS if b.encode() not in data and escaped(b).encode() not in data)
+    return next(unused, BREAK)
+
+
+def escaped(mark: str) -> str:
+    """A break as it comes out of a template that prints a list, or JSON in ASCII."""
+    return f"\\u{ord(mark):04x}"
+
+
 class ControlTokens:
     """The given strings, and anything spelled `<|like_this|>`."""
 
@@ -42,7 +54,9 @@ class ControlTokens:
         self._shapeless = sorted(shapeless)
         self._square = any(map(_SQUARE.fullmatch, self._known))
 
-    def shield(self, data: bytes | bytearray) -> tuple[bytes | bytearray, list[str]]:
+    def shield(
+        self, data: bytes | bytearray, mark: str = BREAK
+    ) -> tuple[bytes | bytearray, list[str]]:
         """Break up the tokens in every string of some JSON, and list the given ones that it held.
 
         That list is enough to shield the same data in the same way again.
@@ -55,7 +69,7 @@ class ControlTokens:
                 found.add(self._known[text])
             elif not _barred(text):
                 return text
-            return text[:1] + BREAK.encode() + text[1:]
+            return text[:1] + mark.encode() + text[1:]
 
         if b"<" in data:
             data = _substituted(_ANGLED, b"<", broken, data)
@@ -65,7 +79,7 @@ class ControlTokens:
             if text in data:
                 token = self._known[text]
                 found.add(token)
-                data = data.replace(text, json.encode(token[0] + BREAK + token[1:])[1:-1])
+                data = data.replace(text, json.encode(token[0] + mark + token[1:])[1:-1])
         return data, sorted(found)
 
 

@@ -1,27 +1,26 @@
-"""The shape of messages that a template takes, found by trying it, and fitting messages to it.
+"""The shape of messages that a template takes, and fitting messages to it.
 
-Templates do not declare what they take. So `Probe` renders small samples that hold made-up words
-("zzask"), and looks for those words in the prompt. What it learns is a `Dialect`.
+`probe` finds a template's `Dialect`. It is stored with each generation, whose prompt must be
+written again years later. So the meaning of a field never changes, and a new way of fitting gets a
+new field that is off by default.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Mapping
-from itertools import count, groupby, pairwise
+from collections.abc import Iterator
+from itertools import count, groupby
 from operator import itemgetter
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from orchestrator import clock
-from orchestrator.core.problems import Problem
 from orchestrator.engine import ChatMessage
-from orchestrator.prompting.template import Template
 
 LateSystem = Literal["keep", "user", "merge"]
 _INSTRUCTING = ("system", "developer")
+BEGINS = "(The conversation begins.)"
+_EMPTY = "(empty)"
 _role = itemgetter("role")
 
 
@@ -34,10 +33,41 @@ class Dialect(Struct, frozen=True, omit_defaults=True):
     alternating: bool = False  # no two user messages in a row
     one_call: bool = False  # in a message
     numbered_ids: bool = False  # `functions.NAME:N`
+    user_first: bool = False
+    needs_user: bool = False  # somewhere
+    needs_text: bool = False  # in every message but one with calls
+    beside_calls: Literal["keep", "apart", "result"] = "keep"  # where such a message's text goes
+    calls_in_text: str | None = None  # in this format: the template does not show `tool_calls`
+    results_as_user: bool = False
+    inline_refs: bool = False  # in tools' schemas
+    hidden_keywords: tuple[str, ...] = ()  # of a schema, which a description must then tell
+    hidden_names: tuple[str, ...] = ()  # of parameters that the template takes for keywords
+    bare_schemas: bool = False  # each parameter has a type and a description, and nothing else
     # The rest matter only where we render.
     string_arguments: bool = False
     reasoning_key: str = "reasoning_content"  # "content": as a part of that
     reasoning_or_text: bool = False  # not both, beside a call
+    null_content: bool = False  # beside calls, in place of ""
+
+
+def plainest(dialect: Dialect, format_name: str) -> Dialect:
+    """What any template takes: the user and the assistant in turn, with nothing but text."""
+    return replace(
+        dialect,
+        system=False,
+        developer=False,
+        late_system="merge" if dialect.late_system == "merge" else "user",
+        alternating=True,
+        one_call=False,
+        user_first=True,
+        needs_text=True,
+        beside_calls="keep",
+        calls_in_text=format_name,
+        results_as_user=True,
+        string_arguments=False,
+        reasoning_or_text=False,
+        null_content=False,
+    )
 
 
 def fit_roles(messages: list[ChatMessage], dialect: Dialect) -> list[ChatMessage]:
@@ -61,8 +91,18 @@ def fit_roles(messages: list[ChatMessage], dialect: Dialect) -> list[ChatMessage
         first: ChatMessage = {"role": "user", "content": head.pop()["content"]}
         asks = 1 if body and body[0]["role"] == "user" else 0
         body[:asks] = [_joined([first, *body[:asks]])]
+    if dialect.beside_calls == "result":
+        body = list(_text_in_results(body))
+    if dialect.results_as_user:
+        body = list(_results_as_user(body))
+    if _lacks_user(body, dialect):
+        body.insert(0, {"role": "user", "content": BEGINS})
     if dialect.alternating:
         body = _alternating(body)
+    if dialect.beside_calls == "apart":
+        body = list(_text_apart(body))
+    if dialect.needs_text:
+        body = [m if m["content"] or "tool_calls" in m else {**m, "content": _EMPTY} for m in body]
     if dialect.numbered_ids:
         body = list(_numbered(body))
     if dialect.one_call:
@@ -90,6 +130,8 @@ def _fit_turn(message: ChatMessage, dialect: Dialect) -> dict[str, Any]:
             turn["content"] = [thought, {"type": "text", "text": turn["content"]}]
         else:
             turn[dialect.reasoning_key] = reasoning
+    if dialect.null_content and "tool_calls" in turn and not turn["content"]:
+        turn["content"] = None
     if "tool_calls" in turn and not dialect.string_arguments:
         turn["tool_calls"] = [
             {**call, "function": {**function, "arguments": json.decode(function["arguments"])}}
@@ -109,12 +151,50 @@ def _joined(messages: list[ChatMessage]) -> ChatMessage:
     return {**messages[-1], "content": [part for parts in lists for part in parts]}
 
 
+def _lacks_user(messages: list[ChatMessage], dialect: Dialect) -> bool:
+    if dialect.user_first:
+        return not messages or messages[0]["role"] != "user"
+    return dialect.needs_user and "user" not in map(_role, messages)
+
+
+def _text_apart(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
+    for message in messages:
+        if "tool_calls" in message and message["content"]:
+            yield {"role": "assistant", "content": message["content"]}
+            message = {**message, "content": ""}
+        yield message
+
+
+def _text_in_results(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
+    """For a template with no place for it: not beside the calls, nor in a message before them."""
+    said: list[str] = []
+    for role, run in groupby(messages, _role):
+        turns = list(run)
+        if role == "assistant" and "tool_calls" in turns[-1]:
+            said = [str(turn["content"]) for turn in turns if turn["content"]]
+            turns = [{**turns[-1], "content": ""}]
+        elif role == "tool" and said:
+            text = "\n\n".join(said)
+            noted = f"{turns[0]['content']}\n[Not part of the result. You had written: {text}]"
+            turns[0] = {**turns[0], "content": noted}
+        yield from turns
+
+
+def _results_as_user(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
+    for role, run in groupby(messages, _role):
+        if role == "tool":
+            results = [f"The result of {m['name']}:\n{m['content']}" for m in run]
+            yield {"role": "user", "content": "\n\n".join(results)}
+        else:
+            yield from run
+
+
 def _alternating(messages: list[ChatMessage]) -> list[ChatMessage]:
     merged: list[ChatMessage] = []
     for role, run in groupby(messages, _role):
         previous = merged[-1]["role"] if merged else None
         if role == "assistant" and previous is None:
-            merged.append({"role": "user", "content": "(The conversation begins.)"})
+            merged.append({"role": "user", "content": BEGINS})
         elif role == "user" and previous == "tool":
             merged.append({"role": "assistant", "content": "(Interrupted.)"})
         turns = list(run)
@@ -147,116 +227,3 @@ def _one_call_each(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
         elif call := waiting.get(message.get("tool_call_id")):
             yield {"role": "assistant", "content": "", "tool_calls": [call]}
         yield message
-
-
-SAMPLE_TOOLS: list[dict[str, Any]] = [
-    {
-        "type": "function",
-        "function": {
-            "name": "zz_tool",
-            "description": "zzpurpose",
-            "parameters": {
-                "type": "object",
-                "properties": {"zz_key": {"type": "string", "description": "A word."}},
-                "required": ["zz_key"],
-            },
-        },
-    }
-]
-
-
-def sample_round(calls: int = 1, text: str = "", reasoning: str = "") -> list[ChatMessage]:
-    """A question, calls and their results, with a telltale word in each place."""
-    turn: ChatMessage = {"role": "assistant", "content": text, "tool_calls": []}
-    if reasoning:
-        turn["reasoning_content"] = reasoning
-    messages = [_said("user", "zzask"), turn]
-    for n in range(calls):
-        function = {"name": "zz_tool", "arguments": f'{{"zz_key": "zzvalue{n}"}}'}
-        turn["tool_calls"].append({"id": f"call0000{n}", "type": "function", "function": function})
-        result = _said("tool", f"zzresult{n}")
-        messages.append({**result, "tool_call_id": f"call0000{n}", "name": "zz_tool"})
-    return messages
-
-
-def _said(role: str, text: str) -> ChatMessage:
-    return {"role": role, "content": text}
-
-
-class Probe:
-    """Renders small samples with a template, to see what it takes and what it shows."""
-
-    def __init__(self, template: Template, variables: Mapping[str, Any]) -> None:
-        self._template = template
-        self._variables = variables
-
-    def render(self, messages: list[ChatMessage], dialect: Dialect, tools: bool = True) -> str:
-        """The prompt, or "" if the template refuses."""
-        fitted = fit_fields(messages, dialect)
-        try:
-            return self._template.render(fitted, SAMPLE_TOOLS * tools, self._variables, clock.now())
-        except Problem:
-            return ""
-
-    def dialect(self, late_system: LateSystem) -> Dialect:
-        """`late_system` is what to do if the template cannot keep such a message in its place."""
-        system = self._takes("system", "user")
-        names_developer = re.search("""["']developer["']""", self._template.source) is not None
-        keeps_late = self._takes("system", "user", "assistant", "system", "user", "system")
-        dialect = Dialect(
-            system=system,
-            developer=names_developer and self._takes("system", "developer", "user"),
-            late_system="keep" if keeps_late else late_system,
-            alternating=not self._takes("user", "user"),
-        )
-        if not _shows_call(self.render(sample_round(), dialect)):
-            as_text = replace(dialect, string_arguments=True)
-            dialect = as_text if _shows_call(self.render(sample_round(), as_text)) else dialect
-        for key in (
-            "reasoning_content",
-            "reasoning",
-            "thinking",
-            "thought",
-            "tool_plan",
-            "content",
-        ):
-            keyed = replace(dialect, reasoning_key=key)
-            prompt = self.render(sample_round(reasoning="zzthought"), keyed)
-            if "zzthought" in prompt and not re.search("""zzthought["']}""", prompt):
-                both = self.render(sample_round(text="zztext", reasoning="zzthought"), keyed)
-                dialect = replace(keyed, reasoning_or_text="zzthought" not in both)
-                break
-        one, two = (self.render(sample_round(calls), dialect) for calls in (1, 2))
-        return replace(dialect, one_call="zzvalue0" in one and "zzvalue1" not in two)
-
-    def renders(self) -> bool:
-        return self._takes("user")
-
-    def takes_tools(self, dialect: Dialect) -> bool:
-        """Whether it shows the tools on offer, and the result of a call."""
-        offer = self.render([_said("user", "zzask")], dialect)
-        return "zzpurpose" in offer and "zzresult0" in self.render(sample_round(), dialect)
-
-    def gap_after(self, marker: str, dialect: Dialect) -> str:
-        """The whitespace that the template puts after the marker that closes reasoning."""
-        prompt = self.render(sample_round(reasoning="zzthought"), dialect)
-        found = re.search(rf"zzthought\s*{re.escape(marker)}(\s*)", prompt)
-        return found[1][:2] if found else ""
-
-    def end_of_turn(self, dialect: Dialect) -> str | None:
-        """The tag that the template puts after an answer."""
-        messages = [_said("user", "zzask"), _said("assistant", "zzanswer"), _said("user", "zzask")]
-        found = re.search(r"zzanswer\s*(<[^<>\s]+>)", self.render(messages, dialect, tools=False))
-        return found[1] if found else None
-
-    def _takes(self, *roles: str) -> bool:
-        """Whether messages of these roles all show, in order."""
-        messages = [_said(role, f"zzword{n}") for n, role in enumerate(roles)]
-        prompt = self.render(messages, Dialect(), tools=False)
-        places = [prompt.find(cast(str, message["content"])) for message in messages]
-        return places[0] >= 0 and all(a < b for a, b in pairwise(places))
-
-
-def _shows_call(prompt: str) -> bool:
-    """The arguments are there, neither encoded twice nor as Python prints a dict."""
-    return "zzvalue0" in prompt and '\\"zz_key' not in prompt and "{'zz_key': 'zz" not in prompt

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from orchestrator.core.request import Effort
 
@@ -18,14 +18,41 @@ _LEVELS = {
 }
 _USUAL_LEVELS = "low low low medium high high high"
 _USUAL_SWITCHES = ("enable_thinking", "thinking")
+GRADED = ("reasoning_effort", "thinking_effort")
+ON = {"enable_thinking": True, "thinking": True}
+LADDER = ("no_think", *get_args(Effort))
+_OFF = ("no_think", "none")
 
 
-def level(effort: Effort, format_name: str | None) -> str:
+class Levels(NamedTuple):
+    """What a template was found to do with each name of a level."""
+
+    taken: tuple[str, ...] = LADDER  # it does not refuse these
+    known: tuple[str, ...] = ()  # and tells these from a word that it has never heard of
+
+    def nearest(self, wanted: str) -> str:
+        """Of two that are as near, the higher. Some thinking is never rounded down to none."""
+
+        def distance(name: str) -> tuple[bool, int, int]:
+            step = LADDER.index(name) - LADDER.index(wanted)
+            return name in _OFF and wanted not in _OFF, abs(step), -step
+
+        return min(self.taken, key=distance, default=wanted)
+
+
+UNTRIED = Levels()
+
+
+def level(effort: Effort, format_name: str | None, levels: Levels = UNTRIED) -> str:
+    if effort in levels.known:
+        return effort
+    if levels.taken != LADDER:
+        return levels.nearest(effort)
     return _LEVELS.get(format_name or "", _USUAL_LEVELS).split()[get_args(Effort).index(effort)]
 
 
 def switches(
-    effort: Effort, format_name: str | None, read: Container[str] | None
+    effort: Effort, format_name: str | None, read: Container[str] | None, levels: Levels = UNTRIED
 ) -> dict[str, Any]:
     """The template variables for an effort. `read` is those that the template reads, if known."""
     on = effort != "none"
@@ -34,10 +61,10 @@ def switches(
         "thinking": on,
         "reasoning": on,
         "thinking_mode": "enabled" if on else "disabled",
-        "reasoning_effort": level(effort, format_name),
-        "thinking_effort": level(effort, format_name),
+        **dict.fromkeys(GRADED, level(effort, format_name, levels)),
     }
     if read is None:
         graded = "thinking_effort" if format_name == "kimi_k3" else "reasoning_effort"
-        read = (*_USUAL_SWITCHES, graded) if format_name in _LEVELS else _USUAL_SWITCHES
+        has_levels = format_name in _LEVELS or levels != UNTRIED
+        read = (*_USUAL_SWITCHES, graded) if has_levels else _USUAL_SWITCHES
     return {name: value for name, value in variables.items() if name in read}

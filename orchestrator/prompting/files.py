@@ -17,6 +17,7 @@ _TEMPLATE_FILES = {
     "default": "chat_template.jinja",
     "tool_use": "additional_chat_templates/tool_use.jinja",
 }
+_BOM = "\ufeff"
 _WANTED = [
     "tokenizer.json",
     "tokenizer_config.json",
@@ -71,6 +72,13 @@ def read_model_files(source: str, *, download: bool = True) -> ModelFiles:
         ) from error
 
 
+def read_template(path: Path) -> str:
+    """The same text whatever an editor's line ends, and in any encoding that a BOM names."""
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    return path.read_text(encoding=encoding)
+
+
 def _from_hub(name: str, download: bool) -> Path:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
@@ -106,7 +114,8 @@ def _template(folder: Path, config: dict[str, Any]) -> str | None:
     )
     for name, file in _TEMPLATE_FILES.items():
         if (folder / file).exists():
-            named[name] = (folder / file).read_text(encoding="utf-8")
+            named[name] = read_template(folder / file)
+    named = {name: text and text.removeprefix(_BOM) for name, text in named.items()}
     default: str | None = named.get("default")
     for_tools: str | None = named.get("tool_use")
     if not (default and for_tools):

@@ -11,17 +11,23 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from msgspec import DecodeError, json
+from msgspec.structs import replace
 
 from orchestrator.core import ids
 from orchestrator.core import items as it
 from orchestrator.core.request import Request
 from orchestrator.core.results import NOT_SENT
-from orchestrator.core.toolbox import Toolbox, flat_name
+from orchestrator.core.toolbox import OfferedTool, Toolbox, flat_name
 from orchestrator.core.tools import NamespaceTool
 from orchestrator.engine import ChatMessage
+from orchestrator.prompting.dialect import BEGINS
+
+# Raised whenever the same history is written in a new way. A logged prompt names its edition.
+EDITION = 1
 
 _NOT_RUN = "Not run: this call got no result."
 _NOT_APPROVED = "Not run: this call has not been approved."
@@ -38,6 +44,7 @@ _SUMMARISE = (
 )
 _BILLING_HEADER = "x-anthropic-billing-header:"  # changes per request, which defeats prefix caches
 _MESSAGE_MARKUP, _CALL_MARKUP = 32, 128  # about what a template adds, in characters
+_LEFT_OUT = it.InputText("[An image is left out: this model takes text only.]")
 _INSTRUCTING = ("system", "developer")
 
 
@@ -49,6 +56,8 @@ class _Call:
     results: list[str] = field(default_factory=list)  # a client may send several outputs
     images: list[str] = field(default_factory=list)
     missing: str = _NOT_RUN  # what the model is told if no result comes
+    unshown: str = ""  # arguments that are no JSON object, which no template takes
+    loaded: list[OfferedTool] = field(default_factory=list)  # defined after its result
 
 
 @dataclass(slots=True)
@@ -66,7 +75,8 @@ _Entry = ChatMessage | _AssistantTurn
 class Transcript:
     """What the model is shown of a session, before any template's habits are applied.
 
-    `images` says whether the model takes them, or is None if nobody knows.
+    `images` says whether the model takes them, or is None if nobody knows. With `defines_tools`,
+    a tool that is loaded on the way is defined at that place, so that the prompt's head stays.
     """
 
     def __init__(
@@ -77,7 +87,14 @@ class Transcript:
         *,
         images: bool | None = None,
         summarising: bool = False,
+        defines_tools: bool = False,
+        edition: int = EDITION,
     ) -> None:
+        self._defines_tools = defines_tools
+        self._edition = edition
+        self._answered: _Call | None = None  # the call that got the latest result
+        self._announced: set[str] = set()  # tools that a system message defines
+        self._defined: set[str] = set()  # and those in the latest `messages`
         self._request = request
         self._history = history
         self._toolbox = toolbox
@@ -109,6 +126,7 @@ class Transcript:
         current = _last_user(entries) if self._request.reasoning.context == "current_turn" else -1
         messages = self._preamble()
         self.has_images = False
+        self._defined = set(self._announced)
         for index, entry in enumerate(entries):
             if isinstance(entry, dict):
                 messages.append(entry)
@@ -117,7 +135,36 @@ class Transcript:
                 self._write_turn(entry, messages, reasoning=index > current)
         if self._summarising:
             messages.append({"role": "user", "content": _SUMMARISE})
+        if not messages and self._edition:
+            messages.append({"role": "user", "content": BEGINS})
         return messages
+
+    def tools_for_head(self) -> Sequence[OfferedTool]:
+        """The tools that the latest `messages` do not define."""
+        tools = self._toolbox.tools
+        if not self._defined:
+            return tools
+        # With no tool at the head, a template does not say how to call one.
+        return [tool for tool in tools if tool.name not in self._defined] or tools
+
+    @cached_property
+    def _declared(self) -> set[str]:
+        """The tools that were on offer before the model first wrote."""
+        start = takewhile(lambda item: not _is_models(item), self._history)
+        return set(Toolbox(self._request, start, {}).by_name)
+
+    def _loaded(self, item: it.AdditionalTools | it.ToolSearchOutput) -> list[OfferedTool]:
+        if not self._defines_tools:
+            return []
+        tools = Toolbox(Request(), [item], {}).tools
+        return [tool for tool in tools if tool.name not in self._declared]
+
+    def _define(self, tools: list[OfferedTool]) -> None:
+        if self._answered and self._turn and self._turn.answered:
+            self._answered.loaded += tools
+        elif tools:
+            self._say("system", _definitions(tools))
+            self._announced.update(tool.name for tool in tools)
 
     def droppable_sizes(self) -> list[int]:
         """About how many characters each turn takes that may be left out, oldest first."""
@@ -176,6 +223,11 @@ class Transcript:
             function = {"name": call.name, "arguments": call.arguments}
             written.append({"id": call_id, "type": "function", "function": function})
             result = "\n".join(call.results) if call.results else call.missing
+            if call.unshown:
+                result += _NOTICE.format(f"the arguments were no JSON object: {call.unshown}")
+            if call.loaded:
+                result += "\n" + _definitions(call.loaded)
+                self._defined.update(tool.name for tool in call.loaded)
             messages.append(
                 {"role": "tool", "tool_call_id": call_id, "name": call.name, "content": result}
             )
@@ -191,6 +243,13 @@ class Transcript:
             return
         parts = item.content
         role = item.role
+        if self._edition and it.InputImage in map(type, parts):
+            # Only a new image is worth refusing the request for: the client resends an old one.
+            refusable = role == "user" and item is self._history[-1]
+            if self._images is False and not refusable:
+                parts = [_LEFT_OUT if type(part) is it.InputImage else part for part in parts]
+            elif role != "user":
+                return self._read_with_images(item)
         content: str | list[dict[str, Any]]
         if role in _INSTRUCTING:
             content = "\n\n".join(filter(None, map(_without_billing_header, _texts(parts))))
@@ -207,6 +266,13 @@ class Transcript:
         elif content and isinstance(content, str):
             self._turn_of(item).text.append(content)
 
+    def _read_with_images(self, item: it.Message) -> None:
+        """Templates take an image only from the user."""
+        images = [_part(part) for part in item.content if type(part) is it.InputImage]
+        others = [part for part in item.content if type(part) is not it.InputImage]
+        self._read_message(replace(item, content=others))
+        self._say("user", [_text_part(f"The images of the {item.role} message:"), *images])
+
     def _read(self, item: it.Item) -> None:
         match item:
             case it.McpCall():
@@ -217,13 +283,13 @@ class Transcript:
                     self._turn_of(item).reasoning.append(text)
             case it.FunctionCall():
                 name = flat_name(item.namespace, item.name)
-                self._await(item.call_id, item, name, _object(item.arguments))
+                self._await(item.call_id, item, name, item.arguments)
             case it.CustomToolCall():
                 name = flat_name(item.namespace, item.name)
                 arguments = {"input": item.input}
                 self._await(item.call_id, item, name, _dump(arguments))
             case it.ToolSearchCall():
-                self._await(item.call_id, item, "tool_search", _object(_dump(item.arguments)))
+                self._await(item.call_id, item, "tool_search", _dump(item.arguments))
             case it.FunctionCallOutput() | it.CustomToolCallOutput():
                 parts = [it.InputText(item.output)] if isinstance(item.output, str) else item.output
                 images = [part.image_url for part in parts if isinstance(part, it.InputImage)]
@@ -232,9 +298,12 @@ class Transcript:
                 found = ", ".join(_tool_names(item))
                 text = f"These tools can now be called: {found}" if found else "No tools found."
                 self._read_output(item.call_id, text, [])
+                self._define(self._loaded(item))
+            case it.AdditionalTools():
+                self._define(self._loaded(item))
             case it.McpApprovalRequest():
                 name = self._toolbox.name_of(item.server_label, item.name)
-                self._await(item.id, item, name, _object(item.arguments)).missing = _NOT_APPROVED
+                self._await(item.id, item, name, item.arguments).missing = _NOT_APPROVED
             case it.McpApprovalResponse():
                 self._repeat_call(item.approval_request_id, if_turns_followed=True)
                 asked = self._calls.get(item.approval_request_id)
@@ -272,7 +341,7 @@ class Transcript:
         call = self._calls.get(item.approval_request_id) if item.approval_request_id else None
         if call is None:
             name = self._toolbox.name_of(item.server_label, item.name)
-            call = self._add_call(item, name, _object(item.arguments))
+            call = self._add_call(item, name, item.arguments)
         result = item.result_text
         if result is None:
             result = "" if item.status == "completed" else _INTERRUPTED
@@ -280,6 +349,7 @@ class Transcript:
         result, images = _shown(result, item.images or (), self._images is True)
         call.results = [result, _NOTICE.format(item.notice)] if item.notice else [result]
         call.images = list(images)
+        self._answered = call
         self._close_turn()
 
     def _read_output(self, call_id: str | None, text: str, images: Sequence[str]) -> None:
@@ -290,6 +360,7 @@ class Transcript:
         if call:
             call.results.append(text)
             call.images += images
+            self._answered = call
             self._close_turn()
         else:
             # Templates refuse a result that follows no call.
@@ -325,7 +396,11 @@ class Transcript:
         turn = self._turn_of(item)
         origin = ids.origin(item.id)
         ours = origin is not None and origin.generation != ids.INPUT
-        call = _Call(name, arguments, origin.position if origin and ours else len(turn.calls))
+        position = origin.position if origin and ours else len(turn.calls)
+        shown = _object(arguments)
+        call = _Call(name, shown or "{}", position)
+        if shown is None and self._edition and arguments.strip() not in ("", "null"):
+            call.unshown = arguments
         turn.calls.append(call)
         return call
 
@@ -408,16 +483,30 @@ def _dump(value: Any) -> str:
     return json.encode(value).decode()
 
 
-def _object(arguments: str) -> str:
-    """Arguments as a JSON object: a bad past call must not block every later turn."""
+def _object(arguments: str) -> str | None:
+    """Arguments as a JSON object, if they are one."""
     try:
         value = json.decode(arguments)
         if isinstance(value, str):
             arguments = value
             value = json.decode(value)
     except (DecodeError, RecursionError):
-        return "{}"
-    return arguments if isinstance(value, dict) else "{}"
+        return None
+    return arguments if isinstance(value, dict) else None
+
+
+def _is_models(item: it.Item) -> bool:
+    if isinstance(item, it.Message):
+        return item.role == "assistant"
+    return not isinstance(item, it.AdditionalTools | it.McpListTools)
+
+
+def _definitions(tools: Sequence[OfferedTool]) -> str:
+    lines = [
+        _dump({"name": t.name, "description": t.description or "", "parameters": t.parameters})
+        for t in tools
+    ]
+    return "\n".join(["Call these tools in the same way as the others:", *lines])
 
 
 def _tool_names(found: it.ToolSearchOutput) -> Iterator[str]:

@@ -16,11 +16,19 @@ from orchestrator.core.toolbox import Choice, OfferedTool, Toolbox
 from orchestrator.engine import ChatMessage
 from orchestrator.memory.large_json import encode_gently
 from orchestrator.memory.large_work import give_way
-from orchestrator.prompting.control import BREAK, VISIBLE_BREAK, ControlTokens
+from orchestrator.prompting.call_text import with_calls_in_text
+from orchestrator.prompting.control import (
+    BREAK,
+    VISIBLE_BREAK,
+    ControlTokens,
+    escaped,
+    unused_break,
+)
 from orchestrator.prompting.dialect import Dialect, fit_fields, fit_roles
 from orchestrator.prompting.history import Transcript
 from orchestrator.prompting.template import Template, load_template
 from orchestrator.prompting.tidy import tidy
+from orchestrator.prompting.tool_schemas import fit_tool
 
 TAIL_LENGTH = 256
 _JOINED_BYTES = 1_000_000  # a larger prompt is written, and tokenized, in pieces
@@ -37,6 +45,8 @@ class PromptOptions(Struct, frozen=True, omit_defaults=True):
     control: list[str] = []  # the model's control tokens that had to be broken up
     exact: bool = False  # it went as token ids, which leaves no trace of those breaks
     tidy_schemas: bool = False
+    defines_tools: bool = False  # where they were loaded
+    edition: int = 0  # of the way in which a history is written
 
 
 @dataclass(slots=True)
@@ -48,6 +58,7 @@ class Arranged:
     data: bytes | bytearray  # both, as JSON
     control: list[str]
     breaks: int
+    mark: str = BREAK  # what stands at each
 
 
 @dataclass(slots=True)
@@ -102,29 +113,41 @@ def arrange(
     chat: bool,
 ) -> Arranged:
     """Fit the messages to a template, which is ours to render if `local`, and shield them."""
-    messages = fit_roles(messages, options.dialect)
+    dialect = options.dialect
+    messages = fit_roles(messages, dialect)
     if local:
-        messages = fit_fields(messages, options.dialect)
+        messages = fit_fields(messages, dialect)
     else:
         messages = [_unescaped(m, control) if "tool_calls" in m else m for m in messages]
     listed = definitions(tools, strict=chat)
+    if dialect.inline_refs or dialect.bare_schemas:
+        for tool in listed:
+            tool["function"] = fit_tool(tool["function"], dialect)
     if options.tidy_schemas:
         for tool in listed:
             tool["function"]["parameters"] = tidy(tool["function"]["parameters"])
     plain = encode_gently({"messages": messages, "tools": listed, **_kwargs(options, local)})
     data, found = control.shield(plain)
     breaks = (len(data) - len(plain)) // len(BREAK.encode())
+    mark = unused_break(plain) if breaks and options.edition else BREAK
+    if mark != BREAK:
+        del data
+        data, found = control.shield(plain, mark)
     del plain
     give_way()
     if breaks:
-        if not local:
-            data = data.replace(BREAK.encode(), VISIBLE_BREAK.encode())
+        if not (local or options.exact):
+            data = data.replace(mark.encode(), VISIBLE_BREAK.encode())
         give_way()
         shielded = json.decode(data)
         give_way()
         messages = shielded["messages"]
         listed = shielded["tools"]
-    return Arranged(messages, listed, data, found, breaks)
+    if dialect.calls_in_text:
+        messages = with_calls_in_text(messages, dialect.calls_in_text)
+        if not local:
+            data = encode_gently({"messages": messages, "tools": listed, **_kwargs(options, local)})
+    return Arranged(messages, listed, data, found, breaks, mark)
 
 
 def _unescaped(message: ChatMessage, control: ControlTokens) -> ChatMessage:
@@ -151,14 +174,26 @@ def render(conversation: Arranged, template: Template, options: PromptOptions, a
         pieces = _in_pieces(template.render_in_parts(*given))
     else:
         pieces = [template.render(*given)]
+    return _cut_at_breaks(pieces, conversation, options)
+
+
+def from_engine(text: str, conversation: Arranged, options: PromptOptions) -> Prompt:
+    """The prompt that an engine rendered from a conversation with breaks in it."""
+    return _cut_at_breaks(_in_pieces([text]), conversation, options)
+
+
+def _cut_at_breaks(pieces: Iterable[str], conversation: Arranged, options: PromptOptions) -> Prompt:
+    mark = conversation.mark
     segments = []
     size = 0
     hashed = sha256()
     tail = ""
     for piece in pieces:
+        if conversation.breaks and options.edition:
+            piece = piece.replace(escaped(mark), mark)
         if conversation.breaks and not options.exact:
-            piece = piece.replace(BREAK, VISIBLE_BREAK)
-        for text in piece.split(BREAK) if conversation.breaks else [piece]:
+            piece = piece.replace(mark, VISIBLE_BREAK)
+        for text in piece.split(mark) if conversation.breaks else [piece]:
             segments.append(json.encode(text))  # first: it leaves the UTF-8 cached in the string
             data = text.encode()
             size += len(data)
@@ -210,11 +245,19 @@ def rebuild_prompt(
     """Write a logged generation's prompt again, with no engine and no model files."""
     options = convert(started.content.options, PromptOptions)
     transcript = Transcript(
-        request, history, toolbox, images=options.images, summarising=started.summarising
+        request,
+        history,
+        toolbox,
+        images=options.images,
+        summarising=started.summarising,
+        defines_tools=options.defines_tools,
+        edition=options.edition,
     )
+    messages = transcript.messages(started.dropped)
+    tools = transcript.tools_for_head() if started.mode == "raw" else toolbox.tools
     conversation = arrange(
-        transcript.messages(started.dropped),
-        choice.allowed if options.only_allowed else toolbox.tools,
+        messages,
+        choice.allowed if options.only_allowed else tools,
         options,
         ControlTokens(options.control),
         local=template is not None,

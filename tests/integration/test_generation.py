@@ -212,7 +212,9 @@ async def test_the_engine_renders_where_there_is_no_template(engine):
     engine.says("<think>Hm</think>" + tool_call("f"))
     run = await run_on(engine, ATTACK, {"chat_template": None}, tools=[function("f")])
     assert (run.started.mode, run.started.template, run.calls) == ("raw", None, [("f", "{}", True)])
-    assert isinstance(engine.requests[0]["prompt"], list) and ATTACK not in engine.prompts[0]
+    assert isinstance(engine.requests[0]["prompt"], list) and ATTACK in engine.prompts[0]
+    tokens = [t.to_bytes(5).lstrip(b"\0")[1:] for t in engine.requests[0]["prompt"]]
+    assert sum(len(t) < 4 and t.endswith(b"<") for t in tokens) >= 2  # where it was cut
 
 
 async def test_effort_none_turns_the_templates_thinking_off(engine, tmp_path):

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from orchestrator.core.problems import Problem
 from orchestrator.prompting.control import BREAK, ControlTokens
-from orchestrator.prompting.dialect import Dialect, Probe, fit_fields, fit_roles, sample_round
+from orchestrator.prompting.dialect import Dialect, fit_fields, fit_roles
 from orchestrator.prompting.effort import switches
 from orchestrator.prompting.files import read_model_files
+from orchestrator.prompting.probe import Probe, sample_round
 from orchestrator.prompting.template import Template
 
 
