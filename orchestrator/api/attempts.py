@@ -30,9 +30,17 @@ def connection_of(scope: Scope) -> Hashable:
 
 
 def is_clients_own(scope: Scope, headers: Headers) -> bool:
-    """A proxy's connection carries many clients, so it shows nothing of what reached any one."""
-    one_at_a_time = scope.get("client") and scope.get("http_version") == "1.1"
-    return bool(one_at_a_time) and not any(name in headers for name in _SET_BY_PROXIES)
+    """A proxy's connection carries many clients, so it shows nothing of what reached any one.
+
+    The Python and JavaScript SDKs send `Connection: keep-alive`, which a proxy does not pass on.
+    """
+    direct = scope.get("client") and headers.get("connection", "").lower() == "keep-alive"
+    return bool(direct) and not any(name in headers for name in _SET_BY_PROXIES)
+
+
+def try_of(scope: Scope, headers: Headers, *, later: int = 0) -> Hashable:
+    """What tells one try at a request from others on its connection, with no body read."""
+    return scope["path"], headers.get("content-length"), attempt_of(headers).retries + later
 
 
 def _number(text: str | None, most: float) -> float:

@@ -16,7 +16,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from orchestrator.api.access import Access, authenticate
-from orchestrator.api.attempts import attempt_of, connection_of, is_clients_own
+from orchestrator.api.attempts import attempt_of, connection_of, is_clients_own, try_of
 from orchestrator.api.body import Json, read_json
 from orchestrator.api.streaming import StreamedReply, each_of
 from orchestrator.core.access import Caller
@@ -25,7 +25,7 @@ from orchestrator.core.problems import Problem, server_fault
 from orchestrator.core.state import State
 from orchestrator.diagnostics import get_logger
 from orchestrator.intake.conversion import convert
-from orchestrator.intake.order import Order
+from orchestrator.intake.order import Attempt, Order
 from orchestrator.log.pool import asking_tenant
 from orchestrator.memory.budget import Share, current_share, is_large
 from orchestrator.memory.large_json import json_pieces
@@ -72,6 +72,7 @@ class Exchange:
     caller: Caller
     http: Request
     share: Share
+    only_refused: bool = False  # it is a retry, and each try before it was turned away
     awaited: State | None = None  # a response whose reply is expected to reach the client
 
     @property
@@ -90,7 +91,8 @@ class Exchange:
         """Begin a response, or find the one that an earlier try at this request began."""
         headers = self.http.headers
         key = headers.get("idempotency-key")
-        order = replace(order, idempotency_key=key, attempt=attempt_of(headers))
+        attempt = Attempt() if self.only_refused else attempt_of(headers)
+        order = replace(order, idempotency_key=key, attempt=attempt)
         feed = await self.runtime.start(order)
         requested = feed.state.requested
         if requested.retry_digest and is_clients_own(self.http.scope, headers):
@@ -180,7 +182,8 @@ class Endpoint:
         state = scope["app"].state
         services: Services = state.services
         http = Request(scope, receive)
-        services.retries.note_request(connection_of(scope))
+        next_try = services.retries.note_request(connection_of(scope))
+        only_refused = next_try is not None and next_try == try_of(scope, http.headers)
         tenant = None
         try:
             caller = await authenticate(http, services.keys, self.access)
@@ -191,7 +194,7 @@ class Endpoint:
             asking_tenant.set(tenant)
             share = services.capacity.enter(tenant, head_bytes(scope), urgent=self.urgent)
             counting = current_share.set(share)
-            exchange = Exchange(services, caller, http, share)
+            exchange = Exchange(services, caller, http, share, only_refused)
             replied = False
             try:
                 await self._answer(exchange, send)
@@ -203,6 +206,10 @@ class Endpoint:
                 services.capacity.leave(share)
         except Problem as problem:
             reply = error_reply(problem, self.errors)
+            turned_away = problem.status in (429, 503) and not problem.response_id
+            if turned_away and (only_refused or not attempt_of(http.headers).retries):
+                next_try = try_of(scope, http.headers, later=1)
+                services.retries.note_refusal(connection_of(scope), next_try)
         except Exception:
             logger.exception("request failed", path=self.path)
             reply = error_reply(server_fault(), self.errors)

@@ -97,7 +97,7 @@ class Admission:
         if earlier:  # its answers to them are among the events that are copied
             content = replace(content, approvals=earlier.content.approvals)
         retry_digest = None
-        if request.tools:
+        if request.tools or request.conversation:
             retry_digest = await aside_if_large(partial(self._retry_digest, order))
         requested = Requested(
             version=VERSION,

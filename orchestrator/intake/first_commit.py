@@ -20,8 +20,8 @@ from orchestrator.log.reader import Reader
 from orchestrator.log.store import Store
 
 
-class ContinuedElsewhere(Exception):
-    """Another retry was first to continue the earlier attempt. Nothing has been written."""
+class SearchAgain(Exception):
+    """A retry's earlier attempts are not those that it found. Nothing has been written."""
 
 
 class FirstCommit:
@@ -68,7 +68,7 @@ class FirstCommit:
         for event in finished_work(events, earlier, journal.state.requested.at):
             journal.append(event)
         if await journal.claim(continuation_key(earlier)):
-            raise ContinuedElsewhere
+            raise SearchAgain
 
     async def _join(self, journal: Journal, conversation_id: str, order: Order) -> None:
         requested = journal.state.requested

@@ -9,7 +9,8 @@ that still runs is waited for. Then:
 
 A caller may also make the same request twice on purpose, and have to retry the second. So a reply
 counts as lost only if the retry comes when an SDK would send it, and not once the connection that
-carried the reply has carried another request.
+carried the reply has carried another request. And a retry whose every earlier try we turned away
+has no attempt to look for.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import suppress
 from functools import partial
+from weakref import WeakValueDictionary
 
 import anyio
 
@@ -28,9 +30,10 @@ from orchestrator.core.events import Requested
 from orchestrator.core.problems import Problem
 from orchestrator.core.state import State
 from orchestrator.intake.order import Attempt, Order
-from orchestrator.log.attempts import earlier_attempts, marks_of, remove_marks
+from orchestrator.log.attempts import Marked, earlier_attempts, marks_of, remove_marks
 from orchestrator.log.database import DatabaseUnavailable
 from orchestrator.log.follower import Follower, StoredFeed
+from orchestrator.log.journal import Journal, JournalLost
 from orchestrator.log.store import Store
 from orchestrator.memory.budget import briefly
 from orchestrator.memory.large_json import encode_gently
@@ -42,8 +45,8 @@ _GATHER_SECONDS = 0.1  # less than an SDK's shortest back-off
 
 
 def identity_of(order: Order) -> bytes | None:
-    """What a request and its retries have in common. None if running it twice repeats no tool."""
-    if order.attempt is None or not order.request.servers:
+    """What a request and its retries have in common. None if running it twice does no harm."""
+    if order.attempt is None or not (order.request.servers or order.request.conversation):
         return None
     caller = order.caller
     who = [caller.tenant, caller.key_id, order.idempotency_key]
@@ -56,10 +59,13 @@ def continuation_key(response_id: str) -> str:
 
 
 class Retries:
-    def __init__(self, store: Store, follower: Follower) -> None:
+    def __init__(self, store: Store, follower: Follower, max_run_seconds: float) -> None:
+        self._longest_run_ms = int(max_run_seconds * 1000)
         self._store = store
         self._follower = follower
         self._last_replies: OrderedDict[Hashable, list[str]] = OrderedDict()  # marks, by connection
+        self._refusals: OrderedDict[Hashable, Hashable] = OrderedDict()  # next try, by connection
+        self._newest: WeakValueDictionary[str, Journal] = WeakValueDictionary()  # by digest
         self._arrived: list[str] = []  # marks that are yet to be removed
         self._has_arrived = asyncio.Event()
 
@@ -73,13 +79,8 @@ class Retries:
             return None
         now = clock.now()
         await self._remove_arrived()
-        found = await self._find(digests, now - _longest_wait(attempt))
-        if order.request.background:  # its reply was only its id, and it runs on without a caller
-            newest = await self._follower.follow(found[0]) if found else None
-            sent_at = newest.state.requested.at if newest else 0
-            return newest if newest and _is_due(attempt, sent_at, sent_at, now) else None
         with briefly():
-            chosen = await self._choose(found, attempt, now)
+            chosen = await self._choose(await self._find(digests, attempt, now), attempt, now)
         if chosen is None:
             return None
         if not chosen.requested.stored or chosen.erased:
@@ -94,35 +95,58 @@ class Retries:
         identity = identity_of(order)
         return self._store.keyring.digests(identity) if identity else []
 
-    async def _find(self, digests: list[str], since: int) -> list[str]:
+    async def _find(self, digests: list[str], attempt: Attempt, now: int) -> list[Marked]:
+        ended_since = now - _longest_wait(attempt)
+        begun_since = max(ended_since - self._longest_run_ms, 0)
         found = []
         for digest in digests:
-            found += await earlier_attempts(self._store.database, digest, max(since, 0))
+            found += await earlier_attempts(self._store.database, digest, begun_since, ended_since)
         return sorted(found, reverse=True)
 
-    async def _choose(self, newest_first: list[str], attempt: Attempt, now: int) -> State | None:
+    async def _choose(self, newest_first: list[Marked], attempt: Attempt, now: int) -> State | None:
         """Equal requests may run side by side, so the newest need not be this caller's."""
         fallback = None
-        for response_id in newest_first:
-            state = await self._ended(response_id)
+        settled = False  # only an attempt that was cut short can still be a better match
+        for marked in newest_first:
+            if settled and marked.completed:
+                continue
+            feed = await self._follower.follow(marked.id)
+            requested = feed.state.requested
+            if requested.background:  # its reply was only its id, and it runs on without a caller
+                return feed.state if _is_due(attempt, requested.at, requested.at, now) else None
+            while await feed.read():
+                pass
+            state = feed.state
             assert state.ended is not None
-            if not may_have_run_a_tool(state):
-                continue
-            due = _is_due(attempt, state.requested.at, state.ended.at, now)
+            due = _is_due(attempt, requested.at, state.ended.at, now)
             cut_short = was_cut_short(state)
-            if cut_short and await self._store.holder(continuation_key(response_id)):
+            if not _must_not_run_again(state):
+                # If it failed, a retry was to be expected, and this is taken to be that one.
+                settled |= due and state.status in ("failed", "cancelled")
+            elif cut_short and await self._store.holder(continuation_key(state.id)):
                 continue
-            if cut_short and due:
+            elif cut_short and due:
                 return state
-            if response_id == newest_first[0] and (cut_short or due):
+            elif not settled and (cut_short or due):
                 fallback = state
+                settled = True
         return fallback
 
-    async def _ended(self, response_id: str) -> State:
-        feed = await self._follower.follow(response_id)
-        while await feed.read():
-            pass
-        return feed.state
+    def note_journal(self, journal: Journal) -> None:
+        """A response has been admitted. Until its first commit, a retry cannot find it."""
+        requested = journal.state.requested
+        has_claim = requested.idempotency_key or requested.continues
+        if requested.retry_digest and not has_claim:
+            self._newest[requested.retry_digest] = journal
+
+    async def missed_an_attempt(self, retry: Requested) -> bool:
+        """Is an equal request running here? When this returns, a new search finds it."""
+        journal = self._newest.get(retry.retry_digest or "")
+        if journal is None or journal.state.ended:
+            return False
+        with suppress(JournalLost):
+            await journal.committed()
+        return True
 
     def expect_reply(self, connection: Hashable, requested: Requested) -> None:
         """A response's reply is to be written to a connection of the client's own."""
@@ -135,12 +159,22 @@ class Retries:
         if self._last_replies.get(connection) == marks_of(requested):
             del self._last_replies[connection]
 
-    def note_request(self, connection: Hashable) -> None:
-        """A client uses a connection again only when it has read the last reply on it."""
+    def note_refusal(self, connection: Hashable, next_try: Hashable) -> None:
+        """Every try at a request so far was turned away, and `next_try` describes the next."""
+        self._refusals[connection] = next_try
+        if len(self._refusals) > _MOST_CONNECTIONS:
+            self._refusals.popitem(last=False)
+
+    def note_request(self, connection: Hashable) -> Hashable:
+        """A client uses a connection again only when it has read the last reply on it.
+
+        Returns the `next_try`, if that reply was a refusal.
+        """
         marks = self._last_replies.pop(connection, None)
         if marks:
             self._arrived += marks
             self._has_arrived.set()
+        return self._refusals.pop(connection, None)
 
     async def keep_removing_marks(self) -> None:
         while True:
@@ -158,6 +192,12 @@ class Retries:
             self._arrived = [mark for mark in self._arrived if mark not in removed]
 
 
+def _must_not_run_again(state: State) -> bool:
+    """It ran a tool, or it left its input in a conversation."""
+    joined = state.requested.conversation and not (state.failed_early or state.ownership.hidden)
+    return bool(joined) or may_have_run_a_tool(state)
+
+
 def _longest_wait(attempt: Attempt) -> int:
     """How many milliseconds ago the first attempt may have been sent."""
     return attempt.retries * (attempt.timeout_ms + _PAUSE_MS)
@@ -165,4 +205,5 @@ def _longest_wait(attempt: Attempt) -> int:
 
 def _is_due(attempt: Attempt, sent_at: int, answered_at: int, now: int) -> bool:
     """A client misses a reply when its connection breaks, or else when its timeout runs out."""
-    return now - answered_at < attempt.retries * _PAUSE_MS or now - sent_at >= attempt.timeout_ms
+    timed_out = attempt.timeout_ms <= now - sent_at <= _longest_wait(attempt)
+    return timed_out or now - answered_at < attempt.retries * _PAUSE_MS

@@ -23,7 +23,7 @@ from orchestrator.history.sessions import Past, Sessions
 from orchestrator.intake.admission import Admission
 from orchestrator.intake.capacity import Capacity
 from orchestrator.intake.credentials import Credentials
-from orchestrator.intake.first_commit import ContinuedElsewhere, FirstCommit
+from orchestrator.intake.first_commit import FirstCommit, SearchAgain
 from orchestrator.intake.order import Order
 from orchestrator.intake.reservation import reserve_to_run
 from orchestrator.intake.retries import Retries
@@ -68,16 +68,25 @@ class Launcher:
         if share is None:  # the order came from this program, not over a connection
             with counting_for(self.capacity.share_for(order.caller.tenant)):
                 return await self.start(order, on_end)
+        may_miss = bool(order.attempt and order.attempt.retries)
         while True:
             earlier = await self.retries.earlier_attempt(order)
             if earlier and not was_cut_short(earlier.state):
                 return earlier
-            with suppress(ContinuedElsewhere):
-                return await self._start(order, earlier, on_end, share)
+            with suppress(SearchAgain):
+                return await self._start(order, earlier, on_end, share, may_miss=may_miss)
+            may_miss = False
 
     async def _start(
-        self, order: Order, earlier: StoredFeed | None, on_end: OnEnd | None, share: Share
+        self,
+        order: Order,
+        earlier: StoredFeed | None,
+        on_end: OnEnd | None,
+        share: Share,
+        *,
+        may_miss: bool,
     ) -> Feed:
+        """With `may_miss`, the search may have come before the first attempt's first commit."""
         self.check_room(order.caller.tenant)
         place = self.capacity.take_place(share)
         try:
@@ -85,6 +94,8 @@ class Launcher:
                 order, earlier.state.requested if earlier else None
             )
             requested = admitted.requested
+            if may_miss and not earlier and await self.retries.missed_an_attempt(requested):
+                raise SearchAgain
             response = RunningResponse(
                 self.writer,
                 State(requested),
@@ -98,6 +109,7 @@ class Launcher:
             )
             if requested.stored and is_large():
                 response.journal.start = await aside(partial(EncodedStart, requested.content))
+            self.retries.note_journal(response.journal)
             self.worker.starting.add(requested.id)
             try:
                 first = await self.first_commit.make(response.journal, order)

@@ -108,7 +108,7 @@ async def open_services(
         approvals = Approvals(reader, keyring)
         admission = Admission(settings, keyring, catalog, providers, sessions, inputs, approvals)
         first_commit = FirstCommit(store, reader, follower, conversations, eraser)
-        retries = Retries(store, follower)
+        retries = Retries(store, follower, settings.max_run_seconds)
 
         shared = SharedByLoops(catalog, store, follower, Pacer(settings.max_tick_ms / 1000))
         worker = Worker(settings, tasks, writer, leases, keys, shared)

@@ -1,16 +1,19 @@
 """The official SDKs, at their defaults, send a request again when they have had no reply."""
 
+import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import anthropic
 import openai
 import pytest
 
+from orchestrator import Problem, clock
 from orchestrator.audit.inspect.generations import prompt_of
 from orchestrator.audit.verify.proof import verify_log
 from orchestrator.core import events as ev
+from orchestrator.intake.retries import Retries
 from orchestrator.testing import Reply
 from tests.support.auditing import KEYS
 from tests.support.clients import HI, mcp_servers
@@ -168,10 +171,11 @@ def test_a_retry_after_an_error_runs_though_an_equal_request_came_before(
     assert tools.calls == PAID * 2
 
 
-def test_behind_a_proxy_a_connection_proves_nothing(serve, model, tools):
+@pytest.mark.parametrize("proxied", [{"x-forwarded-for": "127.0.0.1"}, {"connection": ""}])
+def test_behind_a_proxy_a_connection_proves_nothing(serve, model, tools, proxied):
     model.go_on.set()
     server = serve()
-    body, proxied = {"input": "Pay", "tools": [tools.spec]}, {"x-forwarded-for": "127.0.0.1"}
+    body = {"input": "Pay", "tools": [tools.spec]}
     first = server.http.post("/v1/responses", json=body, headers=proxied)
     again = server.http.post("/v1/responses", json=body, headers=proxied | RETRY)
     assert (again.json(), tools.calls) == (first.json(), PAID)
@@ -230,3 +234,95 @@ def test_deleting_a_continuation_erases_the_attempt_before_it(serve, model, tool
         response = client.responses.create(input="Pay a-secret", tools=[tools.spec])
     server.client.responses.delete(response.id)
     assert b"a-secret" not in everything_stored(server)
+
+
+@pytest.mark.parametrize("store", [True, False])
+def test_a_retry_after_a_429_is_not_given_another_users_response(
+    serve, model, tools, store, monkeypatch
+):
+    model.go_on.set()
+    server = serve()
+    capacity, body = server.services.capacity, {"input": "Pay", "tools": [tools.spec]}
+
+    def full_this_once(_):
+        monkeypatch.undo()
+        raise Problem("Full.", status=429, retry_after=0)
+
+    with sdk(server.url) as ada, sdk(server.url) as bob:
+        hers = ada.responses.create(**body, store=store)
+        monkeypatch.setattr(capacity, "check_place", full_this_once)
+        his = bob.responses.with_raw_response.create(**body, store=store)
+    assert (his.retries_taken, tools.calls) == (1, PAID * 2) and his.parse().id != hers.id
+
+
+def test_a_retry_finds_an_attempt_that_has_committed_nothing_yet(
+    serve, model, tools, sqlite_database, monkeypatch
+):
+    model.go_on.set()
+    server, body = serve(), {"input": "Pay", "tools": [tools.spec]}
+    searched, search = threading.Event(), Retries.earlier_attempt
+
+    async def watched(retries, order):
+        found = await search(retries, order)
+        if order.attempt.retries:
+            searched.set()
+        return found
+
+    monkeypatch.setattr(Retries, "earlier_attempt", watched)
+    file = sqlite_database.removeprefix("sqlite:///")
+    with closing(sqlite3.connect(file)) as lock, ThreadPoolExecutor(2) as threads:
+        lock.execute("BEGIN IMMEDIATE")
+        first = threads.submit(server.http.post, "/v1/responses", json=body)
+        wait_until(lambda: server.runtime._worker.running)
+        again = threads.submit(server.http.post, "/v1/responses", json=body, headers=RETRY)
+        assert searched.wait(20)
+        lock.rollback()
+    assert (again.result().json(), tools.calls) == (first.result().json(), PAID)
+
+
+def test_a_newer_equal_request_does_not_hide_one_whose_reply_was_lost(serve, engine, tools):
+    server, body = serve(), {"input": "Pay", "tools": [tools.spec]}
+    for script in (call("pay", amount=120), "Paid.", "Which account?"):
+        engine.says(script)
+    lost, _, again = (
+        server.http.post("/v1/responses", json=body, headers={"via": "1.1 balancer"} | marks).json()
+        for marks in ({}, {}, RETRY)
+    )
+    assert (again, tools.calls) == (lost, PAID)
+
+
+def test_a_retry_continues_an_attempt_that_ran_for_long(serve, model, tools, monkeypatch):
+    server, now = serve(), clock.now
+
+    def cut_much_later():
+        model.reporting.wait(20)
+        monkeypatch.setattr(clock, "now", lambda: now() + 1_800_000)
+        proxy.cut()
+
+    with Proxy(server.url) as proxy, sdk(proxy.url) as client, ThreadPoolExecutor(1) as thread:
+        thread.submit(cut_much_later)
+        response = client.responses.create(input="Pay", tools=[tools.spec], timeout=None)
+    assert (response.output_text, tools.calls) == ("It is paid.", PAID)
+
+
+def test_a_retried_turn_without_tools_is_in_its_conversation_once(serve, engine):
+    server, hold = serve(), threading.Event()
+    conversation = server.client.conversations.create().id
+    engine.says("Never shown.", hold=hold)
+    engine.says("Done.")
+    with Proxy(server.url) as proxy, sdk(proxy.url) as client, ThreadPoolExecutor(1) as thread:
+        asking = thread.submit(client.responses.create, input="a-turn", conversation=conversation)
+        wait_until(lambda: engine.requests)
+        proxy.cut()
+        assert asking.result().output_text == "Done."
+    hold.set()
+    assert engine.prompts[-1].count("a-turn") == 1 and is_intact(server)
+    assert len(server.client.conversations.items.list(conversation).data) == 2
+
+
+def test_the_retry_of_a_deleted_background_response_is_refused(serve, model, tools):
+    server, proxied = serve(), {"via": "1.1 balancer"}
+    body = {"input": "Pay", "tools": [tools.spec], "background": True}
+    first = server.http.post("/v1/responses", json=body, headers=proxied).json()
+    server.client.responses.delete(first["id"])
+    assert server.http.post("/v1/responses", json=body, headers=proxied | RETRY).status_code == 409
