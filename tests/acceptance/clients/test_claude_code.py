@@ -73,6 +73,14 @@ def test_it_reads_an_image(claude, server, engine, project):
     assert image not in engine.prompts[1]  # as an image, and not as text
 
 
+def test_a_model_that_takes_no_images_gets_a_note(claude, serve, engine, project):
+    (project / "dot.png").write_bytes(PNG)
+    engine.calls("Read", file_path=str(project / "dot.png"))
+    engine.says("I cannot see it.")
+    assert claude(serve(images=False), "Which colour?") == "I cannot see it."
+    assert "left out: this model takes text only" in engine.prompts[1]
+
+
 def test_it_reads_a_pdf_and_the_conversation_goes_on(claude, server, engine, project):
     (project / "invoice.pdf").write_bytes(pdf("Total due: 417 crowns"))
     engine.calls("Read", file_path=str(project / "invoice.pdf"))
