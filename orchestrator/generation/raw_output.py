@@ -96,8 +96,11 @@ class RawOutput:
         self._format = format
         self._tools = tools
         self._thinking = thinking
-        self._stops = (*builder.model.end_tokens, *first.sampling.stop)
-        self.parser = Parser(format, tools, thinking, self._stops)
+        self._stops = first.sampling.stop
+        # With no tools on offer, whatever looks like a call is for the client to read.
+        self.parser = Parser(
+            format, tools, thinking, self._stops, end_tokens=self._ends, read_calls=bool(tools)
+        )
         self.ending: Ending | None = None
         self.discarded = ""  # what the last request wrote in vain
         self._written: list[str] = []
@@ -178,6 +181,8 @@ class RawOutput:
             self._recorder.parsed([], pieces, self._scores(pieces))
         if ending and ending.finish == "stop" and parser.ended_by in self._first.sampling.stop:
             ending = replace(ending, stop_sequence=parser.ended_by)
+        elif ending and ending.stop_sequence and ending.stop_sequence in (parser.ended_by or ""):
+            ending = replace(ending, stop_sequence=None)  # the engine found it in the end token
         ending = self._verified(ending, parser.ended_by is not None)
         self._recorder.finished(ending, [(c.name, c.arguments, c.complete) for c in parser.calls])
 
@@ -357,7 +362,7 @@ class RawOutput:
         """Whether the marker that these chunks end with is data in a call, and closes nothing."""
         text = "".join(self._written + chunks)
         start = self._format.call_start
-        if not start or start not in text:
+        if not self._tools or not start or start not in text:
             return False
         return bool(parse(text, self._format, self._tools, self._thinking).calls)
 
@@ -416,7 +421,10 @@ class RawOutput:
     def _held_calls(self) -> list[ParsedCall]:
         watch = self._watching
         text = "".join(watch.held)[watch.calls_at :]
-        return parse(text, self._format, self._tools, end_markers=self._stops).calls
+        parsed = parse(
+            text, self._format, self._tools, end_markers=self._stops, end_tokens=self._ends
+        )
+        return parsed.calls
 
 
 def _whole(calls: list[ParsedCall]) -> bool:

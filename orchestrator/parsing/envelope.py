@@ -31,6 +31,9 @@ class JsonEnvelope:
         while True:
             space, marker = yield reading.until("{", "[", other=r"\S")
             if marker not in ("{", "["):
+                if parts and (yield from reading.expect('"', "'")) in ('"', "'"):
+                    reading.scanner.back()
+                    reading.lost_call = True  # an object without its opening bracket
                 return [*parts, space]
             parts += self.parse(*(yield from reading.bracketed(self.notation, marker)))
             if not self.joiner:

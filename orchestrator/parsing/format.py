@@ -105,6 +105,18 @@ class Format:
         markers = (self.call.open, *(self.batch or ()), *self.reasoning_closes)
         return tuple(marker for marker in markers if marker)
 
+    @cached_property
+    def prose_markers(self) -> tuple[str, ...]:
+        """Those that mean something where no call is read."""
+        return *self.reasoning_opens, *self.reasoning_closes, *self.wrappers
+
+    @cached_property
+    def call_trace(self) -> str:
+        """A marker that every call has after its name, and so betrays one that was not read."""
+        if self.call.close or not isinstance(self.body, NameThenJson):
+            return self.call.close
+        return self.body.after_name
+
     @property
     def reasoning_start(self) -> str | None:
         return self._with_suffix(self.reasoning.open) if self.reasoning else None

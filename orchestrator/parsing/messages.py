@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 
 from orchestrator.parsing.envelope import JsonEnvelope
 from orchestrator.parsing.named import call_with
@@ -9,6 +10,7 @@ from orchestrator.parsing.notation import JSON
 from orchestrator.parsing.prose import Channel
 from orchestrator.parsing.reading import NAME, NOT_IN_A_NAME, ParsedCall, Reading, has_call
 from orchestrator.parsing.scanner import END, OTHER, Read
+from orchestrator.parsing.slips import named_tool, read_or_refuse
 
 # The lookahead tells a whole name from one that was cut.
 _RECIPIENT = re.compile(rf"\bto=(?:functions\.)?+({NAME})(?=[\s<])")
@@ -45,7 +47,9 @@ class ChannelMessages:
             space, marker = yield reading.until(*self.markers, "to=", other=r"\S")
             if marker == END:
                 return
-            if marker == OTHER:
+            if marker == reading.call.close:
+                reading.lost_call = True
+            elif marker == OTHER:
                 reading.say("text", space)
                 yield from _message(reading, "text", breaks)
             elif marker not in self.ends:
@@ -56,7 +60,12 @@ class ChannelMessages:
     def _after_header(self, reading: Reading, marker: str, breaks: tuple[str, ...]) -> Read[None]:
         header = reading.scanner.since()
         recipient = _RECIPIENT.search(header)
-        if marker != self.message:
+        if recipient and not reading.read_calls:
+            reading.say("text", header)
+            if marker == self.message:
+                yield from _message(reading, "text", breaks)
+        elif marker != self.message:
+            reading.lost_call |= marker == reading.call.close and not recipient
             if recipient:
                 reading.accept([ParsedCall(recipient[1], "", False)])
             elif (marker != END or reading.clean) and header.strip() != self.start + "assistant":
@@ -68,6 +77,7 @@ class ChannelMessages:
             closed = closed or reading.ended_by in self.ends or (reading.clean and bool(text))
             reading.accept([call_with(recipient[1], text, closed)])
         else:
+            reading.lost_call |= "functions." in header
             thinks = header.partition(self.channel)[2].lstrip().startswith("analysis")
             yield from _message(reading, "reasoning" if thinks else "text", breaks)
 
@@ -98,13 +108,32 @@ class TypedMessages:
                     reading.say("text", reading.scanner.since())
                 return
             if marker == OTHER:
+                if reading.tools and (yield from _untyped_call(reading, header)):
+                    continue
+                reading.say("text", reading.scanner.since())
+                yield from _message(reading, "text", breaks)
+            elif marker == reading.call.open and not reading.read_calls:
                 reading.say("text", reading.scanner.since())
                 yield from _message(reading, "text", breaks)
             elif marker == reading.call.open:
-                parts = yield from self.envelope.read(reading)
+                parts = yield from read_or_refuse(partial(self.envelope.read, reading), reading)
                 reading.accept(parts if has_call(parts) else [reading.scanner.since()])
             elif marker in (self.start, reading.call.close):
                 reading.say("text", header)
             else:
                 channel: Channel = "reasoning" if marker == self.reasoning else "text"
                 yield from _message(reading, channel, breaks)
+
+
+def _untyped_call(reading: Reading, header: str) -> Read[bool]:
+    """Take a call's object that no marker announced as an unfinished call. Else take nothing."""
+    scanner = reading.scanner
+    mark = len(scanner.tape)
+    if (not header or header in reading.schemas) and (yield from reading.expect("{")) == "{":
+        name = yield from named_tool(reading)
+        if name:
+            written, _ = yield from reading.inside(reading.call.close)
+            reading.accept([ParsedCall(name, written, False)])
+            return True
+    scanner.rewind(mark)
+    return False

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from orchestrator.parsing.envelope import JsonEnvelope
 from orchestrator.parsing.notation import JSON, Notation
-from orchestrator.parsing.reading import NAME, Markers, ParsedCall, Parts, Reading
+from orchestrator.parsing.reading import Markers, ParsedCall, Parts, Reading
 from orchestrator.parsing.scanner import END, OTHER, Read
 
-_NAME = re.compile(NAME)
 _NUMBER = re.compile(r":\d+\Z")
 
 
@@ -36,7 +35,7 @@ class NameThenJson:
         close = reading.call.close
         name, marker = yield from reading.inside(self.after_name, self.before_id, "{", close)
         name = _NUMBER.sub("", name.strip()) if self.numbered else name.strip()
-        if marker in (END, OTHER) or not _NAME.fullmatch(name):
+        if marker in (END, OTHER) or not reading.is_name(name):
             return []
         if marker == self.before_id:
             _, marker = yield from reading.inside(self.after_name, "{")

@@ -84,11 +84,13 @@ class _Literal(Notation):
     """A notation that is rewritten token by token. What it does not know then fails as JSON."""
 
     key: str
+    other_string = "(?!)"  # in quotes that the notation does not have, but that leave no doubt
 
     def __init__(self) -> None:
         super().__init__()
         self._tokens = re.compile(
             rf"(?P<string>{self.string})|(?:{self.opening_quote}).*|(?<=[{{,])\s*+{self.key}"
+            rf"|(?P<other_string>{self.other_string})"
             r"|(?P<word>[\w.+-]+)|(?P<open>[\[{(])|(?P<close>[\]})])|[^\s]",
             re.S,
         )
@@ -112,6 +114,10 @@ class _Literal(Notation):
             text = token[0]
             if kind == "string":
                 text = quote(self.unquote(text))
+            elif kind == "other_string":
+                text = quote(text[1:-1])
+            elif text[0] == '"':
+                raise ValueError("what follows would be rewritten, and then read as a string")
             elif kind == "key":
                 text = quote(token["key"].rstrip()) + ": "
             elif kind == "word":
@@ -181,7 +187,9 @@ class _Gemma(_Literal):
     markers = ('<|"|>',)
     opening_quote = r'<\|"\|>'
     string = r'<\|"\|>(?:[^<]++|<(?!\|"\|>))*+<\|"\|>'
-    key = r"(?P<key>[^{}\[\],:<\"]++):"
+    key = r"(?!')(?P<key>[^{}\[\],:<\"]++):"
+    # Gemma has no escapes and JSON has, so a backslash could mean either.
+    other_string = "|".join(rf'{q}(?:(?!<\|"\|>)[^{q}\\])*+{q}' for q in "\"'")
 
     def unquote(self, string: str) -> str:
         return string[5:-5]
@@ -190,3 +198,13 @@ class _Gemma(_Literal):
 JSON = Notation()
 PYTHON: Notation = _Python()
 GEMMA: Notation = _Gemma()
+
+_PRINTED_ESCAPES = re.compile(r"""(?:[^\\]++|\\[\\'"nrtxuU])*+""")
+
+
+def printed_by_python(text: str) -> str | None:
+    """A list or dict as JSON. With an escape that Python never prints, its meaning is in doubt."""
+    if not text.startswith(("[", "{", "(")) or not _PRINTED_ESCAPES.fullmatch(text):
+        return None
+    value = PYTHON.to_json(text)
+    return value if value and value[0] in "[{" else None

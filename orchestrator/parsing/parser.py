@@ -1,7 +1,7 @@
 """The streaming parser, and `parse`, which feeds it to its end."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -18,9 +18,9 @@ _endings = lru_cache(maxsize=128)(Endings)
 class Parser:
     """Splits one generation's raw text into reasoning, text and calls, as it arrives.
 
-    `thinking` says that the prompt left reasoning open. `end_markers` are the tokenizer's end
-    tokens and the caller's stop sequences. Like the format's own, one is dropped only when it is
-    the very end of the output.
+    `thinking` says that the prompt left reasoning open. `end_markers` are the caller's stop
+    sequences, and `end_tokens` the tokenizer's. Like the format's own, one is dropped only when it
+    is the very end of the output. Without `read_calls`, the markup of a call is prose.
     """
 
     __slots__ = ("_closed", "_endings", "_prose", "_reading", "_scanner", "calls")
@@ -31,15 +31,21 @@ class Parser:
         tools: Sequence[Mapping[str, Any]] = (),
         thinking: bool = False,
         end_markers: Sequence[str] = (),
+        *,
+        end_tokens: Sequence[str] = (),
+        read_calls: bool = True,
     ) -> None:
         if isinstance(format, str):
             format = get_format(format)
         thinking = thinking and format.reasoning is not None
-        reading = Reading(format.call, format.interruptions, format.suffixed, tools, thinking)
+        reading = Reading(
+            format.call, format.batch, format.interruptions, format.suffixed, tools, thinking
+        )
+        reading.read_calls = read_calls
         self._reading = reading
         self._scanner = reading.scanner
         self._prose = reading.prose
-        self._endings = _endings((*format.end_of_turn, *end_markers))
+        self._endings = _endings((*format.end_of_turn, *end_tokens), tuple(end_markers))
         self._closed = False
         self.calls: list[ParsedCall] = reading.calls  # final after `close`
         self._scanner.start(read_turn(format, reading))
@@ -86,8 +92,11 @@ class Parser:
         reading = self._reading
         text = self._scanner.held
         reading.clean = finish == "stop"
-        reading.ended_by = self._endings.of(text)
-        self._scanner.scan(text, len(text) - len(reading.ended_by or ""), final=True)
+        length, reading.ended_by = self._endings.split(text)
+        self._scanner.scan(text, length, final=True)
+        if reading.lost_call and self.calls:
+            # The batch is not whole, so it must not pass.
+            self.calls[-1] = replace(self.calls[-1], complete=False)
         return self._pieces()
 
     def _pieces(self) -> list[Piece]:
@@ -110,9 +119,14 @@ def parse(
     thinking: bool = False,
     finish: str = "stop",
     end_markers: Sequence[str] = (),
+    *,
+    end_tokens: Sequence[str] = (),
+    read_calls: bool = True,
 ) -> Parsed:
     """Parse a whole output, given as one string or as its chunks."""
-    parser = Parser(format, tools, thinking, end_markers)
+    parser = Parser(
+        format, tools, thinking, end_markers, end_tokens=end_tokens, read_calls=read_calls
+    )
     pieces: list[Piece] = []
     for chunk in [chunks] if isinstance(chunks, str) else chunks:
         pieces += parser.feed(chunk)

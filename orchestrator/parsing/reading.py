@@ -1,5 +1,6 @@
 """What every reader works with: the scanner, the offered tools, and the results so far."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,9 @@ from orchestrator.parsing.scanner import END, OTHER, Read, Scanner, Stops, stops
 
 NAME = r"[\w.:/-]+"
 NOT_IN_A_NAME = r"[^\w.:/-]"
+_NAME = re.compile(NAME)
+# An object or a list, a member of an object, or the keyword arguments of a call.
+_LITERAL = re.compile(r"""[{\[].*[}\]]\Z|["']\w+["']\s*:|[\w.-]+=.*\)\Z""", re.S)
 
 
 class Markers(NamedTuple):
@@ -49,29 +53,37 @@ class Reading:
     def __init__(
         self,
         call: Markers,
+        batch: Markers | None,
         interruptions: tuple[str, ...],
         suffixed: bool,
         tools: Sequence[Mapping[str, Any]],
         thinking: bool,
     ) -> None:
         self.call = call
+        self.batch = batch
         # Markers that show a call to be over although its own closing marker never came.
         self.interruptions = interruptions
         self.tools = tools
         self.thinking = thinking
+        self.read_calls = True
+        self.only_offered = False  # no marker vouches for the call that is being read
+        self.lost_call = False  # the end of a call was seen, but no call could be read before it
         self.clean = False  # the output has ended, and was not cut
         self.ended_by: str | None = None
         self.calls: list[ParsedCall] = []
         self.pieces: list[Piece] = []
         self.prose = Prose()
         self.scanner = Scanner(self.say)
-        self._suffixed = suffixed
+        self.suffixed = suffixed
 
     @cached_property
     def schemas(self) -> dict[str, Any]:
         """Each offered tool's parameters, by name."""
         functions = (tool.get("function") or tool for tool in self.tools)
         return {tool["name"]: tool.get("parameters") for tool in functions if "name" in tool}
+
+    def is_name(self, text: str) -> bool:
+        return text in self.schemas if self.only_offered else bool(_NAME.fullmatch(text))
 
     def say(self, channel: Channel, text: str) -> None:
         self.pieces += self.prose.push(channel, text)
@@ -80,29 +92,35 @@ class Reading:
         for part in parts:
             if isinstance(part, str):
                 self.say("text", part)
+                self.lost_call |= self._is_a_call(part.strip())
             else:
                 self.calls.append(part)
                 self.prose.call()
 
+    def _is_a_call(self, text: str) -> bool:
+        """Whether text that stood among calls is one more, from which no name could be read."""
+        close = self.call.close[:-1]  # a suffix may follow
+        return bool(_LITERAL.match(text) or (close and text.find(close) > 0))
+
     def until(self, *markers: str, other: str = "") -> Stops:
-        return stops(markers, other, self._suffixed)
+        return stops(markers, other, self.suffixed)
 
     def stream(self, channel: Channel, markers: tuple[str, ...]) -> Read[str]:
         """Release prose as it comes, up to one of `markers`. The tape then holds just that."""
         self.scanner.tape.clear()
         self.scanner.channel = channel
-        _, marker = yield stops(markers, "", self._suffixed)
+        _, marker = yield stops(markers, "", self.suffixed)
         self.scanner.channel = None
         return marker
 
     def expect(self, *markers: str) -> Read[str]:
         """Skip whitespace and take one of `markers`. Else take nothing, and give OTHER or END."""
-        _, marker = yield stops(markers, r"\S", self._suffixed)
+        _, marker = yield stops(markers, r"\S", self.suffixed)
         return marker
 
     def inside(self, *markers: str) -> Read[tuple[str, str]]:
         """Read up to one of `markers`, or to an interruption, which is left unread."""
-        text, marker = yield stops(markers + self.interruptions, "", self._suffixed)
+        text, marker = yield stops(markers + self.interruptions, "", self.suffixed)
         if marker not in markers and marker != END:
             self.scanner.back()
             marker = OTHER

@@ -25,6 +25,10 @@ def without_suffix(text: str) -> str:
     return _SUFFIX.sub(">", text)
 
 
+def without_suffixes(text: str) -> str:
+    return re.sub(_SUFFIX_BODY + ">", ">", text)
+
+
 class Stops:
     """A set of markers to look for. Where two begin at the same place, the longer one wins."""
 
@@ -75,10 +79,18 @@ class Endings:
     """Strings that are dropped when they are the very end of the output.
 
     Callers choose these (stop sequences), so only their first characters go into a pattern.
+    Some engines look for stop sequences in the end token too, and cut it after one: `<|im_end`.
     """
 
-    def __init__(self, markers: tuple[str, ...]) -> None:
-        self._markers = sorted({marker for marker in markers if marker}, key=len, reverse=True)
+    def __init__(self, tokens: tuple[str, ...], stops: tuple[str, ...]) -> None:
+        self._meant = {
+            token[: token.index(stop) + len(stop)]: token
+            for token in tokens
+            for stop in stops
+            if token.find(stop) > 0
+        }
+        self._meant |= {marker: marker for marker in (*tokens, *stops) if marker}
+        self._markers = sorted(self._meant, key=len, reverse=True)
         self._longest = len(self._markers[0]) if self._markers else 0
         firsts = sorted({re.escape(marker[0]) for marker in self._markers})
         self.search = re.compile("|".join(firsts) or "(?!)").search
@@ -94,8 +106,12 @@ class Endings:
             position = match.end()
         return len(text)
 
-    def of(self, text: str) -> str | None:
-        return next((marker for marker in self._markers if text.endswith(marker)), None)
+    def split(self, text: str) -> tuple[int, str | None]:
+        """Where the ending of `text` begins, and which it is."""
+        for marker in self._markers:
+            if text.endswith(marker):
+                return len(text) - len(marker), self._meant[marker]
+        return len(text), None
 
 
 class Scanner:
@@ -128,12 +144,12 @@ class Scanner:
 
     def back(self) -> None:
         """Put the last marker back, to be found again."""
-        self._again = self.tape.pop()
+        self._again = self.tape.pop() + self._again
 
-    def rewind(self) -> None:
-        """Put the whole tape back."""
-        self._again = "".join(self.tape)
-        self.tape.clear()
+    def rewind(self, mark: int = 0) -> None:
+        """Put back what was read since the tape was `mark` entries long."""
+        self._again = self.since(mark) + self._again
+        del self.tape[mark:]
 
     def since(self, mark: int = 0) -> str:
         """The text read since the tape was `mark` entries long."""

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
-from orchestrator.parsing.notation import is_json, quote
+from orchestrator.parsing.notation import is_json, printed_by_python, quote
 from orchestrator.schema_refs import BrokenReference, References
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -45,6 +46,17 @@ class Schema:
         )
         return Schema(self._references, *found)
 
+    @cached_property
+    def keys(self) -> set[str]:
+        """Those that are declared."""
+        declared = (option.get("properties") for option in self._options)
+        return {key for keys in declared if isinstance(keys, Mapping) for key in keys}
+
+    @property
+    def takes_any_key(self) -> bool:
+        others = ("additionalProperties", "patternProperties")
+        return not self.keys or any(option.get(key) for option in self._options for key in others)
+
     def item(self, index: int) -> "Schema":
         found = []
         for option in self._options:
@@ -55,6 +67,8 @@ class Schema:
     def to_json(self, raw: str) -> str:
         """A value that fits no other declared type stays a string, for validation to judge."""
         value = None if self.types == {"string"} else as_json(raw)
+        if not value and "string" not in self.types and self.types & {"array", "object"}:
+            value = printed_by_python(raw.strip())
         if value:
             kind = _type_of(value)
             if "string" not in self.types:

@@ -4,14 +4,16 @@ import re
 from dataclasses import dataclass, field
 
 from orchestrator.parsing.named import call_with
-from orchestrator.parsing.notation import JSON, MAX_DEPTH, is_json, quote
+from orchestrator.parsing.notation import JSON, MAX_DEPTH, is_json, printed_by_python, quote
 from orchestrator.parsing.reading import NAME, Markers, ParsedCall, Parts, Reading
-from orchestrator.parsing.scanner import END, OTHER, Read
+from orchestrator.parsing.scanner import END, OTHER, Read, without_suffixes
 from orchestrator.parsing.schema import Schema, as_json
 from orchestrator.schema_refs import References
 
-_NAME = re.compile(NAME)
 _NEXT_ATTRIBUTE = '" '
+_ATTRIBUTE = re.compile(r'\w+="\w+')
+_PLAIN_KEY = re.compile(r"""[^<>"'=`“”‘’\n]+""")
+_LONGEST_HEAD = 256  # characters from a call's opening marker to the end of its name
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class TaggedValues:
         tags = (self.key.open, reading.call.close, *self.ignored)
         name, marker = yield from reading.inside(self.after_name, *tags)
         name = name.partition(_NEXT_ATTRIBUTE)[0].strip()
-        if marker in (END, OTHER) or not _NAME.fullmatch(name):
+        if marker in (END, OTHER) or not reading.is_name(name):
             return []
         if marker != self.after_name:
             reading.scanner.back()
@@ -47,38 +49,76 @@ class TaggedValues:
             return [call_with(name, text.strip(), closed)]
         schema = _parameters(reading, name)
         members: dict[str, str] = {}
+        swallowed: set[str] = set()
         sound = True
         while True:
             stray, marker = yield from reading.inside(*tags)
             sound = sound and not stray.strip()
             if marker == self.key.open:
-                key, value = yield from self._argument(reading, schema)
+                key, raw, value = yield from self._argument(reading, schema)
                 sound = sound and bool(value) and members.setdefault(key, value) == value
+                if self.key.open[:-1] in raw:
+                    raw = without_suffixes(raw) if reading.suffixed else raw
+                    swallowed |= self._keys_in(raw, schema)
+                    sound = sound and not self._runs_into_a_call(raw, reading)
             elif marker not in self.ignored:
-                whole = sound and marker == reading.call.close
+                # A key that is found only inside a value may follow a forgotten closing tag.
+                whole = sound and marker == reading.call.close and swallowed <= members.keys()
                 return [_call(reading, name, _object(members) if whole else "", mark)]
 
-    def _argument(self, reading: Reading, schema: Schema) -> Read[tuple[str, str]]:
-        """A key and its value as JSON, which is empty if the markup is broken."""
-        key, marker = yield from reading.inside(self.key.close, reading.call.close)
+    def _argument(self, reading: Reading, schema: Schema) -> Read[tuple[str, str, str]]:
+        """A key, and its value as written and as JSON, which is empty if the markup is broken."""
+        tag, marker = yield from reading.inside(self.key.close, reading.call.close)
         if marker != self.key.close:
             if marker == reading.call.close:
                 reading.scanner.back()
-            return key, ""
+            return "", "", ""
         if self.value.open and (yield from reading.expect(self.value.open)) != self.value.open:
-            return key, ""
+            return "", "", ""
         raw, marker = yield reading.until(self.value.close)
-        if marker == END:
-            return key, ""
+        key = self._key(tag, schema)
+        if marker == END or key is None:
+            return "", "", ""
         raw = raw.removeprefix(self.padding).removesuffix(self.padding)
-        key, _, attribute = key.strip().partition(_NEXT_ATTRIBUTE)
+        attribute = tag.strip().partition(_NEXT_ATTRIBUTE)[2]
+        if not attribute:
+            return key, raw, schema.member(key).to_json(raw)
+        if not self.raw_attribute or not _ATTRIBUTE.fullmatch(attribute):
+            return "", "", ""
+        if attribute.lower() + '"' == self.raw_attribute:
+            return key, raw, quote(raw)
+        return key, raw, as_json(raw) or printed_by_python(raw.strip()) or ""
+
+    def _key(self, tag: str, schema: Schema) -> str | None:
+        """None if it holds markup, as it does when its tag was left open and ran on."""
+        if "\n" in tag and not self.value.open:
+            return None
+        written = tag.strip().partition(_NEXT_ATTRIBUTE)[0]
+        key = written
         if self.escaped_keys:
             key = key.replace("&quot;", '"').replace("&amp;", "&")
-        if not attribute:
-            return key, schema.member(key).to_json(raw)
-        if not self.raw_attribute:
-            return key, ""
-        return key, quote(raw) if attribute + '"' == self.raw_attribute else as_json(raw) or ""
+        if _PLAIN_KEY.fullmatch(written) or key in schema.keys:
+            return key
+        unquoted = key.strip("\"'")
+        return unquoted if unquoted in schema.keys else None
+
+    def _keys_in(self, raw: str, schema: Schema) -> set[str]:
+        """The tool's keys whose opening tags stand in a value."""
+        keys = set()
+        for rest in raw.split(self.key.open)[1:]:
+            tag, closed, _ = rest.partition(self.key.close)
+            key = self._key(tag, schema) if closed else None
+            if key and (key in schema.keys or schema.takes_any_key):
+                keys.add(key)
+        return keys
+
+    def _runs_into_a_call(self, raw: str, reading: Reading) -> bool:
+        """Whether a value holds the beginning of another call, up to one of its values."""
+        for rest in raw.split(reading.call.open)[1:]:
+            words = re.findall(NAME, rest[:_LONGEST_HEAD].partition(self.key.open)[0])
+            if self.key.open in rest and any(word in reading.schemas for word in words):
+                return True
+        return False
 
 
 @dataclass
@@ -101,7 +141,7 @@ class NestedTags:
 
     def read(self, reading: Reading) -> Read[Parts]:
         name, marker = yield from reading.inside(self.after_name)
-        if marker != self.after_name or not _NAME.fullmatch(name):
+        if marker != self.after_name or not reading.is_name(name):
             return []
         mark = len(reading.scanner.tape)
         root = _Element("")

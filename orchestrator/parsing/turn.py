@@ -4,14 +4,19 @@ reasoning   its closing marker        -> text
 reasoning   a batch                   -> held: a draft if reasoning closes later, else real
 text        reasoning's opening marker -> reasoning, if no text has been written yet
 text        a batch                   -> text
+text        a call without an opener  -> text; the call is real if its tool is offered
 """
+
+from functools import partial
 
 from orchestrator.parsing.envelope import JsonEnvelope, PythonCalls
 from orchestrator.parsing.format import Format
 from orchestrator.parsing.messages import ChannelMessages, TypedMessages
+from orchestrator.parsing.named import NameThenJson
 from orchestrator.parsing.prose import Channel
-from orchestrator.parsing.reading import Body, Markers, Parts, Reading, has_call
+from orchestrator.parsing.reading import Body, Markers, ParsedCall, Parts, Reading, has_call
 from orchestrator.parsing.scanner import END, OTHER, Read
+from orchestrator.parsing.slips import named_tool, read_or_refuse
 
 
 def read_turn(format: Format, reading: Reading) -> Read[None]:
@@ -21,28 +26,39 @@ def read_turn(format: Format, reading: Reading) -> Read[None]:
 
 
 def _read_marked(format: Format, body: Body, reading: Reading) -> Read[None]:
-    if format.unmarked and reading.tools and not reading.thinking:
+    start = format.opener
+    markers = (start, *format.prose_markers) if reading.read_calls else format.prose_markers
+    offered = reading.read_calls and bool(reading.tools)
+    in_text = (*markers, format.call.open, format.call_trace) if offered else markers
+    if format.unmarked and offered and not reading.thinking:
         assert isinstance(body, JsonEnvelope | PythonCalls)
         yield from _read_unmarked(body, reading)
-    start = format.opener
-    markers = (start, *format.reasoning_opens, *format.reasoning_closes, *format.wrappers)
+    after_call = False
     while True:
         channel: Channel = "reasoning" if reading.thinking else "text"
-        marker = yield from reading.stream(channel, markers)
+        if offered and channel == "text" and (after_call or not reading.prose.begun("text")):
+            while (yield from _read_unopened(format, body, reading, after_call)):
+                after_call = True
+        known = len(reading.calls)
+        marker = yield from reading.stream(channel, markers if reading.thinking else in_text)
         if marker == END:
             return
         if marker == start:
             reading.thinking = False
-            parts = yield from _read_batch(format, body, reading)
+            parts = yield from read_or_refuse(partial(_read_batch, format, body, reading), reading)
             if not has_call(parts):
                 reading.thinking = channel == "reasoning"
-                reading.say(channel, reading.scanner.since())
+                yield from _release(channel, format, reading)
             elif channel == "reasoning":
                 yield from _hold(parts, format, body, reading)
             else:
                 reading.accept(parts)
+        elif marker == format.call.open:
+            yield from _read_outside_a_batch(format, body, reading)
+        elif marker == format.call_trace:
+            yield from _release(channel, format, reading)
         elif marker in format.wrappers:
-            continue
+            pass
         elif reading.thinking and marker in format.reasoning_closes:
             reading.thinking = False
         elif reading.prose.begun(channel):
@@ -50,6 +66,81 @@ def _read_marked(format: Format, body: Body, reading: Reading) -> Read[None]:
             reading.say(channel, reading.scanner.found)
         else:
             reading.thinking = marker in format.reasoning_opens
+        after_call = len(reading.calls) > known
+
+
+def _release(channel: Channel, format: Format, reading: Reading) -> Read[None]:
+    """Give the markup on the tape as prose, and note if it ends as a call would."""
+    scanner = reading.scanner
+    markup = scanner.since()
+    reading.say(channel, markup)
+    trace = format.call_trace
+    if channel != "text" or not reading.tools:
+        return
+    if markup.endswith("{") and " " not in markup:
+        reading.lost_call = True  # arguments, after a name that cannot be read
+    elif trace and trace[:-1] in markup:
+        mark = len(scanner.tape)
+        following = yield from reading.expect(
+            *format.interruptions, "" if format.call.close else "{"
+        )
+        scanner.rewind(mark)
+        reading.lost_call |= following != OTHER
+
+
+def _read_unopened(format: Format, body: Body, reading: Reading, after_call: bool) -> Read[bool]:
+    """Take a call that lacks its opening marker, at the start of the text or after another call."""
+    scanner = reading.scanner
+    scanner.tape.clear()
+    closer = (format.batch or format.call).close
+    if after_call and closer:
+        if (yield from reading.expect(closer)) == closer:
+            return True  # written twice
+        scanner.rewind()
+    if format.batch or not (after_call or (closer and not format.unmarked)):
+        return False
+    lead = body.before_name if isinstance(body, NameThenJson) else ""
+    # The opener may itself begin with a bracket.
+    first = yield from reading.expect("{", "[", lead, format.opener, *format.prose_markers)
+    scanner.rewind()
+    if first in ("{", "[", lead) and (yield from named_tool(reading)):
+        scanner.rewind()
+        parts = yield from body.read(reading)
+        whole = all(isinstance(part, ParsedCall) and part.complete for part in parts)
+        if has_call(parts) and (whole or after_call):
+            reading.accept(parts)
+            return True
+    scanner.rewind()
+    return False
+
+
+def _read_outside_a_batch(format: Format, body: Body, reading: Reading) -> Read[None]:
+    """Read on from a call's own marker. It is quoted, not made, if prose goes on from it."""
+    assert format.batch
+    scanner = reading.scanner
+    reading.only_offered = True
+    parts = yield from body.read(reading)
+    reading.only_offered = False
+    if not any(isinstance(part, ParsedCall) and _has_markup(part, reading) for part in parts):
+        return (yield from _release("text", format, reading))
+    while True:
+        marker = yield from reading.expect(format.call.open, *format.batch, *format.wrappers)
+        if marker != format.call.open:
+            break
+        mark = len(scanner.tape) - 1
+        call = yield from body.read(reading)
+        parts += call if has_call(call) else [scanner.since(mark)]
+    if marker == OTHER:
+        return reading.say("text", scanner.since())
+    if marker != format.batch.close:
+        scanner.back()
+    reading.accept(parts)
+
+
+def _has_markup(call: ParsedCall, reading: Reading) -> bool:
+    """Whether it is more than a mention of the tag that opens a call."""
+    written = call.arguments.lstrip()
+    return written.startswith(("<", "{", "]")) if written else not reading.clean
 
 
 def _read_batch(format: Format, body: Body, reading: Reading) -> Read[Parts]:
@@ -91,7 +182,7 @@ def _hold(parts: Parts, format: Format, body: Body, reading: Reading) -> Read[No
             return
         if marker == format.opener:
             mark = len(scanner.tape) - 1
-            more = yield from _read_batch(format, body, reading)
+            more = yield from read_or_refuse(partial(_read_batch, format, body, reading), reading)
             parts += more if has_call(more) else [scanner.since(mark)]
 
 

@@ -64,9 +64,19 @@ def _parse(
             chunks += event.content.raw
         elif isinstance(event, ev.GenerationContinued) and event.content.inserted:
             chunks.append(event.content.inserted)
-    ends = [*started.content.end_tokens, *started.content.sampling.get("stop", ())]
+    stops = started.content.sampling.get("stop", ())
+    ends = started.content.end_tokens
     tools = [{"name": tool.name, "parameters": tool.parameters} for tool in toolbox.tools]
-    return parse(chunks, format, tools, started.thinking, finish, ends)
+    return parse(
+        chunks,
+        format,
+        tools,
+        started.thinking,
+        finish,
+        stops,
+        end_tokens=ends,
+        read_calls=bool(tools),
+    )
 
 
 def _differences(
