@@ -9,8 +9,11 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Sequence
+from itertools import filterfalse
+from operator import mul
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, StructMeta
 
 from orchestrator.core.events import CallParsed, CallReturned, DeltasReceived, Event, ToolsListed
 from orchestrator.core.items import (
@@ -33,7 +36,12 @@ _TOKEN_BYTES = 100  # its string, and its place in each list that gathers the ou
 _TEXT_COPIES = 4  # of a response's output: as items, as the next prompt, and on their way out
 _LOGPROB_BYTES = 130  # for each candidate of each token
 _USUAL_TOKENS = 256
+_WIDE_HEAD_BYTES = b"\xe9\xe9".decode("latin-1").__sizeof__() - 2  # besides its characters
+_SLICE_LENGTH = 1_000_000
+_SHORT_ARGUMENTS = 256
 _FEW_ITEMS = 16
+_HOLDERS = {dict, list, tuple}
+_CALLS = (McpCall, FunctionCall, McpApprovalRequest)
 _SPECIAL = {InputImage, Logprob, McpCall, FunctionCall, McpApprovalRequest}
 _BATCH = 20_000  # objects in one call, which no other thread can interrupt
 
@@ -71,42 +79,53 @@ def _weigh_level(level: list[object], weight: Weight) -> list[object]:
     length = sum(map(len, strings))
     weight.text += length
     weight.held += length + len(strings) * _OBJECT_BYTES
-    for text in [text for text in strings if not text.isascii()]:
-        _weigh_wide(text, weight)
-    parents = [each for each in level if isinstance(each, (dict, list, tuple, Struct))]
+    wide = list(filterfalse(str.isascii, strings))
+    if wide:
+        _weigh_wide(wide, weight)
+    parents = [each for each in level if type(type(each)) is StructMeta or type(each) in _HOLDERS]
     weight.held += len(parents) * 2 * _OBJECT_BYTES
-    for each in [each for each in parents if type(each) in _SPECIAL]:
-        _weigh_special(each, weight)
+    special = [each for each in parents if type(each) in _SPECIAL]
+    if special:
+        _weigh_special(special, weight)
     below = gc.get_referents(*parents)
     weight.held += len(below) * 8
     return below
 
 
-def _weigh_special(value: object, weight: Weight) -> None:
-    urls: Sequence[str] = ()
-    if isinstance(value, Logprob):  # the collector does not look into these
-        weight.held += (len(value.top_logprobs) + 1) * 2 * _LOGPROB_BYTES
-    elif isinstance(value, InputImage):
-        urls = [value.image_url]
-    elif isinstance(value, McpCall | FunctionCall | McpApprovalRequest):
-        text = value.arguments
+def _weigh_special(values: list[Any], weight: Weight) -> None:
+    # The collector does not look into log probabilities.
+    candidates = sum(len(each.top_logprobs) + 1 for each in values if type(each) is Logprob)
+    weight.held += candidates * 2 * _LOGPROB_BYTES
+    urls = [each.image_url for each in values if type(each) is InputImage]
+    urls += [url for each in values if type(each) is McpCall for url in each.images or ()]
+    images = sum(map(len, filter(str.isascii, urls)))
+    weight.images += images
+    weight.text -= images
+    for text in [each.arguments for each in values if type(each) in _CALLS]:
+        if len(text) <= _SHORT_ARGUMENTS:
+            weight.decoded += len(text) * _OBJECT_BYTES // 4
+            continue
         marks = 3 * text.count("{") + text.count("[") + text.count(",")
         weight.decoded += marks * _OBJECT_BYTES + len(text) * (WIDEST if "\\u" in text else 1)
-        urls = value.images or () if isinstance(value, McpCall) else ()
-    for url in urls:
-        if url.isascii():
-            weight.images += len(url)
-            weight.text -= len(url)
 
 
-def _weigh_wide(text: str, weight: Weight) -> None:
-    size = sys.getsizeof(text)
-    width = min(max((size - _OBJECT_BYTES) // len(text), 1), WIDEST)
-    sample = text[:: len(text) // 256 + 1]
-    encoded = len(text) * len(sample.encode(errors="replace")) // len(sample)
-    weight.width = max(weight.width, width)
-    weight.held += len(text) * (width - 1) + encoded
-    weight.text += encoded - len(text)
+def _weigh_wide(strings: list[str], weight: Weight) -> None:
+    """What they take beyond a byte for each character."""
+    lengths = list(map(len, strings))
+    # A text that has been encoded is larger by that copy, so its width can come out too great.
+    sizes = map(str.__sizeof__, strings)
+    widths = [
+        (size - _WIDE_HEAD_BYTES) // length for size, length in zip(sizes, lengths, strict=True)
+    ]
+    length = sum(lengths)
+    encoded = sum(
+        len(text[start : start + _SLICE_LENGTH].encode(errors="replace"))
+        for text in strings
+        for start in range(0, len(text), _SLICE_LENGTH)
+    )
+    weight.width = max(weight.width, min(max(widths), WIDEST))
+    weight.held += min(sum(map(mul, widths, lengths)), length * WIDEST) - length + encoded
+    weight.text += encoded - length
 
 
 def items_bytes(items: Sequence[Item]) -> int:
