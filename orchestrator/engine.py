@@ -198,6 +198,9 @@ class Engine(Protocol):
     async def tokenize(self, model: str, text: str, *, special: bool = True) -> list[int]:
         """Adds no BOS. With `special` false, control tokens stay text where the engine can."""
 
+    async def start_tokens(self, model: str) -> list[int]:
+        """What it puts before a prompt that `render` gave as text."""
+
     async def detokenize(self, model: str, tokens: list[int]) -> str: ...
 
     async def chat_template(self) -> tuple[str, dict[str, str]] | None:

@@ -50,6 +50,10 @@ class LlamaCpp(RemoteEngine):
         body = {"model": model, "content": text, "add_special": False, "parse_special": special}
         return (await self._client.fetch("/tokenize", Tokens, body)).tokens
 
+    async def start_tokens(self, model: str) -> list[int]:
+        body = {"model": model, "content": "", "add_special": True}
+        return (await self._client.fetch("/tokenize", Tokens, body)).tokens
+
     async def detokenize(self, model: str, tokens: list[int]) -> str:
         body = {"model": model, "tokens": tokens}
         return (await self._client.fetch("/detokenize", _DetokenizedContent, body)).content

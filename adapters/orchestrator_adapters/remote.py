@@ -123,6 +123,9 @@ class RemoteEngine:
     async def tokenize(self, model: str, text: str, *, special: bool = True) -> list[int]:
         raise self._lacks("tokenize")
 
+    async def start_tokens(self, model: str) -> list[int]:
+        return []
+
     async def detokenize(self, model: str, tokens: list[int]) -> str:
         raise self._lacks("detokenize")
 

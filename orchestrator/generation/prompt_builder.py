@@ -129,7 +129,7 @@ class PromptBuilder:
             model.images,
             only_allowed,
             tidy_schemas=self.engine.capabilities.tidy_schemas,
-            defines_tools=model.mode == "raw",
+            defines_tools=bool(transcript.defined),
             edition=EDITION,
         )
         # In chat mode the engine reads only calls to the tools that it is sent.
@@ -278,13 +278,15 @@ class PromptBuilder:
                 template_kwargs=prepared.options.variables,
             )
         )
-        if not prepared.options.exact or isinstance(prompt, str):
+        if not prepared.options.exact:
             return prompt
-        # The engine has tokenized the breaks too. Without them, each side is tokenized apart.
-        text = await self.engine.detokenize(self.model.engine_model, prompt)
+        # The breaks went through the template. Now they go, and each side is tokenized apart.
+        name = self.model.engine_model
+        start = await self.engine.start_tokens(name) if isinstance(prompt, str) else []
+        text = prompt if isinstance(prompt, str) else await self.engine.detokenize(name, prompt)
         cut = partial(from_engine, text, prepared.conversation, prepared.options)
         written = await _run(cut, len(text) > _THREAD_BYTES)
-        return [token async for tokens in self._tokens(written) for token in tokens]
+        return start + [token async for tokens in self._tokens(written) for token in tokens]
 
     async def raw_prompt(
         self, prepared: PreparedPrompt, limit: int | None

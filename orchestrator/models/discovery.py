@@ -27,7 +27,7 @@ from orchestrator.parsing import Format, get_format, recognise
 from orchestrator.prompting.control import ControlTokens, tokens_in_template
 from orchestrator.prompting.dialect import Dialect
 from orchestrator.prompting.effort import GRADED, UNTRIED
-from orchestrator.prompting.files import ModelFiles, read_model_files, read_template
+from orchestrator.prompting.files import ModelFiles, as_written, read_model_files, read_template
 from orchestrator.prompting.probe import SAMPLE_TOOLS, Probe, sample_round
 from orchestrator.prompting.template import Template, load_template
 from orchestrator.settings import EngineSettings
@@ -143,7 +143,8 @@ async def _find_files(
     files = files or ModelFiles()
     if served and not files.template:
         tokens = {name: token for name, token in served[1].items() if token}
-        files = replace(files, template=served[0], special_tokens=tokens | files.special_tokens)
+        template = as_written(served[0])
+        files = replace(files, template=template, special_tokens=tokens | files.special_tokens)
         source = _ENGINE
     path: Path | None = loaded.settings.chat_template
     return files, str(path or source)

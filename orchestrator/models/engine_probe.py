@@ -66,7 +66,6 @@ class _EngineTemplate:
                 _request(self._model, cast(list[ChatMessage], messages)),
                 tools=cast(list[dict[str, Any]], tools),
                 template_kwargs=dict(variables),
-                reasoning_effort=variables.get("reasoning_effort"),
             )
             raise _NotAsked(key, request)
         return self._prompts[key]
@@ -103,7 +102,8 @@ async def rendered_text(engine: Engine, request: ChatRequest) -> str:
 
 async def _accepted(engine: Engine, request: ChatRequest) -> str:
     """Stands for a prompt that shows everything, since what it drops cannot be seen."""
-    stream = await engine.generate(request)
+    level = request.template_kwargs.get("reasoning_effort")
+    stream = await engine.generate(replace(request, reasoning_effort=level))
     try:
         while stream.ending is None:
             await stream.read()
@@ -136,7 +136,7 @@ async def _retokenizes(model: Model, engine: Engine) -> bool:
     try:
         tokens = await engine.render(replace(_request(model, sample_round()), tools=SAMPLE_TOOLS))
         if isinstance(tokens, str):
-            return False  # it leaves out the BOS, which it adds only to text
+            return True
         text = await engine.detokenize(model.engine_model, tokens)
         return await model.tokenize(engine, [text]) == tokens
     except EngineError as error:

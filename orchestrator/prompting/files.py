@@ -76,7 +76,14 @@ def read_template(path: Path) -> str:
     """The same text whatever an editor's line ends, and in any encoding that a BOM names."""
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
-    return path.read_text(encoding=encoding)
+    return as_written(path.read_text(encoding=encoding))
+
+
+def as_written(source: str) -> str:
+    """Without what an editor adds: a BOM, and blank lines after the last block or comment."""
+    source = source.removeprefix(_BOM)
+    text = source.rstrip()
+    return text + "\n" if text.endswith(("%}", "#}")) and text != source else source
 
 
 def _from_hub(name: str, download: bool) -> Path:
@@ -115,7 +122,7 @@ def _template(folder: Path, config: dict[str, Any]) -> str | None:
     for name, file in _TEMPLATE_FILES.items():
         if (folder / file).exists():
             named[name] = read_template(folder / file)
-    named = {name: text and text.removeprefix(_BOM) for name, text in named.items()}
+    named = {name: text and as_written(text) for name, text in named.items()}
     default: str | None = named.get("default")
     for_tools: str | None = named.get("tool_use")
     if not (default and for_tools):

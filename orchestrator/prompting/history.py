@@ -15,7 +15,6 @@ from itertools import takewhile
 from typing import Any
 
 from msgspec import DecodeError, json
-from msgspec.structs import replace
 
 from orchestrator.core import ids
 from orchestrator.core import items as it
@@ -94,7 +93,7 @@ class Transcript:
         self._edition = edition
         self._answered: _Call | None = None  # the call that got the latest result
         self._announced: set[str] = set()  # tools that a system message defines
-        self._defined: set[str] = set()  # and those in the latest `messages`
+        self.defined: set[str] = set()  # and those in the latest `messages`
         self._request = request
         self._history = history
         self._toolbox = toolbox
@@ -126,7 +125,7 @@ class Transcript:
         current = _last_user(entries) if self._request.reasoning.context == "current_turn" else -1
         messages = self._preamble()
         self.has_images = False
-        self._defined = set(self._announced)
+        self.defined = set(self._announced)
         for index, entry in enumerate(entries):
             if isinstance(entry, dict):
                 messages.append(entry)
@@ -142,10 +141,10 @@ class Transcript:
     def tools_for_head(self) -> Sequence[OfferedTool]:
         """The tools that the latest `messages` do not define."""
         tools = self._toolbox.tools
-        if not self._defined:
+        if not self.defined:
             return tools
         # With no tool at the head, a template does not say how to call one.
-        return [tool for tool in tools if tool.name not in self._defined] or tools
+        return [tool for tool in tools if tool.name not in self.defined] or tools
 
     @cached_property
     def _declared(self) -> set[str]:
@@ -157,7 +156,8 @@ class Transcript:
         if not self._defines_tools:
             return []
         tools = Toolbox(Request(), [item], {}).tools
-        return [tool for tool in tools if tool.name not in self._declared]
+        offered = self._toolbox.by_name
+        return [t for t in tools if t.name in offered and t.name not in self._declared]
 
     def _define(self, tools: list[OfferedTool]) -> None:
         if self._answered and self._turn and self._turn.answered:
@@ -227,7 +227,7 @@ class Transcript:
                 result += _NOTICE.format(f"the arguments were no JSON object: {call.unshown}")
             if call.loaded:
                 result += "\n" + _definitions(call.loaded)
-                self._defined.update(tool.name for tool in call.loaded)
+                self.defined.update(tool.name for tool in call.loaded)
             messages.append(
                 {"role": "tool", "tool_call_id": call_id, "name": call.name, "content": result}
             )
@@ -243,13 +243,9 @@ class Transcript:
             return
         parts = item.content
         role = item.role
-        if self._edition and it.InputImage in map(type, parts):
-            # Only a new image is worth refusing the request for: the client resends an old one.
-            refusable = role == "user" and item is self._history[-1]
-            if self._images is False and not refusable:
-                parts = [_LEFT_OUT if type(part) is it.InputImage else part for part in parts]
-            elif role != "user":
-                return self._read_with_images(item)
+        # Only a new image is worth refusing the request for: the client resends an old one.
+        if self._images is False and self._edition and item is not self._history[-1]:
+            parts = [_LEFT_OUT if type(part) is it.InputImage else part for part in parts]
         content: str | list[dict[str, Any]]
         if role in _INSTRUCTING:
             content = "\n\n".join(filter(None, map(_without_billing_header, _texts(parts))))
@@ -265,13 +261,6 @@ class Transcript:
             self._say(role, content)
         elif content and isinstance(content, str):
             self._turn_of(item).text.append(content)
-
-    def _read_with_images(self, item: it.Message) -> None:
-        """Templates take an image only from the user."""
-        images = [_part(part) for part in item.content if type(part) is it.InputImage]
-        others = [part for part in item.content if type(part) is not it.InputImage]
-        self._read_message(replace(item, content=others))
-        self._say("user", [_text_part(f"The images of the {item.role} message:"), *images])
 
     def _read(self, item: it.Item) -> None:
         match item:

@@ -28,7 +28,7 @@ from orchestrator.prompting.dialect import Dialect, fit_fields, fit_roles
 from orchestrator.prompting.history import Transcript
 from orchestrator.prompting.template import Template, load_template
 from orchestrator.prompting.tidy import tidy
-from orchestrator.prompting.tool_schemas import fit_tool
+from orchestrator.prompting.tool_schemas import fit_tool, needs_fitting
 
 TAIL_LENGTH = 256
 _JOINED_BYTES = 1_000_000  # a larger prompt is written, and tokenized, in pieces
@@ -120,7 +120,7 @@ def arrange(
     else:
         messages = [_unescaped(m, control) if "tool_calls" in m else m for m in messages]
     listed = definitions(tools, strict=chat)
-    if dialect.inline_refs or dialect.bare_schemas:
+    if needs_fitting(listed, dialect):
         for tool in listed:
             tool["function"] = fit_tool(tool["function"], dialect)
     if options.tidy_schemas:

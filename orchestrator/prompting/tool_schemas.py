@@ -25,10 +25,14 @@ _LEAST_ROOM = 8192  # bytes
 _DEEPEST = 32
 
 
+def needs_fitting(tools: list[dict[str, Any]], dialect: Dialect) -> bool:
+    if dialect.hidden_keywords or dialect.bare_schemas:
+        return True
+    return dialect.inline_refs and b'"$ref"' in json.encode(tools)
+
+
 def fit_tool(function: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
-    schema = function["parameters"]
-    if dialect.inline_refs or dialect.bare_schemas:
-        schema = _inlined(schema)
+    schema = _inlined(function["parameters"])
     if not (dialect.hidden_keywords or dialect.bare_schemas):
         return {**function, "parameters": schema}
     properties = schema.get("properties")

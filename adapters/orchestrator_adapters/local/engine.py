@@ -83,6 +83,9 @@ class LocalEngine:
     async def tokenize(self, model: str, text: str, *, special: bool = True) -> list[int]:
         return await in_thread(self._model.encode, text, special)
 
+    async def start_tokens(self, model: str) -> list[int]:
+        return []
+
     async def detokenize(self, model: str, tokens: list[int]) -> str:
         return self._model.tokenizer.decode(tokens, skip_special_tokens=False)
 

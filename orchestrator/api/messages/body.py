@@ -48,6 +48,7 @@ class MessagesTool(Struct):
     input_schema: Schema | None = None
     input_examples: list[dict[str, Any]] | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
     allowed_callers: list[str] | None = None
     mcp_server_name: str | None = None
     default_config: ToolSwitch | None = None

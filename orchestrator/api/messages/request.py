@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from orchestrator.api.body import Json, unsupported
 from orchestrator.api.messages import body as wire
+from orchestrator.api.messages.deferred import with_deferred
 from orchestrator.api.messages.history import history
 from orchestrator.api.unsupported import ENGINE_FIELDS, refuse_fields
 from orchestrator.core.items import Message
@@ -82,7 +83,7 @@ def _translate(body: wire.CountBody) -> Request:
         text = TextOptions(format=TextFormat(type="json_schema", schema=wanted.schema))
     omitted = body.thinking is not None and body.thinking.display == "omitted"
     tools = _tools(body)
-    return Request(
+    request = Request(
         model=body.model,
         input=history(body.system, body.messages),
         tools=tools,
@@ -93,6 +94,8 @@ def _translate(body: wire.CountBody) -> Request:
         text=text,
         **body.sampling(),
     )
+    deferred = {tool.name for tool in body.tools or () if tool.name and tool.defer_loading}
+    return with_deferred(request, deferred) if deferred else request
 
 
 def _reasoning(thinking: wire.Thinking | None, config: wire.OutputConfig) -> ReasoningOptions:

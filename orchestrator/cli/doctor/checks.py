@@ -85,6 +85,8 @@ def _model(model: Model) -> Diagnosis:
         f"mode: {model.mode} ({model.why.rstrip('.')})",
         f"context: {context or 'unknown. Set --context-length.'}",
     ]
+    if model.chat_dialect.calls_in_text:
+        details.append("Its chat template ignores past calls, so they are written into the text.")
     if not model.takes_tools:
         details.append("Its chat template ignores tools. Pass one that does not: --chat-template.")
     return Diagnosis("ok" if model.takes_tools else "warning", f"Model {model.name}", details)
