@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any, Literal, NotRequired, Protocol, TypedDict
 
 from msgspec import Struct, json
+from msgspec.structs import replace
 
 from orchestrator.core.events import Usage
 from orchestrator.core.items import Logprob
 from orchestrator.core.problems import Problem
+from orchestrator.core.request import AnswerGrammar
 from orchestrator.core.tools import Schema
 
 
@@ -43,6 +45,10 @@ class Capabilities(Struct, frozen=True):
     stop_needs_end_token: bool = False  # it reports an abort as `stop`
     constrains_calls: bool = False  # it wants `RawRequest.tools`
     tidy_schemas: bool = False  # its model is small enough to be put off by titles in a schema
+    # What it takes of a request's `Extensions`: passed fields, and kinds of grammar. For chat mode
+    # also `continue_final_message`, `chat_template_kwargs` and `thinking_token_budget`.
+    raw_fields: frozenset[str] = frozenset()
+    chat_fields: frozenset[str] = frozenset()
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -56,13 +62,30 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     seed: int | None = None
     stop: list[str] = []
     top_logprobs: int | None = None  # None: no log probabilities; 0: only the chosen tokens'
+    passed: dict[str, Any] = {}  # the engine's own fields
+
+    def without(self, *names: str) -> Sampling:
+        passed = {name: value for name, value in self.passed.items() if name not in names}
+        return replace(self, passed=passed)
+
+    def after(self, tokens: int) -> Sampling:
+        """For a request that goes on from this many tokens of output."""
+        left = self.passed.get("min_tokens", 0) - tokens
+        if left > 0:
+            return replace(self, passed=self.passed | {"min_tokens": left})
+        return self.without("min_tokens")
 
 
 class Grammar(Struct, frozen=True):
-    """One of the two. It applies from the first token."""
+    """One of the three. It applies from the first token."""
 
     json_schema: Schema | None = None
     structural_tag: dict[str, Any] | None = None  # xgrammar's `format` object
+    asked: AnswerGrammar | None = None  # the request's own
+
+    @property
+    def covers_calls(self) -> bool:
+        return self.asked is not None and self.asked.kind == "structural_tag"
 
 
 class EngineRequest(Struct, frozen=True, kw_only=True):
@@ -119,6 +142,7 @@ class ChatRequest(EngineRequest, frozen=True, kw_only=True):
     reasoning_effort: str | None = None
     thinking_budget: int | None = None
     template_kwargs: dict[str, Any] = {}
+    continues: bool = False  # the model goes on with the last message
 
 
 class Chunks(Struct, frozen=True):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from orchestrator.engine import Capabilities, ChatRequest
-from orchestrator_adapters.remote import OPENAI_SAMPLING, Body, RemoteEngine
+from orchestrator_adapters.remote import OPENAI_SAMPLING, Body, RemoteEngine, names
 
 
 class Generic(RemoteEngine):
     kind = "generic"
     # No raw mode: some servers apply the chat template to a completion's prompt too.
-    capabilities = Capabilities(raw=False, token_ids=False, raw_json_schema=False)
+    capabilities = Capabilities(
+        raw=False, token_ids=False, raw_json_schema=False, chat_fields=names("logit_bias")
+    )
     health_route = "/v1/models"
     sampling = OPENAI_SAMPLING
 

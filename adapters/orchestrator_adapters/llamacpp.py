@@ -5,11 +5,20 @@ from __future__ import annotations
 import msgspec
 from msgspec import Struct
 
+from orchestrator.core.request import AnswerGrammar
 from orchestrator.engine import Capabilities, ChatRequest, EngineError, ModelCard
-from orchestrator_adapters.remote import FULL_SAMPLING, Body, RemoteEngine, Tokens
+from orchestrator_adapters.remote import FULL_SAMPLING, Body, RemoteEngine, Tokens, names
 
 # Control tokens print as nothing unless they are listed.
 _RAW_HINTS = {"markers": "preserved_tokens"}
+_RAW_FIELDS = names(
+    "grammar choice logit_bias ignore_eos lora samplers min_keep typical_p top_n_sigma mirostat "
+    "mirostat_tau mirostat_eta repeat_last_n dynatemp_range dynatemp_exponent xtc_probability "
+    "xtc_threshold dry_multiplier dry_base dry_allowed_length dry_penalty_last_n "
+    "dry_sequence_breakers"
+)
+_CHAT_FIELDS = _RAW_FIELDS | names("continue_final_message chat_template_kwargs")
+_CONTINUING = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 class _Properties(Struct):
@@ -31,8 +40,14 @@ class LlamaCpp(RemoteEngine):
     kind = "llamacpp"
     owner = "llamacpp"
     capabilities = Capabilities(
-        adds_bos=True, renders=True, tokenizes=True, named_tool_choice=False
+        adds_bos=True,
+        renders=True,
+        tokenizes=True,
+        named_tool_choice=False,
+        raw_fields=_RAW_FIELDS,
+        chat_fields=_CHAT_FIELDS,
     )
+    continuing = _CONTINUING
     sampling = FULL_SAMPLING | {"repetition_penalty": "repeat_penalty"}
     raw_hints = _RAW_HINTS
     raw_schema_field = "json_schema"  # it ignores `response_format` there, without a word
@@ -70,6 +85,12 @@ class LlamaCpp(RemoteEngine):
             if error.transient:
                 raise
             return _Properties()  # a proxy that passes on only /v1
+
+    def _grammar_fields(self, grammar: AnswerGrammar) -> Body:
+        if grammar.kind == "grammar":
+            return {"grammar": grammar.value}
+        literals = (msgspec.json.encode(choice).decode() for choice in grammar.value)
+        return {"grammar": "root ::= " + " | ".join(literals)}
 
     def _conversation(self, request: ChatRequest) -> Body:
         body = super()._conversation(request)

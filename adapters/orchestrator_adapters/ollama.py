@@ -14,8 +14,11 @@ from orchestrator.engine import Capabilities, ChatMessage, ChatRequest, RawReque
 from orchestrator_adapters import failures
 from orchestrator_adapters.client import Client
 from orchestrator_adapters.ollama_reader import OllamaReader
-from orchestrator_adapters.remote import OPENAI_SAMPLING, Body, RemoteEngine
+from orchestrator_adapters.remote import FULL_SAMPLING, Body, RemoteEngine, names
 from orchestrator_adapters.stream import HttpStream
+
+# It goes on with a last assistant message without being told to.
+_CHAT_FIELDS = names("continue_final_message num_ctx repeat_last_n")
 
 
 async def is_ollama(client: Client) -> bool:
@@ -25,9 +28,11 @@ async def is_ollama(client: Client) -> bool:
 
 class Ollama(RemoteEngine):
     kind = "ollama"
-    capabilities = Capabilities(raw=False, token_ids=False, raw_json_schema=False)
+    capabilities = Capabilities(
+        raw=False, token_ids=False, raw_json_schema=False, chat_fields=_CHAT_FIELDS
+    )
     health_route = "/v1/models"
-    sampling = OPENAI_SAMPLING
+    sampling = FULL_SAMPLING | {"repetition_penalty": "repeat_penalty"}
 
     async def generate(self, request: RawRequest | ChatRequest) -> Stream:
         if isinstance(request, RawRequest):
@@ -61,19 +66,19 @@ class Ollama(RemoteEngine):
 
 
 def _messages(messages: list[ChatMessage]) -> list[Body]:
-    names: dict[str, str] = {}  # of each call's tool, by the call's id
+    tools: dict[str, str] = {}  # of each call's tool, by the call's id
     converted = []
     for message in messages:
         entry: Body = {"role": message["role"], **_content(message["content"])}
         if "reasoning_content" in message:
             entry["thinking"] = message["reasoning_content"]
         for call in message.get("tool_calls", ()):
-            name = names[call["id"]] = call["function"]["name"]
+            name = tools[call["id"]] = call["function"]["name"]
             function = {"name": name, "arguments": Raw(call["function"]["arguments"])}
             entry.setdefault("tool_calls", []).append({"id": call["id"], "function": function})
         if "tool_call_id" in message:
             entry["tool_call_id"] = message["tool_call_id"]
-            entry["tool_name"] = names.get(message["tool_call_id"], "")
+            entry["tool_name"] = tools.get(message["tool_call_id"], "")
         converted.append(entry)
     return converted
 

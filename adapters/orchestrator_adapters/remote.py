@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import msgspec
 from msgspec import Struct
 
+from orchestrator.core.request import AnswerGrammar
 from orchestrator.engine import (
     Capabilities,
     ChatRequest,
@@ -27,8 +29,12 @@ from orchestrator_adapters.stream import HttpStream
 Body = dict[str, Any]
 
 
-def same(*names: str) -> dict[str, str]:
-    return {name: name for name in names}
+def same(*fields: str) -> dict[str, str]:
+    return {name: name for name in fields}
+
+
+def names(spaced: str) -> frozenset[str]:
+    return frozenset(spaced.split())
 
 
 OPENAI_SAMPLING = same(
@@ -41,6 +47,8 @@ VERBATIM = {
     "spaces_between_special_tokens": False,
     "include_stop_str_in_output": True,
 }
+GRAMMARS = names("regex choice grammar structural_tag")
+_SPECIAL = re.compile(r"[\\.^$*+?()\[\]{}|]")
 _WITH_USAGE = {"include_usage": True}
 
 
@@ -68,6 +76,13 @@ class Tokens(Struct):
     tokens: list[int]
 
 
+def as_regex(grammar: AnswerGrammar) -> str:
+    if grammar.kind == "regex":
+        return str(grammar.value)
+    # Not `re.escape`, some of whose escapes are errors in other dialects.
+    return "(" + "|".join(_SPECIAL.sub(r"\\\g<0>", choice) for choice in grammar.value) + ")"
+
+
 async def list_models(client: Client) -> list[ListedModel]:
     try:
         return (await client.fetch("/v1/models", _Listing)).data or []
@@ -90,6 +105,7 @@ class RemoteEngine:
     chat_hints: ClassVar[Mapping[str, str]] = {}
     raw_constants: ClassVar[Mapping[str, object]] = {}
     raw_schema_field: ClassVar[str | None] = None  # if not `response_format`
+    continuing: ClassVar[Mapping[str, object]] = {"continue_final_message": True}
     reasoning_key = "reasoning_content"  # in the messages that it is sent
 
     def __init__(self, client: Client, models: list[ListedModel]) -> None:
@@ -173,6 +189,10 @@ class RemoteEngine:
         for name, value in msgspec.to_builtins(request.sampling).items():
             if name in self.sampling:
                 fields[self.sampling[name]] = value
+            elif name == "passed":
+                fields |= value
+                if "min_tokens" in value and request.max_tokens:  # ours may have been shortened
+                    fields["min_tokens"] = min(value["min_tokens"], request.max_tokens)
             elif name != "top_logprobs":
                 raise failures.unsupported(self.kind, name, param=name)
         return fields
@@ -188,7 +208,9 @@ class RemoteEngine:
         if top is not None:
             body["logprobs"] = max(top, 1)  # some engines take 0 for none at all
         grammar = request.grammar
-        if grammar:
+        if grammar and grammar.asked:
+            body |= self._grammar_fields(grammar.asked)
+        elif grammar:
             if self.raw_schema_field and grammar.structural_tag is None:
                 body[self.raw_schema_field] = grammar.json_schema
             else:
@@ -211,9 +233,15 @@ class RemoteEngine:
         top = request.sampling.top_logprobs
         if top is not None:
             body.update(logprobs=True, top_logprobs=max(top, 1))
-        if request.grammar:
+        if request.grammar and request.grammar.asked:
+            body |= self._grammar_fields(request.grammar.asked)
+        elif request.grammar:
             body["response_format"] = self._response_format(request.grammar)
         return body
+
+    def _grammar_fields(self, grammar: AnswerGrammar) -> Body:
+        """For the kinds that its capabilities list."""
+        raise failures.unsupported(self.kind, grammar.field, param=grammar.field)
 
     def _conversation(self, request: ChatRequest) -> Body:
         """The fields that shape the prompt, for generating and for rendering."""
@@ -230,6 +258,8 @@ class RemoteEngine:
             body["reasoning_effort"] = request.reasoning_effort
         if request.template_kwargs:
             body["chat_template_kwargs"] = request.template_kwargs
+        if request.continues:
+            body |= self.continuing
         return body
 
     def _response_format(self, grammar: Grammar) -> Body:

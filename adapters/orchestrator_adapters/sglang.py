@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from orchestrator.core.request import AnswerGrammar
 from orchestrator.engine import Capabilities, ChatRequest
-from orchestrator_adapters.remote import RemoteEngine, Tokens
+from orchestrator_adapters.remote import GRAMMARS, Body, RemoteEngine, Tokens, as_regex, names
 
 _VERBATIM = {"skip_special_tokens": False, "no_stop_trim": True}
 _HINTS = {"request_id": "rid", "cache_salt": "cache_salt"}
+_RAW_FIELDS = GRAMMARS | names(
+    "logit_bias min_tokens stop_token_ids ignore_eos priority lora_path watermark"
+)
+_CHAT_FIELDS = _RAW_FIELDS | names(
+    "continue_final_message chat_template_kwargs stop_regex skip_special_tokens task "
+    "include_stop_str_in_output mm_processor_kwargs images_config video_config doc_split_options "
+    "max_dynamic_patch min_dynamic_patch use_audio_in_video"
+)
 
 
 class _DetokenizedText(Struct):
@@ -19,7 +28,13 @@ class SGLang(RemoteEngine):
     kind = "sglang"
     owner = "sglang"
     capabilities = Capabilities(
-        adds_bos=True, renders=True, tokenizes=True, structural_tags=True, clamps_limit=False
+        adds_bos=True,
+        renders=True,
+        tokenizes=True,
+        structural_tags=True,
+        clamps_limit=False,
+        raw_fields=_RAW_FIELDS,
+        chat_fields=_CHAT_FIELDS,
     )
     raw_constants = _VERBATIM
     raw_hints = chat_hints = _HINTS
@@ -38,3 +53,16 @@ class SGLang(RemoteEngine):
     async def detokenize(self, model: str, tokens: list[int]) -> str:
         body = {"model": model, "tokens": tokens, "skip_special_tokens": False}
         return (await self._client.fetch("/v1/detokenize", _DetokenizedText, body)).text
+
+    def _chat_body(self, request: ChatRequest) -> Body:
+        body = super()._chat_body(request)
+        if "include_stop_str_in_output" in body:
+            body["no_stop_trim"] = body.pop("include_stop_str_in_output")
+        return body
+
+    def _grammar_fields(self, grammar: AnswerGrammar) -> Body:
+        if grammar.kind == "structural_tag":
+            return {"response_format": grammar.value}
+        return (
+            {"ebnf": grammar.value} if grammar.kind == "grammar" else {"regex": as_regex(grammar)}
+        )

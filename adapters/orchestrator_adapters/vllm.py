@@ -2,10 +2,23 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Struct, json
 
+from orchestrator.core.request import AnswerGrammar
 from orchestrator.engine import Capabilities, ChatRequest
-from orchestrator_adapters.remote import VERBATIM, RemoteEngine, Tokens, same
+from orchestrator_adapters.remote import GRAMMARS, VERBATIM, Body, RemoteEngine, Tokens, names, same
+
+_RAW_FIELDS = GRAMMARS | names(
+    "logit_bias min_tokens stop_token_ids allowed_token_ids bad_words ignore_eos length_penalty "
+    "priority repetition_detection watermarking vllm_xargs"
+)
+_CHAT_FIELDS = _RAW_FIELDS | names(
+    "continue_final_message chat_template_kwargs thinking_token_budget truncate_prompt_tokens "
+    "truncation_side add_special_tokens skip_special_tokens spaces_between_special_tokens "
+    "include_stop_str_in_output return_tokens_as_token_ids logprob_token_ids mm_processor_kwargs "
+    "media_io_kwargs"
+)
+_CONTINUING = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 class _DetokenizedPrompt(Struct):
@@ -15,7 +28,14 @@ class _DetokenizedPrompt(Struct):
 class Vllm(RemoteEngine):
     kind = "vllm"
     owner = "vllm"
-    capabilities = Capabilities(renders=True, tokenizes=True, structural_tags=True)
+    capabilities = Capabilities(
+        renders=True,
+        tokenizes=True,
+        structural_tags=True,
+        raw_fields=_RAW_FIELDS,
+        chat_fields=_CHAT_FIELDS,
+    )
+    continuing = _CONTINUING
     raw_constants = VERBATIM
     raw_hints = same("request_id", "cache_salt")
     chat_hints = raw_hints | {"thinking_budget": "thinking_token_budget"}
@@ -37,3 +57,8 @@ class Vllm(RemoteEngine):
     async def detokenize(self, model: str, tokens: list[int]) -> str:
         body = {"model": model, "tokens": tokens}
         return (await self._client.fetch("/detokenize", _DetokenizedPrompt, body)).prompt
+
+    def _grammar_fields(self, grammar: AnswerGrammar) -> Body:
+        tag = grammar.kind == "structural_tag"
+        value = json.encode(grammar.value).decode() if tag else grammar.value
+        return {"structured_outputs": {grammar.kind: value}}

@@ -87,10 +87,13 @@ class Exchange:
         """The body, as `translate` makes it. Nothing else of it is kept."""
         return await aside_if_large(partial(translate, await self.body()))
 
-    async def start(self, order: Order) -> Feed:
-        """Begin a response, or find the one that an earlier try at this request began."""
+    async def start(self, order: Order, key: str | None = None) -> Feed:
+        """Begin a response, or find the one that an earlier try at this request began.
+
+        `key` stands in for the Idempotency-Key, where one request makes several responses.
+        """
         headers = self.http.headers
-        key = headers.get("idempotency-key")
+        key = key or headers.get("idempotency-key")
         attempt = Attempt() if self.only_refused else attempt_of(headers)
         order = replace(order, idempotency_key=key, attempt=attempt)
         feed = await self.runtime.start(order)

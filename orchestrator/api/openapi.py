@@ -146,6 +146,7 @@ def _widen_responses_request(schemas: _Schemas) -> None:
     hosted_search = holding({"type": {"const": "tool_search"}})
     request["input"] = {"anyOf": [_STRING, array(known[Item], message, reference)]}
     request["tools"] = array(known[ToolSpec], hosted, hosted_search)
+    del request["extensions"]  # it is made from the fields of `table.fields`
     request["stop"] = {"anyOf": [request["stop"]["items"], request["stop"]]}
     request["conversation"] = {"anyOf": [_STRING, holding({"id": _STRING})]}
     for definition in map(schemas.definition, _LENIENT):

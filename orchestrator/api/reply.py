@@ -58,6 +58,9 @@ class Reply:
         self._eager = eager
         self._late = late
         self.headers = [(b"x-request-id", feed.state.id.encode())]
+        ignored = feed.state.request.extensions.ignored
+        if ignored:
+            self.headers.append((b"x-ignored-fields", ", ".join(ignored).encode()))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending = partial(self._send_stream if self._stream else self._send_whole, send)

@@ -30,6 +30,7 @@ def _card(model: Model) -> Json:
         "created": 0,
         "owned_by": "orchestrator",
         "context_length": model.context_length,
+        "max_model_len": model.context_length,  # vLLM's name for it
     }
 
 

@@ -170,6 +170,7 @@ class Prompting(_Record, frozen=True):
     sampling: dict[str, Any] = {}
     options: dict[str, Any] = {}  # the template's variables and the model's prompting settings
     end_tokens: tuple[str, ...] = ()  # where the parser ended the text, besides its format's own
+    lead: str = ""  # what the parser read first, where the prompt ended inside a message
 
 
 class GenerationStarted(_Event, tag="generation_started", frozen=True, kw_only=True):

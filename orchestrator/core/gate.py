@@ -153,6 +153,10 @@ def _unmet(state: State, choice: Choice, violation: Violation) -> tuple[str, str
         allowed = {tool.name for tool in choice.allowed}
         if not any(call.content.name in allowed for call in generation.calls):
             return "missing_tool_call", "The model did not make the call that tool_choice forces."
+    grammar = state.request.extensions.grammar
+    if grammar and grammar.kind == "choice" and not generation.calls:
+        chosen = "".join(generation.answer).strip() in map(str.strip, grammar.value)
+        return None if chosen else ("invalid_output", f"The answer is not among {grammar.field}.")
     schema = state.request.answer_schema
     if schema is None or generation.calls:
         return None

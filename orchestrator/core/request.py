@@ -5,7 +5,7 @@ It is stored as it is, so it holds no limits. Those are in `intake.bounds`.
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -13,6 +13,7 @@ from orchestrator.core.items import Item
 from orchestrator.core.tools import McpTool, Schema, ToolSpec
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Prefill = Literal["text", "reasoning"]  # what the last assistant message leaves open
 
 
 class _Part(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -59,6 +60,30 @@ class ContextManagement(_Part, frozen=True, kw_only=True):
     compact_threshold: int | None = None
 
 
+class AnswerGrammar(_Part, frozen=True, kw_only=True):
+    """What the answer is held to, where that is not a JSON schema."""
+
+    kind: Literal["regex", "choice", "grammar", "structural_tag"]
+    value: Any
+    field: str  # as the client wrote it
+
+
+class Extensions(_Part, frozen=True, kw_only=True):
+    """What a request asks for beyond the Responses API. Most ask for none of it."""
+
+    passed: dict[str, Any] = {}  # an engine's own fields
+    template_kwargs: dict[str, Any] = {}
+    grammar: AnswerGrammar | None = None
+    budget_field: str | None = None  # an engine's field gave the reasoning's budget, so it binds
+    cache_salt: str | None = None
+    prefill: Prefill | None = None
+    choice: tuple[int, int] | None = None  # its index, and how many the request asked for
+    ignored: list[str] = []  # the names of unknown fields
+
+
+NO_EXTENSIONS = Extensions()
+
+
 class Request(_Part, frozen=True, kw_only=True):
     # The order of the fields is that of their JSON, which idempotency digests are made of.
     temperature: float | None = None
@@ -97,6 +122,7 @@ class Request(_Part, frozen=True, kw_only=True):
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
     user: str | None = None
+    extensions: Extensions = NO_EXTENSIONS
 
     @property
     def servers(self) -> list[McpTool]:

@@ -16,6 +16,7 @@ from orchestrator.engine import CallFragment, ChatRequest, Chunks, Ending, Engin
 from orchestrator.generation.overrun import Read
 from orchestrator.generation.recorder import Recorder, new_request_id
 from orchestrator.parsing import Prose
+from orchestrator.prompting.prefill import LEAD
 from orchestrator.safety.schemas import violation, without_stalling
 
 
@@ -28,8 +29,10 @@ class ChatOutput:
         self._held: list[Chunks] | None = None  # text that may have to be written again
         self.ending: Ending | None = None
 
-    async def run(self, request: ChatRequest, schema: Schema | None) -> None:
-        ending = await self._run(request, schema)
+    async def run(self, request: ChatRequest, answer: Grammar | None) -> None:
+        if request.continues:
+            self._prose.push("text", LEAD)
+        ending = await self._run(request, answer)
         lost = ending and ending.reported == "tool_calls" and not (ending.error or self._calls)
         if ending and lost and request.tool_choice == "auto":
             why = (
@@ -39,11 +42,11 @@ class ChatOutput:
             ending = replace(ending, finish="error", error=error)
         self.ending = ending
 
-    async def _run(self, request: ChatRequest, schema: Schema | None) -> Ending | None:
+    async def _run(self, request: ChatRequest, answer: Grammar | None) -> Ending | None:
         recorder = self._recorder
-        if schema is None or request.tool_choice == "required":
+        if answer is None or request.tool_choice == "required":
             return await recorder.run(request, self._take)
-        if request.tool_choice == "auto" and request.tools:
+        if request.tool_choice == "auto" and request.tools and not answer.covers_calls:
             # Given tools and a schema together, engines forbid every call. So the schema is used
             # only if the model makes no call and then answers with something else.
             held = self._held = []
@@ -51,7 +54,8 @@ class ChatOutput:
             text = "".join(text for part in held for text in part.texts)
             if not ending or ending.finish != "stop" or self._calls:
                 return ending
-            if await without_stalling(partial(_fits, text, schema)):
+            schema = answer.json_schema
+            if schema is not None and await without_stalling(partial(_fits, text, schema)):
                 return ending
             limit = request.max_tokens and request.max_tokens - recorder.output_tokens
             if limit is not None and limit <= 0:
@@ -60,7 +64,7 @@ class ChatOutput:
             recorder.continued("grammar", Continuation(discarded=text))
             identity = new_request_id()
             request = replace(request, tool_choice="none", max_tokens=limit, request_id=identity)
-        return await recorder.run(replace(request, grammar=Grammar(json_schema=schema)), self._take)
+        return await recorder.run(replace(request, grammar=answer), self._take)
 
     def close(self, ending: Ending | None) -> None:
         self._release()

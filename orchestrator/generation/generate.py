@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import anyio
 from msgspec import to_builtins
-from msgspec.structs import replace
 
 from orchestrator import clock
 from orchestrator.core import events as ev
@@ -15,15 +14,17 @@ from orchestrator.core.request import Request
 from orchestrator.core.toolbox import Toolbox
 from orchestrator.engine import ChatRequest, Ending, EngineBusy, EngineError, RawRequest, Sampling
 from orchestrator.generation.chat_mode import ChatOutput
+from orchestrator.generation.engine_fields import answer_grammar, cache_salt, with_stop_tokens
 from orchestrator.generation.job import GenerationJob
 from orchestrator.generation.prompt_builder import BYTES_PER_TOKEN, PreparedPrompt, PromptBuilder
 from orchestrator.generation.raw_mode import RawSteering
 from orchestrator.generation.raw_output import RawOutput
-from orchestrator.generation.recorder import Recorder, new_request_id, sampling_of
+from orchestrator.generation.recorder import Recorder, new_request_id, sampling_of, summary_sampling
 from orchestrator.models.engine_probe import learn_from_refusal
 from orchestrator.models.model import Model, Replica
 from orchestrator.prompting import RebuiltPrompt, rebuild_prompt
 from orchestrator.prompting.effort import Levels
+from orchestrator.prompting.prefill import LEAD
 from orchestrator.prompting.prompt import PromptOptions, definitions
 
 __all__ = ["RebuiltPrompt", "count_tokens", "generate", "rebuild_prompt"]
@@ -49,18 +50,19 @@ async def generate(model: Model, job: GenerationJob) -> None:
     template = None
     if prepared.prompt and model.template:
         template = await job.keep_template(model.template.source)
-    # Stop sequences are meant for the answer, and would cut a summary short unnoticed.
-    sampling = sampling_of(replace(request, stop=[]) if step.summarising else request)
-    schema = None if step.summarising else request.answer_schema
+    sampling = summary_sampling(request) if step.summarising else sampling_of(request)
+    answer = None if step.summarising else answer_grammar(request)
+    salt = cache_salt(job.cache_salt, request.extensions.cache_salt)
     recorder = Recorder(job, replica.engine, _estimate(prepared), model.context_length)
     format = model.format if prepared.raw else None
     prompt_hash = prepared.hash
     options = prepared.options
     dropped = prepared.dropped
+    lead = LEAD if format and options.prefill else ""
 
     def start(limit: int | None, thinking: bool = False) -> None:
-        ends = model.end_tokens if format else ()
-        content = ev.Prompting(prompt_hash, to_builtins(sampling), to_builtins(options), ends)
+        ends = builder.model.end_tokens if format else ()
+        content = ev.Prompting(prompt_hash, to_builtins(sampling), to_builtins(options), ends, lead)
         job.append(
             ev.GenerationStarted(
                 at=builder.at,
@@ -79,30 +81,35 @@ async def generate(model: Model, job: GenerationJob) -> None:
     output: RawOutput | ChatOutput
     if format:
         try:
+            stop_tokens = sampling.passed.get("stop_token_ids")
+            if stop_tokens:
+                builder.model = await with_stop_tokens(model, replica.engine, stop_tokens)
             prompt, tail, limit = await builder.raw_prompt(prepared, step.max_tokens)
         except EngineError as error:
             start(step.max_tokens)
             return recorder.finished(_failed(error, model, replica), ())
-        thinking = format.opens_thinking(tail)
+        thinking = options.prefill == "reasoning" if lead else format.opens_thinking(tail)
         constrains_calls = replica.engine.capabilities.constrains_calls
         first = RawRequest(
             model=model.engine_model,
             request_id=new_request_id(),
             max_tokens=limit,
             sampling=sampling,
-            cache_salt=job.cache_salt,
+            cache_salt=salt,
             prompt=prompt,
             markers=format.markers,
             tools=definitions(job.choice.allowed) if constrains_calls else [],
         )
         output = RawOutput(builder, recorder, first, format, thinking)
+        if lead:
+            output.parser.feed(lead)
         start(limit, thinking)
-        work = RawSteering(builder, output, format, schema).run(tail)
+        work = RawSteering(builder, output, format, answer, options.prefill == "text").run(tail)
     else:
         chat_limit = await builder.chat_limit(prepared, step.max_tokens)
         output = ChatOutput(recorder, job.toolbox)
         start(chat_limit)
-        work = output.run(_chat_request(builder, prepared, sampling, chat_limit, job), schema)
+        work = output.run(_chat_request(builder, prepared, sampling, chat_limit, salt), answer)
 
     has_images = not format and _has_images(prepared)
     del prepared  # the request has all that is still needed of it
@@ -156,7 +163,7 @@ def _chat_request(
     prepared: PreparedPrompt,
     sampling: Sampling,
     limit: int | None,
-    job: GenerationJob,
+    salt: str | None,
 ) -> ChatRequest:
     request = builder.request
     tools = prepared.conversation.tools
@@ -166,7 +173,7 @@ def _chat_request(
         request_id=new_request_id(),
         max_tokens=limit,
         sampling=sampling,
-        cache_salt=job.cache_salt,
+        cache_salt=salt,
         messages=prepared.conversation.messages,
         tools=tools,
         tool_choice=builder.choice.mode if tools else "auto",
@@ -175,6 +182,7 @@ def _chat_request(
         reasoning_effort=builder.effort_level,
         thinking_budget=request.reasoning.budget_tokens,
         template_kwargs=prepared.options.variables,
+        continues=prepared.options.prefill is not None,
     )
 
 

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from orchestrator.core.decide import Generate
 from orchestrator.core.items import Item
 from orchestrator.core.problems import Problem
-from orchestrator.core.request import Request
+from orchestrator.core.request import NO_EXTENSIONS, Request
 from orchestrator.core.toolbox import Choice, Toolbox
 from orchestrator.engine import (
     ChatMessage,
@@ -31,6 +31,7 @@ from orchestrator.engine import (
     PackedPrompt,
     RawPrompt,
 )
+from orchestrator.generation.engine_fields import check_chat_mode, shielded, stays_raw
 from orchestrator.memory.budget import is_large, reserve
 from orchestrator.memory.large_work import aside
 from orchestrator.memory.weights import weigh
@@ -38,6 +39,7 @@ from orchestrator.models.model import Model
 from orchestrator.prompting import effort
 from orchestrator.prompting.dialect import Dialect, plainest
 from orchestrator.prompting.history import EDITION, Transcript
+from orchestrator.prompting.prefill import cannot_continue, open_end
 from orchestrator.prompting.prompt import (
     TAIL_LENGTH,
     Arranged,
@@ -116,7 +118,15 @@ class PromptBuilder:
             message = f"The model {model.name!r} takes no images."
             raise Problem(message, code="images_not_supported", param="input")
         raw = model.mode == "raw" and not has_images
+        extensions = self.request.extensions
+        if extensions is not NO_EXTENSIONS:
+            raw = raw and stays_raw(extensions, self.engine)
+            if not raw:
+                check_chat_mode(extensions, self.engine)
         template = model.template if raw else None
+        prefill = extensions.prefill and open_end(extensions.prefill, messages)
+        if prefill == "reasoning" and not template:
+            raise cannot_continue("Reasoning can be left open only with --chat-template.")
         if template and self.toolbox.tools and not model.takes_tools:
             message = f"The chat template of {model.name!r} cannot show tools and their results."
             raise Problem(message, code="tools_not_supported", param="tools")
@@ -127,6 +137,7 @@ class PromptBuilder:
             model.dialect if template else model.chat_dialect,
             self._variables(local=template is not None),
             model.images,
+            prefill,
             only_allowed,
             tidy_schemas=self.engine.capabilities.tidy_schemas,
             defines_tools=bool(transcript.defined),
@@ -202,8 +213,9 @@ class PromptBuilder:
         if asked:
             read = model.template.variables if model.template else None
             name = model.format.name if model.format else None
-            return variables | effort.switches(asked, name, read, model.efforts)
-        return variables
+            variables = variables | effort.switches(asked, name, read, model.efforts)
+        own = self.request.extensions.template_kwargs
+        return variables | shielded(own, model.control) if own else variables
 
     async def _to_drop(self, prepared: PreparedPrompt, transcript: Transcript, dropped: int) -> int:
         """How many more turns must go. Guessing low would cost another failed request."""
@@ -276,6 +288,7 @@ class PromptBuilder:
                 messages=prepared.conversation.messages,
                 tools=prepared.conversation.tools,
                 template_kwargs=prepared.options.variables,
+                continues=prepared.options.prefill is not None,
             )
         )
         if not prepared.options.exact:

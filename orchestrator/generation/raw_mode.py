@@ -32,14 +32,21 @@ _PREAMBLE = 2000  # characters of prose that may still lead to a call, where JSO
 
 class RawSteering:
     def __init__(
-        self, builder: PromptBuilder, output: RawOutput, format: Format, schema: Schema | None
+        self,
+        builder: PromptBuilder,
+        output: RawOutput,
+        format: Format,
+        answer: Grammar | None,
+        answering: bool = False,
     ) -> None:
+        """`answering` says that the prompt ends in the middle of the answer."""
         self._model = builder.model
         self._request = builder.request
         self._choice = builder.choice
         self._output = output
         self._format = format
-        self._schema = schema
+        self._answer = answer
+        self._answering = answering
         self._can = builder.engine.capabilities
         self._offered = len(builder.toolbox.tools)
 
@@ -47,14 +54,16 @@ class RawSteering:
         """`tail` is the end of the prompt."""
         output = self._output
         choice = self._choice
-        schema = self._schema
+        answer = self._answer
         required = choice.mode == "required"
         restricted = self._restricts_calls()
-        constrained = required or restricted or schema is not None
+        constrained = required or restricted or answer is not None
         cause = await self._think(tail, constrained)
         # A grammar would choose for the model between a call and the JSON of an answer.
-        must_choose = schema is not None and bool(choice.allowed)
-        tries_freely = not required and (must_choose or (restricted and not self._has_tags))
+        must_choose = self._must_choose
+        tries_freely = not required and (
+            must_choose or (restricted and not self._has_tags and not answer)
+        )
         if tries_freely and cause not in (StopCause.ENDED, StopCause.DISCARDED):
             cause = await output.write(watch=self._answer_watch())
         if cause is StopCause.ENDED:
@@ -62,9 +71,10 @@ class RawSteering:
         tried = cause is StopCause.DISCARDED and bool(choice.allowed)
         if required or (tried and self._wanted_a_call(output.discarded)):
             await self._calls(guide=required)
-        elif schema is not None:
-            output.insert(self._format.answer_start, "grammar")
-            await output.write(Grammar(json_schema=schema) if self._can.raw_json_schema else None)
+        elif answer is not None:
+            if not self._answering:
+                output.insert(self._format.answer_start, "grammar")
+            await output.write(answer if answer.asked or self._can.raw_json_schema else None)
         elif restricted and self._has_tags:
             tag = grammar.text_or_calls(self._format, choice.allowed, parallel=self._parallel)
             await output.write(Grammar(structural_tag=tag))
@@ -102,10 +112,15 @@ class RawSteering:
             watch.keep_calls = partial(self._obeys, every_schema=required)
         if required:
             watch.keep = partial(_begins_with, [start] if start else [])
-        elif self._schema is not None:
+        elif self._answer is not None:
             watch.keep = self._leads_to_call
-            return watch if self._choice.allowed else None
+            return watch if self._must_choose else None
         return watch
+
+    @property
+    def _must_choose(self) -> bool:
+        answer = self._answer
+        return answer is not None and not answer.covers_calls and bool(self._choice.allowed)
 
     def _obeys(self, calls: list[ParsedCall], *, every_schema: bool) -> bool:
         """Whether these whole calls break no rule that a grammar would have held them to."""
@@ -149,6 +164,8 @@ class RawSteering:
 
     def _may_think(self, tail: str) -> bool:
         """A prompt that ends by closing reasoning has switched it off."""
+        if self._answering:
+            return False
         return self._model.thinks and not tail.rstrip().endswith(self._format.reasoning_closes)
 
     def _wanted_a_call(self, text: str) -> bool:

@@ -147,7 +147,8 @@ class RawOutput:
             chunks.extend(text for part in read if type(part) is Chunks for text in part.texts)
             return False
 
-        sampling = replace(request.sampling, stop=[], top_logprobs=None)
+        sampling = request.sampling.without("min_tokens", "ignore_eos", "stop_token_ids")
+        sampling = replace(sampling, stop=[], top_logprobs=None)
         await self._run(replace(request, sampling=sampling), take)
         text = "".join(chunks)
         # The value's end token is not the end of the output.
@@ -224,6 +225,7 @@ class RawOutput:
             prompt = first.prompt + await builder.tokenize([text])
         limit = builder.raw_limit(prompt, limit)
         identity = new_request_id()
+        first = replace(first, sampling=first.sampling.after(len(self._written)))
         return replace(first, prompt=prompt, max_tokens=limit, grammar=grammar, request_id=identity)
 
     async def _run(self, request: RawRequest, take: Callable[[Read], bool]) -> None:

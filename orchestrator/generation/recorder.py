@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 
+from msgspec.structs import replace
+
 from orchestrator import clock
 from orchestrator.core import events as ev
 from orchestrator.core.items import Logprob
@@ -20,6 +22,8 @@ from orchestrator.generation.job import GenerationJob
 from orchestrator.generation.overrun import OutputAllowance, Read, limit_of
 from orchestrator.parsing import Channel, Piece
 
+_FOR_SUMMARIES = ("lora", "lora_path", "num_ctx", "priority")
+
 
 def sampling_of(request: Request) -> Sampling:
     return Sampling(
@@ -33,7 +37,14 @@ def sampling_of(request: Request) -> Sampling:
         request.seed,
         request.stop,
         request.top_logprobs or 0 if request.wants_logprobs else None,
+        request.extensions.passed,
     )
+
+
+def summary_sampling(request: Request) -> Sampling:
+    """What is meant for the answer, such as a stop sequence, would spoil a summary unnoticed."""
+    passed = {k: v for k, v in request.extensions.passed.items() if k in _FOR_SUMMARIES}
+    return replace(sampling_of(request), stop=[], passed=passed)
 
 
 def new_request_id() -> str:

@@ -122,11 +122,14 @@ def parse(
     *,
     end_tokens: Sequence[str] = (),
     read_calls: bool = True,
+    lead: str = "",
 ) -> Parsed:
-    """Parse a whole output, given as one string or as its chunks."""
+    """Parse a whole output, as one string or as its chunks. `lead` is prose that went before."""
     parser = Parser(
         format, tools, thinking, end_markers, end_tokens=end_tokens, read_calls=read_calls
     )
+    if lead:
+        parser.feed(lead)
     pieces: list[Piece] = []
     for chunk in [chunks] if isinstance(chunks, str) else chunks:
         pieces += parser.feed(chunk)

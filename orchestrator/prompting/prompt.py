@@ -11,7 +11,7 @@ from msgspec import Struct, convert, json
 
 from orchestrator.core.events import GenerationStarted
 from orchestrator.core.items import Item
-from orchestrator.core.request import Request
+from orchestrator.core.request import Prefill, Request
 from orchestrator.core.toolbox import Choice, OfferedTool, Toolbox
 from orchestrator.engine import ChatMessage
 from orchestrator.memory.large_json import encode_gently
@@ -26,6 +26,7 @@ from orchestrator.prompting.control import (
 )
 from orchestrator.prompting.dialect import Dialect, fit_fields, fit_roles
 from orchestrator.prompting.history import Transcript
+from orchestrator.prompting.prefill import marked, up_to
 from orchestrator.prompting.template import Template, load_template
 from orchestrator.prompting.tidy import tidy
 from orchestrator.prompting.tool_schemas import fit_tool, needs_fitting
@@ -41,6 +42,7 @@ class PromptOptions(Struct, frozen=True, omit_defaults=True):
     dialect: Dialect = Dialect()
     variables: dict[str, Any] = {}
     images: bool | None = None
+    prefill: Prefill | None = None  # the prompt ends inside the last message
     only_allowed: bool = False  # list just the tools that may be called
     control: list[str] = []  # the model's control tokens that had to be broken up
     exact: bool = False  # it went as token ids, which leaves no trace of those breaks
@@ -170,7 +172,11 @@ def _kwargs(options: PromptOptions, local: bool) -> dict[str, Any]:
 def render(conversation: Arranged, template: Template, options: PromptOptions, at: int) -> Prompt:
     given = conversation.messages, conversation.tools, options.variables, at
     pieces: Iterable[str]
-    if len(conversation.data) > _JOINED_BYTES:
+    if options.prefill:
+        word = "zz" + digest(conversation.data)  # no text can hold its own hash
+        messages = marked(conversation.messages, options.prefill, options.dialect, word)
+        pieces = _in_pieces(up_to(word, template.render_in_parts(messages, *given[1:])))
+    elif len(conversation.data) > _JOINED_BYTES:
         pieces = _in_pieces(template.render_in_parts(*given))
     else:
         pieces = [template.render(*given)]

@@ -325,9 +325,8 @@ TOOLSET = {"type": "mcp_toolset", "mcp_server_name": "shop"}
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"max_tokens": None}, "max_tokens"),
+        ({"max_tokens": "all"}, "max_tokens"),
         ({"messages": []}, "messages"),
-        ({"messages": [*HI, {"role": "assistant", "content": "{"}]}, "prefill"),
         ({"messages": [{"role": "user", "content": [PDF]}]}, "messages[0].content[0]"),
         ({"messages": [{"role": "user", "content": [USE]}]}, "Only an assistant message"),
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema"),

@@ -152,7 +152,7 @@ async def test_every_sampling_setting_reaches_the_engine(kind, script, engine):
         assert ending.stop_sequence == (None if kind in ("dynamo", "llamacpp") else "END")
 
 
-@only("kind", ["ollama", "generic"])
+@only("kind", ["generic"])
 async def test_a_setting_that_the_engine_cannot_take_is_refused_by_name(script, engine):
     error = await refusal(engine, chat(sampling=Sampling(top_k=3)))
     assert (error.status, error.param, script.requests) == (400, "top_k", [])

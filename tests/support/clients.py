@@ -18,6 +18,7 @@ from tests.support.wire import WEATHER, check_stream, events_of
 OUR_FIELDS = {
     "ended_by",
     "reasoning_content",
+    "reasoning",
     "images",
     "notice",
     "warnings",

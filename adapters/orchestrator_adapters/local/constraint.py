@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
+from orchestrator.core.request import AnswerGrammar
 from orchestrator.core.tools import Schema
 from orchestrator.engine import EngineError, RawRequest
 from orchestrator_adapters import failures
@@ -52,6 +53,12 @@ def _call_grammar(tools: list[dict[str, Any]], close: int, vocabulary: LLTokeniz
     return "\n".join([f'start: "\\n" ({" | ".join(calls)}) "}}\\n" <[{close}]>', *rules])
 
 
+def _asked_grammar(asked: AnswerGrammar) -> str:
+    if asked.kind == "regex":
+        return LLMatcher.grammar_from_regex(asked.value)
+    return "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in asked.value)
+
+
 def _matcher(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
     matcher = LLMatcher(vocabulary, grammar, log_level=0)
     if matcher.is_error():
@@ -69,7 +76,10 @@ class Constraint:
         self._active: LLMatcher | None = None
         self._call: LLMatcher | None = None
         self._open, self._close = markers or (-1, -1)
-        if request.grammar:
+        asked = request.grammar.asked if request.grammar else None
+        if asked:
+            self._active = _matcher(vocabulary, _asked_grammar(asked))
+        elif request.grammar:
             if request.grammar.json_schema is None:
                 raise failures.unsupported("local", "a structural tag")
             # The token that closes a value often holds a newline. Denied it, the model rambles on.

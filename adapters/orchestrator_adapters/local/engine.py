@@ -34,7 +34,12 @@ log = get_logger(__name__)
 
 class LocalEngine:
     kind = "local"
-    capabilities = Capabilities(tokenizes=True, constrains_calls=True, tidy_schemas=True)
+    capabilities = Capabilities(
+        tokenizes=True,
+        constrains_calls=True,
+        tidy_schemas=True,
+        raw_fields=frozenset(("regex", "choice")),
+    )
 
     def __init__(self, model: LoadedModel, name: str, source: str) -> None:
         self.url = f"local:{source}"

@@ -97,11 +97,8 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class ThinkingSwitch(Struct, forbid_unknown_fields=True):
-    """The one template variable that a request may set, under both of its usual names."""
-
-    enable_thinking: bool | None = None
-    thinking: bool | None = None
+class FunctionName(Struct):
+    name: Name
 
 
 class ChatBody(SamplingOptions, frozen=True, kw_only=True):
@@ -112,13 +109,14 @@ class ChatBody(SamplingOptions, frozen=True, kw_only=True):
     store: bool | None = None
     tools: list[ChatFunction | ChatCustom] | None = None
     tool_choice: ChatChoice | None = None
+    functions: list[FunctionDefinition] | None = None
+    function_call: Literal["auto", "none"] | FunctionName | None = None
     parallel_tool_calls: bool | None = None
     max_completion_tokens: Positive | None = None
     max_tokens: Positive | None = None
-    n: Positive | None = None
-    modalities: list[str] | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] | None = None
+    echo: bool | None = None
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: ThinkingSwitch | None = None
     response_format: ResponseFormat | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
     stop: StopSequence | StopSequences | None = None

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from typing import Literal
 
-from orchestrator.api.body import Json, unsupported
+from msgspec import Struct
+from msgspec.structs import replace
+
+from orchestrator.api.body import Json
 from orchestrator.api.chat import body as wire
 from orchestrator.api.chat.history import chat_history
-from orchestrator.api.unsupported import ENGINE_FIELDS, refuse_fields
+from orchestrator.api.chat.view import ChatStyle
+from orchestrator.api.options import last_message, read_options
+from orchestrator.api.table.fields import CHAT_FIELDS
+from orchestrator.core.items import Message
 from orchestrator.core.request import (
-    Effort,
     ReasoningOptions,
     Request,
     TextFormat,
@@ -19,30 +24,50 @@ from orchestrator.core.request import (
 from orchestrator.core.tools import CustomTool, FunctionTool
 from orchestrator.intake.conversion import convert, missing
 
-_UNSUPPORTED = ENGINE_FIELDS | {
-    "functions": "Send `tools`.",
-    "function_call": "Send `tool_choice`.",
-    "audio": "Only text is generated here.",
-    "moderation": "No moderation runs here.",
-    "mcp_servers": "It belongs to /v1/messages.",
-    "input": "It belongs to /v1/responses; send `messages`.",
-    "previous_response_id": "It belongs to /v1/responses.",
-}
+
+class AskedCompletion(Struct, frozen=True):
+    request: Request
+    ignored_tools: list[str]  # the hosted ones
+    style: ChatStyle
+    choices: int
 
 
-def read_body(given: Json) -> wire.ChatBody:
-    refuse_fields(given, _UNSUPPORTED)
-    body = convert(given, wire.ChatBody)
-    if body.n not in (None, 1):
-        raise unsupported("n", "Send one request for each choice.")
-    if body.modalities and body.modalities != ["text"]:
-        raise unsupported("modalities", "Only text is generated here.")
-    if given.get("add_generation_prompt") is False:
-        raise unsupported("add_generation_prompt")
-    return body
+def read_completion(given: Json) -> AskedCompletion:
+    options = read_options(given, CHAT_FIELDS)
+    body = convert(options.body, wire.ChatBody)
+    functions = bool(body.functions) and not body.tools
+    if body.functions or body.function_call:
+        body = _with_tools(body)
+    last = last_message(options.body)
+    assistants = last.get("role") == "assistant"
+    prefix = assistants and (last.get("prefix") is True or last.get("partial") is True)
+    request = _translate(body)
+    said = request.input[-1] if body.echo and assistants and request.input else None
+    echo = said.text if type(said) is Message and said.role == "assistant" else ""
+    usage = bool(body.stream_options and body.stream_options.include_usage)
+    style = ChatStyle(usage, options.hides_reasoning, functions, echo)
+    ignored = ["web_search"] if "web_search_options" in options.body else []
+    return AskedCompletion(options.apply(request, prefill=prefix), ignored, style, body.n or 1)
 
 
-def translate(body: wire.ChatBody) -> Request:
+def _with_tools(body: wire.ChatBody) -> wire.ChatBody:
+    """`functions` and `function_call` in today's form. Their reply has room for one call."""
+    tools = [*(body.tools or ()), *map(wire.ChatFunction, body.functions or ())]
+    called = body.function_call
+    choice: wire.ChatChoice | None = (
+        wire.ChatFunction(wire.FunctionDefinition(called.name))
+        if isinstance(called, wire.FunctionName)
+        else called
+    )
+    return replace(
+        body,
+        tools=tools,
+        tool_choice=body.tool_choice or choice,
+        parallel_tool_calls=body.parallel_tool_calls if body.tools else False,
+    )
+
+
+def _translate(body: wire.ChatBody) -> Request:
     return Request(
         model=body.model,
         input=chat_history(body.messages),
@@ -52,7 +77,7 @@ def translate(body: wire.ChatBody) -> Request:
         tool_choice=_choice(body.tool_choice or "auto"),
         parallel_tool_calls=body.parallel_tool_calls is not False,
         max_output_tokens=body.max_completion_tokens or body.max_tokens,
-        reasoning=ReasoningOptions(effort=_effort(body)),
+        reasoning=ReasoningOptions(effort=body.reasoning_effort),
         text=TextOptions(format=_format(body.response_format), verbosity=body.verbosity),
         stop=[body.stop] if isinstance(body.stop, str) else body.stop or [],
         top_logprobs=body.top_logprobs,
@@ -94,14 +119,6 @@ def _named(tool: wire.ChatFunction | wire.ChatCustom) -> ToolChoice:
     if isinstance(tool, wire.ChatFunction):
         return ToolChoice(type="function", name=tool.function.name)
     return ToolChoice(type="custom", name=tool.custom.name)
-
-
-def _effort(body: wire.ChatBody) -> Effort | None:
-    switch = body.chat_template_kwargs
-    settings = (switch.enable_thinking, switch.thinking) if switch else ()
-    if False in settings:
-        return "none"
-    return body.reasoning_effort or ("medium" if True in settings else None)
 
 
 def _format(wanted: wire.ResponseFormat | None) -> TextFormat:

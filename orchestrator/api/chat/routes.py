@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from starlette.types import ASGIApp
 
-from orchestrator.api.body import Json
 from orchestrator.api.chat.body import ChatBody
-from orchestrator.api.chat.request import read_body, translate
+from orchestrator.api.chat.choices import ChoicesFeed, ChoicesView, start_choices
+from orchestrator.api.chat.request import read_completion
 from orchestrator.api.chat.view import ChatCompletion, ChatView, chat_error
 from orchestrator.api.endpoint import Endpoint, Exchange
 from orchestrator.api.reply import Reply
-from orchestrator.core.request import Request
 from orchestrator.intake.order import Api, Order
 
 CHAT = Api(
@@ -18,19 +17,18 @@ CHAT = Api(
 )
 
 
-def _read(given: Json) -> tuple[Request, list[str], bool]:
-    """The request, the hosted tools that were left out of it, and whether usage is streamed."""
-    body = read_body(given)
-    ignored = [] if given.get("web_search_options") is None else ["web_search"]
-    return translate(body), ignored, bool(body.stream_options and body.stream_options.include_usage)
-
-
 async def create_chat_completion(exchange: Exchange) -> ASGIApp:
     """Create a chat completion. Its id is that of a response."""
-    request, ignored, include_usage = await exchange.read(_read)
-    feed = await exchange.start(Order(request, exchange.caller, CHAT, ignored_tools=ignored))
-    view = ChatView(feed.state, include_usage=include_usage)
-    return Reply(feed, view, stream=request.stream)
+    asked = await exchange.read(read_completion)
+    order = Order(asked.request, exchange.caller, CHAT, ignored_tools=asked.ignored_tools)
+    stream = asked.request.stream
+    if asked.choices == 1:
+        feed = await exchange.start(order)
+        return Reply(feed, ChatView(feed.state, asked.style), stream=stream)
+    feeds = await start_choices(exchange, order, asked.choices)
+    states = [feed.state for feed in feeds]
+    view = ChoicesView([ChatView(state, asked.style, states) for state in states])
+    return Reply(ChoicesFeed(feeds), view, stream=stream)
 
 
 ENDPOINTS = [

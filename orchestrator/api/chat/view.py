@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Literal, NotRequired, TypedDict
+
+from msgspec import Struct
 
 from orchestrator.api.body import Json
 from orchestrator.api.endpoint import ErrorReply, encode, openai_error
 from orchestrator.core.changes import Began, Change, Concluded, StillWorking, TextGrew
-from orchestrator.core.events import EndedBy, Usage
+from orchestrator.core.events import EndedBy
 from orchestrator.core.items import (
     CustomToolCall,
     FunctionCall,
@@ -20,7 +23,7 @@ from orchestrator.core.items import (
 from orchestrator.core.problems import Problem, problem_of
 from orchestrator.core.state import State
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls", "function_call"]
 
 _FINISH_REASONS: dict[EndedBy, FinishReason] = {
     "truncation": "length",
@@ -40,7 +43,9 @@ class ChatReply(TypedDict):
     content: str | None
     refusal: None
     reasoning_content: NotRequired[str]
+    reasoning: NotRequired[str]  # the same, under vLLM's name for it
     tool_calls: NotRequired[list[Json]]
+    function_call: NotRequired[Json]
 
 
 class ChatLogprobs(TypedDict):
@@ -53,6 +58,7 @@ class CompletionChoice(TypedDict):
     message: ChatReply
     logprobs: ChatLogprobs | None
     finish_reason: FinishReason
+    response_id: NotRequired[str]  # where there are several choices
 
 
 class CompletionUsage(TypedDict):
@@ -82,42 +88,64 @@ def chat_error(problem: Problem) -> ErrorReply:
     return body
 
 
+class ChatStyle(Struct, frozen=True):
+    """What a request says about the shape of its reply."""
+
+    include_usage: bool = False
+    hides_reasoning: bool = False
+    functions: bool = False  # a call is shown in the retired form
+    echo: str = ""  # put before the answer
+
+
+_USUAL = ChatStyle()
+
+
 class ChatView:
-    def __init__(self, state: State, *, include_usage: bool = False) -> None:
-        self._state = state
-        self._include_usage = include_usage
+    """One choice. `choices` are all those of its request, if there are several."""
+
+    def __init__(
+        self, state: State, style: ChatStyle = _USUAL, choices: Sequence[State] = ()
+    ) -> None:
+        self.state = state
+        self._style = style
+        self._choices = choices or (state,)
+        self._index = [each.id for each in choices].index(state.id) if choices else 0
         self._forms: dict[str, bytes] = {}
 
     def whole(self) -> ChatCompletion:
-        state = self._state
+        state = self.state
         problem = problem_of(state)
         if problem:
             raise problem
         said = [part for item in state.output if type(item) is Message for part in item.content]
         parts = [part for part in said if type(part) is OutputText]
-        text = "".join(part.text for part in parts)
+        text = self._style.echo + "".join(part.text for part in parts)
         calls = self._calls()
         content = text or (None if calls else "")
         message: ChatReply = {"role": "assistant", "content": content, "refusal": None}
         thought = "".join(item.text for item in state.output if type(item) is Reasoning)
-        if thought:
-            message["reasoning_content"] = thought
-        if calls:
+        if thought and not self._style.hides_reasoning:
+            message["reasoning_content"] = message["reasoning"] = thought
+        if calls and self._style.functions:
+            message["function_call"] = calls[0]["function"]
+        elif calls:
             message["tool_calls"] = calls
         assert state.ended is not None
         choice: CompletionChoice = {
-            "index": 0,
+            "index": self._index,
             "message": message,
             "logprobs": _logprobs([entry for part in parts for entry in part.logprobs]),
-            "finish_reason": _FINISH_REASONS.get(state.ended.ended_by, "stop"),
+            "finish_reason": self._finish_reason(state.ended.ended_by),
         }
+        if len(self._choices) > 1:
+            choice["response_id"] = state.id
         return {
             "id": state.id,
             "object": "chat.completion",
             "created": state.requested.at // 1000,
             "model": state.requested.model,
             "choices": [choice],
-            "usage": _usage(state.usage),
+            "usage": usage_of([state]),
             "ended_by": state.ended.ended_by,
         }
 
@@ -125,6 +153,11 @@ class ChatView:
         frames: list[bytes] = []
         for change in changes:
             match change:
+                case TextGrew(channel="reasoning"):
+                    if not self._style.hides_reasoning:
+                        form = self._forms.get("reasoning") or self._new_form("reasoning")
+                        texts = list(map(encode, change.deltas))
+                        frames += map(form.__mod__, zip(texts, texts, strict=True))
                 case TextGrew():
                     form = self._forms.get(change.channel) or self._new_form(change.channel)
                     # One chunk for each of the engine's. This line runs once per token.
@@ -133,7 +166,7 @@ class ChatView:
                         end = _NO_LOGPROBS.replace(b"null", encode(_logprobs(change.logprobs)), 1)
                         frames[-1] = frames[-1].removesuffix(_NO_LOGPROBS) + end
                 case Began():
-                    frames.append(self._chunk({"role": "assistant", "content": ""}))
+                    frames.append(self._chunk({"role": "assistant", "content": self._style.echo}))
                 case StillWorking():
                     frames.append(self._chunk({}))
                 case Concluded():
@@ -144,7 +177,7 @@ class ChatView:
         return b"data: %b\n\n" % encode(chat_error(problem))
 
     def _frame(self, **fields: object) -> bytes:
-        requested = self._state.requested
+        requested = self._choices[0].requested
         chunk = {
             "id": requested.id,
             "object": "chat.completion.chunk",
@@ -155,32 +188,42 @@ class ChatView:
         return b"data: %b\n\n" % encode(chunk)
 
     def _chunk(self, delta: Json, finish: str | None = None, **fields: object) -> bytes:
-        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}
+        choice = {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": finish}
         return self._frame(choices=[choice], **fields)
 
     def _new_form(self, channel: str) -> bytes:
-        key = "content" if channel == "text" else "reasoning_content"
-        before, _, after = self._chunk({key: ""}).replace(b"%", b"%%").rpartition(b'""')
-        form = self._forms[channel] = before + b"%b" + after
+        keys = ["content"] if channel == "text" else ["reasoning_content", "reasoning"]
+        chunk = self._chunk(dict.fromkeys(keys, "")).replace(b"%", b"%%")
+        form = self._forms[channel] = b"%b".join(chunk.rsplit(b'""', len(keys)))
         return form
 
     def _last_frames(self, change: Concluded) -> list[bytes]:
-        problem = problem_of(self._state)
+        problem = problem_of(self.state)
         if problem:
             return [self.broken(problem)]
         frames = [
-            self._chunk({"tool_calls": [{"index": index, **call}]})
+            self._chunk(
+                {"function_call": call["function"]}
+                if self._style.functions
+                else {"tool_calls": [{"index": index, **call}]}
+            )
             for index, call in enumerate(self._calls())
         ]
         ended_by = change.ended.ended_by
-        frames.append(self._chunk({}, _FINISH_REASONS.get(ended_by, "stop"), ended_by=ended_by))
-        if self._include_usage:
-            frames.append(self._frame(choices=[], usage=_usage(self._state.usage)))
+        frames.append(self._chunk({}, self._finish_reason(ended_by), ended_by=ended_by))
+        if self.state is not self._choices[-1]:
+            return frames
+        if self._style.include_usage:
+            frames.append(self._frame(choices=[], usage=usage_of(self._choices)))
         return [*frames, b"data: [DONE]\n\n"]
+
+    def _finish_reason(self, ended_by: EndedBy) -> FinishReason:
+        reason = _FINISH_REASONS.get(ended_by, "stop")
+        return "function_call" if reason == "tool_calls" and self._style.functions else reason
 
     def _calls(self) -> list[Json]:
         calls: list[Json] = []
-        for item in self._state.output:
+        for item in self.state.output:
             if type(item) is FunctionCall:
                 function = {"name": item.name, "arguments": item.arguments}
                 calls.append({"id": item.call_id, "type": "function", "function": function})
@@ -194,11 +237,18 @@ def _logprobs(entries: list[Logprob]) -> ChatLogprobs | None:
     return {"content": entries, "refusal": None} if entries else None
 
 
-def _usage(usage: Usage) -> CompletionUsage:
+def usage_of(choices: Sequence[State]) -> CompletionUsage:
+    """The prompt counts once, however many choices were made from it."""
+    first = choices[0].usage
+    written = first.output_tokens
+    reasoning = first.reasoning_tokens
+    for state in choices[1:]:
+        written += state.usage.output_tokens
+        reasoning += state.usage.reasoning_tokens
     return {
-        "prompt_tokens": usage.input_tokens,
-        "completion_tokens": usage.output_tokens,
-        "total_tokens": usage.input_tokens + usage.output_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "prompt_tokens": first.input_tokens,
+        "completion_tokens": written,
+        "total_tokens": first.input_tokens + written,
+        "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
     }

@@ -63,7 +63,7 @@ class MessagesChoice(Struct):
 
 
 class Thinking(Struct):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "enabled"
     budget_tokens: Positive | None = None
     display: str | None = None
 
@@ -76,7 +76,6 @@ class OutputFormat(Struct):
 class OutputConfig(Struct):
     effort: Effort | None = None
     format: OutputFormat | None = None
-    task_budget: None = None
 
 
 class ContextEdit(Struct):
@@ -106,7 +105,7 @@ class CountBody(SamplingOptions, frozen=True, kw_only=True):
 
 
 class MessagesBody(CountBody, frozen=True, kw_only=True):
-    max_tokens: Positive
+    max_tokens: Positive | None
     stream: bool | None = None
     store: bool | None = None
     stop_sequences: StopSequences | None = None

@@ -11,8 +11,8 @@ from orchestrator.api.body import Json, unsupported
 from orchestrator.api.messages import body as wire
 from orchestrator.api.messages.deferred import with_deferred
 from orchestrator.api.messages.history import history
-from orchestrator.api.unsupported import ENGINE_FIELDS, refuse_fields
-from orchestrator.core.items import Message
+from orchestrator.api.options import GivenOptions, last_message, read_options
+from orchestrator.api.table.fields import MESSAGES_FIELDS
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import (
     ReasoningOptions,
@@ -24,13 +24,6 @@ from orchestrator.core.request import (
 from orchestrator.core.tools import FunctionTool, McpTool, ToolSpec
 from orchestrator.intake.conversion import convert, missing
 
-_UNSUPPORTED = ENGINE_FIELDS | {
-    "container": "No code runs here.",
-    "compaction": "Use `context_management` of /v1/responses.",
-    "thread": "Send the whole history in `messages`.",
-    "resumption": "Resume with GET /v1/responses/{id}?stream=true.",
-    "chat_template_kwargs": "Send `thinking`, or configure `template_kwargs`.",
-}
 _CLIENT_TYPES = (None, "custom")
 _TOOLSET_KEYS = {"type", "mcp_server_name", "default_config", "configs", "cache_control", "tools"}
 Body = TypeVar("Body", bound=wire.CountBody)
@@ -38,12 +31,11 @@ Body = TypeVar("Body", bound=wire.CountBody)
 
 def read_request(given: Json) -> tuple[Request, list[str]]:
     """Return the request, and the types of the vendor's own tools that were left out of it."""
-    body = _read(given, wire.MessagesBody)
+    options = read_options(given, MESSAGES_FIELDS)
+    if "max_tokens" in given:  # it is required, but may say that there is no limit
+        options.body.setdefault("max_tokens", None)
+    body = _read(options.body, wire.MessagesBody)
     request = _translate(body)
-    last = request.input[-1] if request.input else None
-    if isinstance(last, Message) and last.role == "assistant" and last.text:
-        why = "An assistant message cannot be continued (prefill). End with a user message."
-        raise unsupported(f"messages[{len(body.messages) - 1}]", why)
     request = replace(
         request,
         max_output_tokens=body.max_tokens,
@@ -52,16 +44,23 @@ def read_request(given: Json) -> tuple[Request, list[str]]:
         stop=body.stop_sequences or [],
         user=body.metadata.user_id if body.metadata else None,
     )
+    request = _with_options(request, options)
     kinds = [tool.type for tool in body.tools or ()]
     return request, [kind for kind in kinds if kind and kind not in ("custom", "mcp_toolset")]
 
 
 def read_count_request(given: Json) -> Request:
-    return _translate(_read(given, wire.CountBody))
+    options = read_options(given, MESSAGES_FIELDS)
+    return _with_options(_translate(_read(options.body, wire.CountBody)), options)
+
+
+def _with_options(request: Request, options: GivenOptions) -> Request:
+    if options.hides_reasoning:
+        request = replace(request, include=["reasoning.encrypted_content"])
+    return options.apply(request, prefill=last_message(options.body).get("role") == "assistant")
 
 
 def _read(given: Json, kind: type[Body]) -> Body:
-    refuse_fields(given, _UNSUPPORTED)
     body = convert(given, kind)
     for index, tool in enumerate(given.get("tools") or ()):
         # It may be meant to switch a tool off, so it must not be ignored.

@@ -76,6 +76,7 @@ def _parse(
         stops,
         end_tokens=ends,
         read_calls=bool(tools),
+        lead=started.content.lead,
     )
 
 

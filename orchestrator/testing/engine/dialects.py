@@ -20,10 +20,14 @@ _CHAT = _OPENAI | _names(
 )
 _OPEN_MODELS = _names(
     "top_k min_p repetition_penalty stop_token_ids skip_special_tokens include_stop_str_in_output"
-    " cache_salt"
+    " cache_salt min_tokens ignore_eos"
 )
 _RAW = _OPENAI | _OPEN_MODELS | {"prompt"}
-_TRTLLM = _names("add_special_tokens spaces_between_special_tokens thinking_token_budget")
+_TRTLLM = _names(
+    "add_special_tokens spaces_between_special_tokens thinking_token_budget length_penalty"
+    " truncate_prompt_tokens"
+)
+_GUIDED = _names("guided_json guided_grammar guided_regex guided_choice nvext")
 
 
 @dataclass(frozen=True)
@@ -92,8 +96,8 @@ DIALECTS = {
         refuses_limit="with prompt",
         overflow="Invalid request",
         overflow_fields={"details": {"type": "context_length"}},
-        raw_fields=_RAW | _names("no_stop_trim guided_json guided_grammar nvext"),
-        chat_fields=_CHAT | _OPEN_MODELS | _names("chat_template_kwargs nvext"),
+        raw_fields=_RAW | _GUIDED | {"no_stop_trim"},
+        chat_fields=_CHAT | _OPEN_MODELS | _GUIDED | {"chat_template_kwargs"},
         routes=_names("/health"),
     ),
     "llamacpp": WireDialect(

@@ -75,9 +75,11 @@ def prompt_of(body: Json) -> str:
             content = "".join(part.get("text", "<image>") for part in content)
         reasoning = message.get("reasoning_content") or message.get("reasoning")
         messages.append(message | {"content": content, "reasoning_content": reasoning})
-    return _template().render(
-        messages=messages, tools=body.get("tools"), add_generation_prompt=True
+    continues = body.get("continue_final_message")
+    text = _template().render(
+        messages=messages, tools=body.get("tools"), add_generation_prompt=not continues
     )
+    return text.rpartition(END_TOKEN)[0] if continues else text
 
 
 def until_stop(chunks: list[str], stops: Sequence[str], keep: bool) -> tuple[list[str], str | None]:

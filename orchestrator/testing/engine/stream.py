@@ -46,6 +46,8 @@ class ReplyEvents:
                 yield self._choice({"text": chunk}, chunk)
             return
         parser = Parser("qwen", self._body.get("tools") or ())
+        if self._body.get("continue_final_message"):
+            parser.feed(".")  # in the middle of an answer, a first space counts
         opening = self._choice({"delta": {"role": "assistant", "content": ""}})
         for chunk in self._chunks:
             yield opening + self._prose(parser.feed(chunk))

@@ -1,0 +1,42 @@
+"""A last assistant message that the model is to go on with."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec.structs import replace
+
+from orchestrator.core import items as it
+from orchestrator.core.request import Request
+
+_OPEN = "<think>"
+_CLOSE = "</think>"
+
+
+def with_prefill(request: Request) -> tuple[Request, Literal["text", "reasoning"] | None]:
+    """The request, and what is left open at its end.
+
+    Clients write reasoning between think tags, whatever the model's own markers are.
+    """
+    last = request.input[-1] if request.input else None
+    if isinstance(last, it.Reasoning):
+        return request, "reasoning" if last.status in ("in_progress", "incomplete") else "text"
+    if not (isinstance(last, it.Message) and last.role == "assistant" and last.text):
+        return request, None
+    text = last.text.lstrip()
+    if not text.startswith(_OPEN):
+        return request, "text"
+    thought, closed, answer = text.removeprefix(_OPEN).partition(_CLOSE)
+    thought = thought.strip() if closed else thought.lstrip()
+    answer = answer.lstrip()
+    items = request.input[:-1]
+    if thought:
+        items.append(it.Reasoning(content=[it.ReasoningText(thought)]))
+    if answer:
+        items.append(it.Message(role="assistant", content=[it.OutputText(answer)]))
+    request = replace(request, input=items)
+    if thought or answer:
+        return request, "text" if closed else "reasoning"
+    # Tags with nothing in them are the usual way to switch reasoning on or off.
+    effort = "none" if closed else request.reasoning.effort or "medium"
+    return replace(request, reasoning=replace(request.reasoning, effort=effort)), None
