@@ -9,7 +9,7 @@ from orchestrator.calls.mcp.provider import McpProvider
 from orchestrator.calls.provider import Provider
 from orchestrator.concurrency.waiting import together
 from orchestrator.core.access import Caller
-from orchestrator.core.items import Item
+from orchestrator.core.items import Compaction, Item
 from orchestrator.core.state import State
 from orchestrator.core.tools import ListedTool, McpTool, ToolSpec
 
@@ -31,6 +31,12 @@ class Providers:
     def for_tool(self, tool: McpTool, caller: Caller, param: str) -> Provider:
         """Raises a 400 that names `param` if the caller may not use it."""
         return self._pool.server(tool, caller.tenant, keyless=caller.key_id is None, param=param)
+
+    def note_summary(self, state: State, past: Sequence[Item]) -> None:
+        """Let state follow the summary that was just made, whichever tools its request has."""
+        summary = state.output[-1] if state.output else None
+        if isinstance(summary, Compaction):
+            self._pool.note_summary(summary, [*past, *state.request.input, *state.output[:-1]])
 
     def end_state_of(self, response_ids: Collection[str]) -> None:
         """These responses were erased, so what their calls left in a server goes too."""

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from orchestrator import clock
 from orchestrator.calls.pipeline import Claimed, Pipeline
+from orchestrator.calls.providers import Providers
 from orchestrator.core import decide as steps
 from orchestrator.core import events as ev
 from orchestrator.core.access import Caller
@@ -35,6 +36,7 @@ class SharedByLoops:
     store: Store
     follower: Follower
     pacer: Pacer
+    providers: Providers
     _salts: dict[str, str] = field(default_factory=dict)
 
     def cache_salt(self, caller: Caller) -> str | None:
@@ -86,6 +88,8 @@ class Loop:
                 self._journal.append(step.event)
             case steps.Judge():
                 await self._calls.judge()
+                if self._state.generations[-1].started.summarising:
+                    self._shared.providers.note_summary(self._state, self._past)
             case steps.Ask():
                 self._calls.ask(step.call)
             case steps.Fit():

@@ -110,7 +110,8 @@ async def open_services(
         first_commit = FirstCommit(store, reader, follower, conversations, eraser)
         retries = Retries(store, follower, settings.max_run_seconds)
 
-        shared = SharedByLoops(catalog, store, follower, Pacer(settings.max_tick_ms / 1000))
+        pacer = Pacer(settings.max_tick_ms / 1000)
+        shared = SharedByLoops(catalog, store, follower, pacer, providers)
         worker = Worker(settings, tasks, writer, leases, keys, shared)
         takeover = Takeover(
             worker, writer, capacity, reader, keyring, providers, sessions, conversations, observers

@@ -17,6 +17,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import ContextVar
+from copy import copy
 from functools import partial
 from importlib.metadata import version
 from typing import Any, Generic, TypeVar
@@ -129,7 +130,7 @@ class McpConnection:
         self._settings = settings
         self._config = server.config
         self._sockets = sockets
-        self._redactor = server.redactor
+        self._redactor = copy(server.redactor)  # `renew` adds to it
         self._cookies = Cookies()
         self._call_seconds = self._config.timeout_seconds or settings.tool_timeout_seconds
         self._setup_seconds = max(
@@ -177,6 +178,16 @@ class McpConnection:
         self.usable = False
         if not self._calls:
             self.close()
+
+    def renew(self, server: KnownServer) -> None:
+        """Keep the session, and go on with this server's credentials."""
+        if self._http:
+            old = self._target.request_headers()
+            self._http.change_headers(old, server.target.request_headers())
+        self._server = server
+        self._target = server.target
+        self._redactor.add(server.redactor)
+        self._listing = None  # they may be offered other tools
 
     def mark_idle(self) -> None:
         """No response holds it now. The next one checks that the session is still there."""

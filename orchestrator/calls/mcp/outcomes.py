@@ -4,22 +4,29 @@ from __future__ import annotations
 
 from orchestrator.calls.provider import Returned
 from orchestrator.core.events import CallResult
-from orchestrator.core.items import ProtocolError
+from orchestrator.core.items import McpCall, ProtocolError
 
 _CONNECTION_CLOSED = -32000  # MCP's own code. Importing it would load the SDK.
+_APPROVAL_VOID = -31410  # ours, outside JSON-RPC's range. Stored histories hold it
 
-# Histories are searched for this text, so it must stay as it is.
-STATE_GONE = "the session in which it was approved is lost"
 _WHAT_IS_LOST = "What earlier calls set up there, such as a sign-in or an open page, may be gone"
 
 
-def not_run(reason: str) -> Returned:
+def not_run(reason: str, code: int = _CONNECTION_CLOSED) -> Returned:
     message = f"The call was not sent to the MCP server: {reason}."
-    return Returned("not_run", CallResult(error=ProtocolError(_CONNECTION_CLOSED, message)))
+    return Returned("not_run", CallResult(error=ProtocolError(code, message)))
 
 
 def approved_for_lost_state() -> Returned:
-    return not_run(f"{STATE_GONE}. {_WHAT_IS_LOST}. Restore what it needs, and call it again")
+    reason = f"the session in which it was approved is lost. {_WHAT_IS_LOST}"
+    return not_run(f"{reason}. Restore what it needs, and call it again", _APPROVAL_VOID)
+
+
+def is_void(call: McpCall) -> bool:
+    """Was it approved, and then not run because its state was lost?"""
+    error = call.error
+    has_code = isinstance(error, ProtocolError) and error.code == _APPROVAL_VOID
+    return has_code and call.approval_request_id is not None
 
 
 def lost_state_notice(label: str) -> str:

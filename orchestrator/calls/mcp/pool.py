@@ -8,7 +8,7 @@ says how long a connection is kept, and `provider` who may use it.
 from __future__ import annotations
 
 import importlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Self
@@ -18,11 +18,13 @@ import aiohttp
 import anyio
 
 from orchestrator.calls.mcp.known_server import KnownServer
+from orchestrator.calls.mcp.lineage import note_summary
 from orchestrator.calls.mcp.provider import McpProvider
 from orchestrator.calls.mcp.slots import Slot, Slots
 from orchestrator.calls.mcp.targets import Policy, Target
 from orchestrator.concurrency.tasks import open_tasks
 from orchestrator.concurrency.threads import in_thread
+from orchestrator.core.items import Compaction, Item
 from orchestrator.core.problems import Problem
 from orchestrator.core.tools import McpTool
 from orchestrator.safety.addresses import Reach, connector
@@ -86,6 +88,9 @@ class McpPool:
     def end_state_of(self, response_ids: Collection[str]) -> None:
         """End the state that these responses called, unless its scope is wider than a session."""
         self._slots.empty_used_by(response_ids)
+
+    def note_summary(self, summary: Compaction, history: Sequence[Item]) -> None:
+        note_summary(summary, history, self._slots)
 
     async def forget(self) -> None:
         """Close idle connections, and drop every cached tool list."""

@@ -17,13 +17,13 @@ import anyio
 from msgspec.structs import replace
 
 from orchestrator.calls.mcp.known_server import KnownServer
-from orchestrator.calls.mcp.lineage import Descent, Lineage
+from orchestrator.calls.mcp.lineage import Descent, Lineage, call_approved_by
 from orchestrator.calls.mcp.outcomes import approved_for_lost_state, lost_state_notice, not_run
 from orchestrator.calls.mcp.slots import Mark, Slot, Slots
 from orchestrator.calls.mcp.tool_names import strays_of_request
 from orchestrator.calls.provider import CallContext, Returned
 from orchestrator.core.events import DEFAULT_DISPLAY
-from orchestrator.core.items import Compaction, Item, McpApprovalRequest, McpCall
+from orchestrator.core.items import Item, McpApprovalRequest, McpCall
 from orchestrator.core.problems import Problem
 from orchestrator.core.state import State
 from orchestrator.core.tools import ListedTool, McpTool
@@ -65,16 +65,15 @@ class McpProvider:
 
     def join_session(self, state: State, past: Sequence[Item]) -> None:
         """Take up the state that the response's history has left. Without this, it has its own."""
-        lineage = Lineage(state, past, self._label)
+        lineage = Lineage(state, past, self._label, self._server, self._slots)
         own = self._slot_of(lineage.user)
         self._lineage = lineage
-        self._descent = lineage.descent(self._slots, own)
+        self._descent = lineage.descent(own)
         if self._descent.mark:
             own = self._descent.mark.slot
-            own.user = own.user or lineage.user  # so that no second user can branch into it
-        for approval in state.requested.content.approvals:
-            own.approvals.pop(approval.request_id, None)
-        self._own = self._slots.hold(own)
+        for approval_id in lineage.answered:
+            own.approvals.pop(approval_id, None)
+        self._take(own)
 
     async def list_tools(self) -> list[ListedTool]:
         try:
@@ -97,31 +96,40 @@ class McpProvider:
         ]
 
     async def call(self, name: str, arguments: dict[str, Any], context: CallContext) -> Returned:
-        own = self._own_slot()
         try:
-            connection = await self._ready_for_call(own)
+            own, connection = await self._own_connection()
         except Problem as problem:
             return not_run(problem.message)
+        lineage = self._lineage
         keeps_state = connection.keeps_state
-        if self._approval_is_void(context.item_id, own, keeps_state):
-            self._descent = Descent()
-            return approved_for_lost_state()
-
         broken = self._descent.is_broken(own, keeps_state=keeps_state)
-        mark = Mark(own, own.life)
-        self._descent = Descent(mark) if keeps_state or own.cookies else Descent()
+        approval_id = lineage and lineage.approval_of(context.item_id)
+        if lineage and approval_id and self._has_lost_state(approval_id, own, keeps_state):
+            # A second one runs, or replicas that take turns would void every approval.
+            if not lineage.follows_void(approval_id):
+                if broken:  # the model is told now
+                    self._descent = Descent()
+                return approved_for_lost_state()
+            broken = True
+
+        life = own.life
+        calls = None
         if keeps_state or own.cookies:  # now, since the call may be interrupted
-            self._leave_mark(context.item_id, Mark(own, _UNTOLD) if broken else mark)
+            calls = self._count_call(own)
+            self._mark_call(context.item_id, Mark(own, _UNTOLD if broken else life, calls))
+        self._descent = Descent() if calls is None else Descent(Mark(own, life, calls))
         cookies = None if connection is own.connection else own.cookies
         returned = await connection.call(name, arguments, context, cookies)
         if cookies and own.holders:
             self._slots.take_place(own)
         if returned.outcome == "not_run":
-            self._descent = self._descent._replace(lost=broken)
+            self._descent = self._descent._replace(lost=broken or self._descent.lost)
             return returned
         if connection.keeps_state or cookies:
-            self._descent = Descent(mark)
-            self._leave_mark(context.item_id, mark)
+            mark = Mark(own, life, self._count_call(own) if calls is None else calls)
+            self._mark_call(context.item_id, mark)
+            if own is self._own:
+                self._descent = Descent(mark)
         if not broken:
             return returned
         notice = lost_state_notice(self._label)
@@ -143,10 +151,32 @@ class McpProvider:
             return self._slots.named(server, self._tenant, user)
         return Slot(server, self._tenant, user)
 
+    def _take(self, slot: Slot) -> Slot:
+        self._own = self._slots.hold(slot)
+        if self._lineage and not slot.name:
+            slot.sessions |= self._lineage.sessions
+        return slot
+
     def _own_slot(self) -> Slot:
-        if self._own is None:
-            self._own = self._slots.hold(self._slot_of(None))
-        return self._own
+        """A new one if another branch has taken the state. It has this response's credentials."""
+        own = self._own or self._take(self._slot_of(None))
+        if self._lineage and not self._lineage.may_call(own):
+            self._slots.release(own)
+            self._descent = Descent(lost=True)
+            own = self._take(self._slot_of(self._lineage.user))
+        if own.server is not self._server:
+            own.server = self._server
+            if own.connection:
+                own.connection.renew(self._server)
+        return own
+
+    async def _own_connection(self) -> tuple[Slot, McpConnection]:
+        while True:
+            own = self._own_slot()
+            connection = await self._ready_for_call(own)
+            # Another branch may have called during the wait.
+            if self._own is None or self._own_slot() is own:
+                return own, connection
 
     def _common_slot(self) -> Slot:
         if self._common is None:
@@ -219,41 +249,59 @@ class McpProvider:
         connection = await self._connect(slot)
         return connection, await step(connection)
 
-    def _approval_is_void(self, item_id: str, own: Slot, keeps_state: bool) -> bool:
+    def _has_lost_state(self, approval_id: str, own: Slot, keeps_state: bool) -> bool:
         """In another session, a call such as `confirm_order` means something else."""
-        lineage = self._lineage
-        if lineage is None or not lineage.state.answered:
-            return False
-        approval_id = lineage.approval_of(item_id)
         # State that a whole tenant may change is nothing that an approval can count on.
-        if approval_id is None or self._server.config.scope == "tenant":
+        if self._lineage is None or self._server.config.scope == "tenant":
             return False
-        descent = lineage.descent(self._slots, own, approval_id)
-        return descent.is_broken(own, keeps_state=keeps_state)
+        return self._lineage.descent(own, approval_id).is_broken(own, keeps_state=keeps_state)
 
-    def _leave_mark(self, item_id: str, mark: Mark) -> None:
+    def _count_call(self, own: Slot) -> int:
+        """From now on the state is for this line, or for this user."""
+        if self._lineage and not own.name:
+            own.user = own.user or self._lineage.user
+        if self._slots.has_place(own):  # or else it can keep no mark
+            own.calls += 1
+        return own.calls
+
+    def _mark_call(self, item_id: str, mark: Mark) -> None:
         self._slots.leave_mark((self._label, item_id), mark)
-        if self._lineage and not mark.slot.name:
+        if self._lineage is None:
+            return
+        approval_id = self._lineage.approval_of(item_id)
+        if approval_id:
+            self._slots.leave_mark((self._label, call_approved_by(approval_id)), mark)
+        if not mark.slot.name:
             mark.slot.callers.add(self._lineage.state.id)
 
     def _pass_on(self, own: Slot) -> None:
         """Let descendants find the state by this response's items. Keep it for its approvals."""
+        lineage = self._lineage
+        if lineage is None:
+            return
+        state = lineage.state
+        asked = [item.id or "" for item in state.output if type(item) is McpApprovalRequest]
+        for approval_id in filter(lineage.follows_void, asked):
+            self._slots.note_second_try((self._label, approval_id))
         mark = self._descent.mark
-        if self._lineage is None or mark is None:
+        if mark is None:
+            for approval_id in asked if self._descent.lost else ():
+                self._slots.note_loss((self._label, approval_id))
             return
         if self._descent.elsewhere or self._descent.lost:
-            mark = Mark(own, _UNTOLD)
-        state = self._lineage.state
+            mark = mark._replace(life=_UNTOLD)
+        if lineage.includes_latest_call(own):
+            mark = mark._replace(calls=own.calls)
         now = anyio.current_time()
         own.approvals = {key: until for key, until in own.approvals.items() if until > now}
-        for item in state.output:
-            if type(item) is McpApprovalRequest or type(item) is Compaction:
-                self._slots.leave_mark((self._label, item.id or ""), mark)
-            if type(item) is McpApprovalRequest:
-                own.approvals[item.id or ""] = now + self._approval_seconds
+        for approval_id in asked:
+            self._slots.leave_mark((self._label, approval_id), mark)
+            own.approvals[approval_id] = now + self._approval_seconds
         for call in state.calls.values():
             copied = call.returned and call.returned.recorded_in
             if copied and call.ruling.server == self._label and call.index is not None:
                 item = state.output[call.index]
                 if type(item) is McpCall:
-                    self._leave_mark(item.id or "", mark)
+                    self._slots.leave_mark((self._label, item.id or ""), mark)
+                    if not own.name:
+                        own.callers.add(state.id)

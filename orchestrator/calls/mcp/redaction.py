@@ -13,6 +13,7 @@ MASK = "[redacted]"
 
 _LONG_RUN = re.compile(r"[A-Za-z0-9]{12,}")  # a UUID ends with one
 _SHORT = 12
+_MOST_ADDED = 16
 
 
 def is_token(segment: str) -> bool:
@@ -27,6 +28,13 @@ class Redactor:
         spellings = {spelling for secret in set(secrets) for spelling in _spellings(secret)}
         # Masking a part of the mask would grow the text without end.
         self._spellings = sorted((s for s in spellings if s not in MASK), key=len, reverse=True)
+        self._own = self._spellings
+        self._added: tuple[list[str], ...] = ()
+
+    def add(self, newer: Redactor) -> None:
+        """Mask a refreshed credential too. Only the latest few are kept: the others expire."""
+        self._added = (newer._own, *self._added)[:_MOST_ADDED]
+        self._spellings = sorted(set(self._own).union(*self._added), key=len, reverse=True)
 
     def text(self, text: str) -> str:
         for spelling in self._spellings:

@@ -17,18 +17,32 @@ _DEEPEST = 3
 
 # Names, as lower-case words with blanks between them.
 _SECRET_NAME = re.compile(
-    r"(token|secret|passw(or)?d|passphrase|\bpass|pwd|\bpat|credentials?|authorization|cookie"
-    r"|\b(api|access|secret|private|auth|app)?key|\bauth|\bsig(nature)?)"
-    r"( (\d+|value|base64|b64|prod|dev|test))?$"
+    r"(token|secret|passw(or)?d|passphrase|(?<!by)(?<!com)pass|pwd?|\bpat|cred(ential)?"
+    r"|authorization|cookie|\b(api|access|secret|private|auth|app)?key|\bauth|\bsig(nature)?)"
+    r"s?( (\d+|value|base64|b64|prod|dev|test))?$"
+)
+# With one of these anywhere in it, a name is a secret's unless its end says what else it is.
+_SECRET_WORD = re.compile(
+    r"(token|secret|passw(or)?d|passphrase|pwd|credential|authorization)s?\b"
+    r"|\b(pw|pat|creds?|(db|pg)?pass|(api|access|private|auth|app) ?keys?)\b"
+)
+_ABOUT_A_SECRET = re.compile(
+    r"\b(ttl|expiry|expires|lifetime|timeout|seconds|length|limit|count|size|header|prefix|scopes?"
+    r"|endpoint|issuer|audience|provider|policy|store|format|field|var|env|user|username)$"
 )
 _SUSPECT_NAME = re.compile(r"\b(keys?|tokens?|secrets?|passwords?|auth|session|code)\b")
 _HARMLESS_NAME = re.compile(
     r"^(use|no|enable|disable|skip|require|allow|is|max|min)\b"
-    r"|\b(project|space|issue|team|sort|partition|primary|foreign|cache|routing|public) key$"
+    r"|\b(project|space|issue|team|sort|partition|primary|foreign|cache|routing|public) keys?$"
+    r"|\b(lang|language|locale|country|currency|region) code$"
 )
+_HARMLESS_SETTING = re.compile(r"jira key=[A-Z]{2,10}|.*\btokens=\d{1,7}")  # a project, a count
 _PLAIN_NAME = re.compile(
     r"\b(ids?|uuid|guid|sha|commit|rev|revision|version|name|model|region|host|file|path|dir"
     r"|type|mode|method|url|uri|agent|bucket|branch|project|workspace|tenant)$"
+)
+_DOCUMENT_NAME = re.compile(
+    r"\b(page|sheet|spreadsheet|doc|document|folder|board|notion database)$"
 )
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 
@@ -38,6 +52,12 @@ _SWITCH = re.compile(
     re.I,
 )
 _PATH = re.compile(r"(/|~/|\.\.?/|[A-Za-z]:\\)")
+_PATH_OF_A_KEY = re.compile(
+    r"(~|\.\.?|/(etc|run|var|home|root|opt|srv|mnt|tmp|usr|app|data|secrets?|Users))/.*"
+    r"|[A-Za-z]:\\.*|/.*\.(json|pem|key|p8|p12|pfx|crt|txt|ya?ml|toml|env)"
+)
+_DOCUMENT_URL = re.compile(r"\b(page|sheet|spreadsheet|doc|document|folder|board) ur[il]$")
+_DOCUMENT_ID = re.compile(r"/(d|folders)/[\w-]+|(?<=[/-])[0-9a-f]{32}(?=$|[?#])")
 _KNOWN_PREFIX = re.compile(
     r"(sk|pk|rk|tok|key|pat|gh[pousr]|github_pat|glpat|xox[a-z]|hf|ntn|secret|tvly)[-_][\w-]{8,}"
 )
@@ -61,10 +81,15 @@ def secrets_in(name: str, value: str, depth: int = 0) -> Iterator[str]:
     words = " ".join(_WORD.findall(name[:256])).lower()
     if _is_secret(words, value):
         yield value
+        if _SECRET_NAME.search(words) and words.endswith("s") and "," in value:  # a list of keys
+            for part in value.split(",")[:_MOST_PARTS]:
+                yield from secrets_in(name, part, depth + 1)
     for found in list(_SCHEME.finditer(value))[:_MOST_PARTS]:
         if _SECRET_NAME.search(words) or _has_digit_and_letter(found[1]):
             yield from secrets_in("token", found[1], _DEEPEST)
     for scheme, rest in _URL.findall(value)[:_MOST_PARTS]:
+        if _DOCUMENT_URL.search(words):
+            rest = _DOCUMENT_ID.sub("", rest, count=1)
         yield from _in_url(scheme, rest, depth)
     login = _BARE_LOGIN.match(value)
     if login and not value.rpartition("@")[2].startswith("sha256:"):
@@ -86,16 +111,23 @@ def secrets_in_arguments(arguments: Sequence[str]) -> Iterator[str]:
 def _is_secret(name: str, value: str) -> bool:
     if _SWITCH.fullmatch(value) or _URL.match(value):
         return False
+    if _HARMLESS_SETTING.fullmatch(f"{name}={value}"):
+        return False
     is_harmless = _HARMLESS_NAME.search(name)
-    if _SECRET_NAME.search(name) and not is_harmless:
-        return not _PATH.match(value) or ("." not in value and _looks_random(value))
+    is_about = _ABOUT_A_SECRET.search(name)
+    is_plain = is_about or _PLAIN_NAME.search(name)
+    is_named = _SECRET_NAME.search(name) or (_SECRET_WORD.search(name) and not is_plain)
+    if is_named and not is_harmless:
+        return not _PATH_OF_A_KEY.fullmatch(value)  # a password may begin with a slash too
     if _PATH.match(value) or re.search(r"[\s:@{]|=[^=]", value):
         return False  # if it holds a secret, that is one of its parts
     if _KNOWN_PREFIX.fullmatch(value) and (_has_digit_and_letter(value) or _RUN.search(value)):
         return True
     if _PLAIN_NAME.search(name) and not name.endswith(("session id", "secret id")):
         return False
-    if _SUSPECT_NAME.search(name) and not is_harmless:
+    if _DOCUMENT_NAME.search(name) and not _SUSPECT_NAME.search(name):
+        return False
+    if _SUSPECT_NAME.search(name) and not is_harmless and not is_about:
         is_words = all(word.isalpha() and len(word) < 16 for word in re.split(r"[-_., ]", value))
         return len(value) >= 7 and not is_words
     is_password = len(value) >= 8 and _ODD_SIGN.search(value) and _has_digit_and_letter(value)

@@ -5,7 +5,8 @@ a connection, or cookies. A slot that no response holds is idle, and is emptied 
 sooner to make room. Those for which an approval waits go last.
 
 Each call leaves a *mark* under the id of its item. A later response finds the slot again by the
-ids in its history, and sees from the mark's `life` whether the slot was emptied in between.
+ids in its history, and sees from the mark's `life` whether the slot was emptied in between, and
+from its `calls` whether another branch has called since.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import sys
 from collections import Counter, OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
 
@@ -33,6 +34,7 @@ PROCESS_WAIT_SECONDS = 30.0  # there are few processes, so a burst of responses 
 _MARKS_OF_A_SESSION = 256
 _MARKS_OF_MANY_SESSIONS = 4096
 _REMEMBERED_LOSSES = 16384
+_REMEMBERED_SUMMARIES = 2048
 
 ItemKey = tuple[str, str]  # a server's label, and an item's id
 SlotName = tuple[Target, str | None, str | None]  # and a tenant and a user
@@ -47,7 +49,9 @@ class Slot:
     connection: McpConnection | None = None
     cookies: Cookies = field(default_factory=Cookies)  # for calls on the common connection
     life: int = 0  # grows whenever its state is lost
+    calls: int = 0  # how many have been made in it
     holders: int = 0
+    sessions: set[str] = field(default_factory=set)  # the roots and conversations that have held it
     marks: dict[ItemKey, None] = field(default_factory=dict)  # the oldest comes first
     callers: set[str] = field(default_factory=set)  # the responses of a session that used it
     approvals: dict[str, float] = field(default_factory=dict)  # those that wait, and until when
@@ -56,6 +60,15 @@ class Slot:
 class Mark(NamedTuple):
     slot: Slot
     life: int
+    calls: int
+
+
+class Clue(NamedTuple):
+    """An item of a history that may lead to a mark."""
+
+    label: str | None  # None: of any server
+    item_id: str
+    ran: bool  # it is a call that reached the server
 
 
 class _Room:
@@ -98,6 +111,11 @@ class _Room:
         return self.per_tenant[tenant] >= self._most_per_tenant
 
 
+def _trim(oldest_first: OrderedDict[Any, Any], most: int) -> None:
+    while len(oldest_first) > most:
+        oldest_first.popitem(last=False)
+
+
 def _most_open_files() -> int:
     if sys.platform == "win32":
         return sys.maxsize
@@ -126,6 +144,8 @@ class Slots:
         self._named: dict[SlotName, Slot] = {}
         self._marks: dict[ItemKey, Mark] = {}
         self._lost: OrderedDict[ItemKey, None] = OrderedDict()
+        self._summaries: OrderedDict[str, list[Clue]] = OrderedDict()
+        self._second_tries: OrderedDict[ItemKey, None] = OrderedDict()
         self._freed = asyncio.Event()  # a process has become idle, or has gone
 
     def named(self, server: KnownServer, tenant: str | None, user: str | None) -> Slot:
@@ -221,8 +241,7 @@ class Slots:
             self._marks.pop(key, None)
             self._lost[key] = None
         slot.marks.clear()
-        while len(self._lost) > _REMEMBERED_LOSSES:
-            self._lost.popitem(last=False)
+        _trim(self._lost, _REMEMBERED_LOSSES)
 
     def empty_idle(self) -> None:
         for slot in [*self._connections.idle, *self._processes.idle]:
@@ -237,8 +256,7 @@ class Slots:
     def leave_mark(self, key: ItemKey, mark: Mark) -> None:
         slot = mark.slot
         if not self.has_place(slot):
-            self._lost[key] = None
-            return
+            return self.note_loss(key)
         self._marks[key] = mark
         slot.marks[key] = None
         if len(slot.marks) > (_MARKS_OF_MANY_SESSIONS if slot.name else _MARKS_OF_A_SESSION):
@@ -249,8 +267,28 @@ class Slots:
     def mark(self, key: ItemKey) -> Mark | None:
         return self._marks.get(key)
 
+    def note_loss(self, key: ItemKey) -> None:
+        self._lost[key] = None
+        _trim(self._lost, _REMEMBERED_LOSSES)
+
     def was_lost(self, key: ItemKey) -> bool:
         return key in self._lost
+
+    def note_summary(self, item_id: str, clues: list[Clue]) -> None:
+        self._summaries[item_id] = clues
+        _trim(self._summaries, _REMEMBERED_SUMMARIES)
+
+    def summarised(self, item_id: str) -> list[Clue] | None:
+        """None if this process does not know what the summary stands for."""
+        return self._summaries.get(item_id)
+
+    def note_second_try(self, approval: ItemKey) -> None:
+        """It was asked for after a void one, and its answer may come without that history."""
+        self._second_tries[approval] = None
+        _trim(self._second_tries, _REMEMBERED_LOSSES)
+
+    def is_second_try(self, approval: ItemKey) -> bool:
+        return approval in self._second_tries
 
     def _room(self, slot: Slot) -> _Room:
         return self._processes if slot.server.is_process else self._connections

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from urllib.parse import unquote
 
 from msgspec import Struct
+from msgspec.structs import replace
 from yarl import URL
 
 from orchestrator.calls.mcp.secrets import secrets_in, secrets_in_arguments
@@ -56,6 +57,13 @@ class Target(Struct, frozen=True):
             login = f"{self.url.user or ''}:{self.url.password or ''}".encode()
             headers.setdefault("authorization", f"Basic {base64.b64encode(login).decode()}")
         return headers
+
+    def renews(self, older: Target) -> bool:
+        """Is it the same but for the headers that hold credentials?"""
+        changed = set(self.headers) ^ set(older.headers)
+        names = {name for name, _ in changed}
+        secret = {name for name, value in changed if any(secrets_in(name, value))}
+        return names <= secret | {"authorization"} and replace(older, headers=self.headers) == self
 
     def secrets(self, settings: Settings) -> Iterator[str]:
         config = self.config(settings)

@@ -81,8 +81,9 @@ def _note(strays: Strays, label: str, key: str, name: str, names: Collection[str
     name = name[:_LONGEST_NAME]
     meant = _meant(name, names)
     warning = f"{key} names {name!r}, which MCP server {label!r} does not offer."
-    if meant:
-        warning += f" Did you mean {' or '.join(meant[:5])}?"
+    likely = meant or get_close_matches(name, names, 1)
+    if likely:
+        warning += f" Did you mean {' or '.join(likely[:5])}?"
     if meant and key == "blocked_tools":
         warning += " That is not offered until the name is corrected or removed."
         strays.held_back.update(meant)
@@ -96,9 +97,25 @@ def _meant(name: str, names: Collection[str]) -> list[str]:
     plain = {each: _plain(each) for each in names}
     wanted = {_plain(name), _plain(bare)}
     if wanted.isdisjoint(plain.values()):
-        wanted = {*get_close_matches(_plain(bare), plain.values(), 1)}
+        close = get_close_matches(_plain(bare), plain.values(), 5)
+        wanted = {each for each in close if _is_slip(_plain(bare), each)}
         wanted |= {*get_close_matches(_plain(bare), plain.values(), 5, 0.9)}
     return [each for each in names if plain[each] in wanted]
+
+
+def _is_slip(given: str, name: str) -> bool:
+    """One letter is wrong, missing or extra, or two are swapped. `sign_out` is not `sign_in`."""
+    start = _common_start(given, name)
+    end = _common_start(given[start:][::-1], name[start:][::-1])
+    typed = given[start : len(given) - end]
+    meant = name[start : len(name) - end]
+    longer = max(len(typed), len(meant))
+    return longer <= 1 or (longer == 2 and typed == meant[::-1])
+
+
+def _common_start(first: str, second: str) -> int:
+    shorter = min(len(first), len(second))
+    return next((at for at in range(shorter) if first[at] != second[at]), shorter)
 
 
 def _plain(name: str) -> str:

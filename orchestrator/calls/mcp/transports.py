@@ -101,6 +101,11 @@ class _HttpTransport:
         self._listening = anyio.CancelScope(shield=True)
         self._notices: set[anyio.Event] = set()  # each is set when its notice has been posted
 
+    def change_headers(self, old: dict[str, str], new: dict[str, str]) -> None:
+        dropped = old.items() - new.items()
+        kept = self._headers.items() - dropped
+        self._headers = dict(kept) | dict(new.items() - old.items())
+
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[tuple[Any, Any]]:
         async with anyio.create_task_group() as group:
