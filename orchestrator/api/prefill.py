@@ -20,7 +20,9 @@ def with_prefill(request: Request) -> tuple[Request, Literal["text", "reasoning"
     """
     last = request.input[-1] if request.input else None
     if isinstance(last, it.Reasoning):
-        return request, "reasoning" if last.status in ("in_progress", "incomplete") else "text"
+        if last.status in ("in_progress", "incomplete"):
+            return _thinking(request, on=True), "reasoning"
+        return request, "text"
     if not (isinstance(last, it.Message) and last.role == "assistant" and last.text):
         return request, None
     text = last.text.lstrip()
@@ -35,8 +37,15 @@ def with_prefill(request: Request) -> tuple[Request, Literal["text", "reasoning"
     if answer:
         items.append(it.Message(role="assistant", content=[it.OutputText(answer)]))
     request = replace(request, input=items)
+    if not closed:
+        return _thinking(request, on=True), "reasoning" if thought else None
     if thought or answer:
-        return request, "text" if closed else "reasoning"
-    # Tags with nothing in them are the usual way to switch reasoning on or off.
-    effort = "none" if closed else request.reasoning.effort or "medium"
-    return replace(request, reasoning=replace(request.reasoning, effort=effort)), None
+        return request, "text"
+    return _thinking(request, on=False), None  # which is what empty tags are sent for
+
+
+def _thinking(request: Request, *, on: bool) -> Request:
+    effort = request.reasoning.effort
+    if on and effort not in (None, "none"):
+        return request
+    return replace(request, reasoning=replace(request.reasoning, effort="medium" if on else "none"))

@@ -125,8 +125,6 @@ class PromptBuilder:
                 check_chat_mode(extensions, self.engine)
         template = model.template if raw else None
         prefill = extensions.prefill and open_end(extensions.prefill, messages)
-        if prefill == "reasoning" and not template:
-            raise cannot_continue("Reasoning can be left open only with --chat-template.")
         if template and self.toolbox.tools and not model.takes_tools:
             message = f"The chat template of {model.name!r} cannot show tools and their results."
             raise Problem(message, code="tools_not_supported", param="tools")
@@ -137,11 +135,12 @@ class PromptBuilder:
             model.dialect if template else model.chat_dialect,
             self._variables(local=template is not None),
             model.images,
-            prefill,
             only_allowed,
             tidy_schemas=self.engine.capabilities.tidy_schemas,
             defines_tools=bool(transcript.defined),
             edition=EDITION,
+            prefill=prefill,
+            opener=self._reasoning_opener(template is not None) if prefill == "reasoning" else "",
         )
         # In chat mode the engine reads only calls to the tools that it is sent.
         offered = transcript.tools_for_head() if raw else self.toolbox.tools
@@ -186,6 +185,14 @@ class PromptBuilder:
         if prepared.conversation.breaks and prepared.size > _PACKED_BYTES:  # they are copies then
             reserve((await _run(partial(weigh, prepared.conversation.messages), large)).held)
         return prepared
+
+    def _reasoning_opener(self, local: bool) -> str:
+        format = self.model.format
+        if not local:
+            raise cannot_continue("Reasoning can be left open only in raw mode, with a template.")
+        if not (format and format.reasoning_opens):
+            raise cannot_continue("It leaves reasoning open, and this model has none.")
+        return format.reasoning_opens[0]
 
     def _can_tokenize(self, arranged: Arranged, *, local: bool) -> bool:
         if not local and len(arranged.data) > _RENDERED_BYTES:

@@ -47,6 +47,10 @@ def summary_sampling(request: Request) -> Sampling:
     return replace(sampling_of(request), stop=[], passed=passed)
 
 
+def _was_asked_to_cut(request: RawRequest | ChatRequest, ending: Ending) -> bool:
+    return ending.reported == "repetition" and "repetition_detection" in request.sampling.passed
+
+
 def new_request_id() -> str:
     return os.urandom(16).hex()
 
@@ -90,6 +94,8 @@ class Recorder:
                 if allowance.exceeded:
                     return Ending("length")
                 if stream.ending:
+                    if request.sampling.passed and _was_asked_to_cut(request, stream.ending):
+                        return replace(stream.ending, finish="length", error=None)
                     return stream.ending
                 if chunks:
                     job.pacer.pace(stream)

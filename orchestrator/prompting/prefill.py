@@ -1,7 +1,8 @@
 """A prompt that ends inside its last message, for the model to go on with.
 
 Templates have no switch for that. So the message is rendered with a made-up word at its end, and
-the prompt is cut at that word.
+the prompt is cut at that word. Many templates drop a message's reasoning, so reasoning that is left
+open is written after the prompt for a new turn.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ from orchestrator.prompting.dialect import Dialect
 
 # What a parser reads before the output of such a prompt. It then keeps the first space, and takes
 # markers as it would in the middle of prose.
-LEAD = "."
+LEAD = "!"
+_TAIL_LENGTH = 256
 
 
 def open_end(asked: Prefill | None, messages: Sequence[Mapping[str, Any]]) -> Prefill | None:
@@ -23,16 +25,26 @@ def open_end(asked: Prefill | None, messages: Sequence[Mapping[str, Any]]) -> Pr
     return asked if messages and messages[-1]["role"] == "assistant" else None
 
 
-def marked(messages: Sequence[Any], prefill: Prefill, dialect: Dialect, word: str) -> list[Any]:
-    last = dict(messages[-1])
-    if isinstance(last["content"], list):  # its reasoning, then its text
-        index, key = (0, "thinking") if prefill == "reasoning" else (-1, "text")
-        parts = last["content"] = list(last["content"])
-        parts[index] = parts[index] | {key: parts[index].get(key, "") + word}
+def marked(messages: Sequence[Any], word: str) -> list[Any]:
+    content = messages[-1]["content"]
+    if isinstance(content, list):  # its reasoning, then its text
+        content = [*content[:-1], content[-1] | {"text": content[-1].get("text", "") + word}]
     else:
-        key = dialect.reasoning_key if prefill == "reasoning" else "content"
-        last[key] = last.get(key, "") + word
-    return [*messages[:-1], last]
+        content += word
+    return [*messages[:-1], messages[-1] | {"content": content}]
+
+
+def then_reasoning(
+    parts: Iterable[str], last: Mapping[str, Any], dialect: Dialect, opener: str
+) -> Iterator[str]:
+    tail = ""
+    for part in parts:
+        tail = (tail + part[-_TAIL_LENGTH:])[-_TAIL_LENGTH:]
+        yield part
+    if not tail.rstrip().endswith(opener.rstrip()):
+        yield opener
+    thought = last.get(dialect.reasoning_key, "")
+    yield thought[0]["thinking"] if isinstance(thought, list) else thought
 
 
 def up_to(word: str, parts: Iterable[str]) -> Iterator[str]:

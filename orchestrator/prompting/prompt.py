@@ -26,7 +26,7 @@ from orchestrator.prompting.control import (
 )
 from orchestrator.prompting.dialect import Dialect, fit_fields, fit_roles
 from orchestrator.prompting.history import Transcript
-from orchestrator.prompting.prefill import marked, up_to
+from orchestrator.prompting.prefill import marked, then_reasoning, up_to
 from orchestrator.prompting.template import Template, load_template
 from orchestrator.prompting.tidy import tidy
 from orchestrator.prompting.tool_schemas import fit_tool, needs_fitting
@@ -42,13 +42,14 @@ class PromptOptions(Struct, frozen=True, omit_defaults=True):
     dialect: Dialect = Dialect()
     variables: dict[str, Any] = {}
     images: bool | None = None
-    prefill: Prefill | None = None  # the prompt ends inside the last message
     only_allowed: bool = False  # list just the tools that may be called
     control: list[str] = []  # the model's control tokens that had to be broken up
     exact: bool = False  # it went as token ids, which leaves no trace of those breaks
     tidy_schemas: bool = False
     defines_tools: bool = False  # where they were loaded
     edition: int = 0  # of the way in which a history is written
+    prefill: Prefill | None = None  # the prompt ends inside the last message
+    opener: str = ""  # of reasoning, where the prompt ends inside that
 
 
 @dataclass(slots=True)
@@ -172,9 +173,13 @@ def _kwargs(options: PromptOptions, local: bool) -> dict[str, Any]:
 def render(conversation: Arranged, template: Template, options: PromptOptions, at: int) -> Prompt:
     given = conversation.messages, conversation.tools, options.variables, at
     pieces: Iterable[str]
-    if options.prefill:
+    if options.prefill == "reasoning":
+        *before, last = conversation.messages
+        parts = template.render_in_parts(before, *given[1:])
+        pieces = _in_pieces(then_reasoning(parts, last, options.dialect, options.opener))
+    elif options.prefill:
         word = "zz" + digest(conversation.data)  # no text can hold its own hash
-        messages = marked(conversation.messages, options.prefill, options.dialect, word)
+        messages = marked(conversation.messages, word)
         pieces = _in_pieces(up_to(word, template.render_in_parts(messages, *given[1:])))
     elif len(conversation.data) > _JOINED_BYTES:
         pieces = _in_pieces(template.render_in_parts(*given))

@@ -297,3 +297,11 @@ def test_functions_are_called_in_their_own_form(server, engine):
 def test_messages_still_needs_to_be_told_of_a_limit(server):
     reply = server.http.post("/v1/messages", json={"messages": HI})
     assert (reply.status_code, "max_tokens" in reply.text) == (400, True)
+
+
+def test_output_that_is_cut_for_repeating_itself_is_kept_and_makes_no_call(server, engine):
+    engine.says("La la " + tool_call("weather"), finish="repetition")
+    fields = {"repetition_detection": {"max_pattern_size": 2, "min_count": 2}, "tools": TOOLS}
+    [choice] = ask(server, fields)["choices"]
+    assert (choice["finish_reason"], choice["message"]["content"].strip()) == ("length", "La la")
+    assert "tool_calls" not in choice["message"]

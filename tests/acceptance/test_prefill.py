@@ -74,7 +74,7 @@ def test_reasoning_is_left_open_and_the_log_says_the_same(serve, engine):
     server = serve()
     engine.says([" think.", "</think>", "Cold."])
     reply = continued(server, "<think>\nLet me")
-    assert engine.prompts[0].endswith("<think>\nLet me")
+    assert engine.prompts[0].endswith("assistant\n<think>Let me")
     assert (said(reply)["reasoning"], said(reply)["content"]) == (" think.", "Cold.")
     logs = server.services.reader
     reparsed = server.call(reparse(logs, reply["id"]))
