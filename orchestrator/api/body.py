@@ -9,6 +9,7 @@ import anyio
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 
+from orchestrator.api.compression import content_encoding, decompressed
 from orchestrator.core.problems import Problem
 from orchestrator.memory.budget import Share
 from orchestrator.memory.large_work import aside_if_large, give_way
@@ -26,6 +27,8 @@ async def read_json(request: Request, settings: Settings, share: Share) -> Json:
     limit = settings.max_body_bytes
     declared = request.headers.get("content-length", "")
     size = int(declared) if declared.isdecimal() else 0
+    header = request.headers.get("content-encoding")
+    encoding = content_encoding(header) if header else None
     data = bytearray()
     if size <= limit:
         # Only what arrives is counted, so a claim alone keeps nobody out.
@@ -45,10 +48,28 @@ async def read_json(request: Request, settings: Settings, share: Share) -> Json:
             why = f"The body took over max_upload_seconds ({settings.max_upload_seconds:g})."
             raise Problem(why, status=408, code="request_timeout")
     if size > limit:
-        why = f"The request body is over max_body_bytes ({limit})."
-        raise Problem(why, status=413, code="request_too_large")
+        raise _too_large(limit)
+    if encoding:
+        data = await _expanded(data, encoding, limit, share)
+        size += len(data)
     share.resize(share.size - size * _COPIES)
     return await parse_json(data, settings, share)
+
+
+async def _expanded(data: bytearray, encoding: str, limit: int, share: Share) -> bytearray:
+    plain = bytearray()
+    for piece in decompressed(data, encoding):
+        if len(plain) + len(piece) > limit:
+            raise _too_large(limit)
+        share.grow(len(piece) * _COPIES)
+        plain += piece
+        await anyio.lowlevel.checkpoint()
+    return plain
+
+
+def _too_large(limit: int) -> Problem:
+    why = f"The request body is over max_body_bytes ({limit})."
+    return Problem(why, status=413, code="request_too_large")
 
 
 async def parse_json(data: bytes | bytearray, settings: Settings, share: Share) -> Json:

@@ -38,6 +38,7 @@ logger = get_logger(__name__)
 T = TypeVar("T")
 encode = json.Encoder().encode
 _LARGE_BYTES = 64 * 1024
+_LOGGED_CHARACTERS = 100
 _HEADER_BYTES = 200  # besides its text
 
 
@@ -151,6 +152,22 @@ def error_reply(problem: Problem, shape: ErrorShape = openai_error) -> Response:
     return Response(encode(shape(problem)), problem.status, headers, "application/json")
 
 
+def log_refusal(problem: Problem, method: str, path: str, tenant: str | None = None) -> None:
+    """Clients often hide an error's body. Its message is left out, as it may quote content."""
+    # A response logs its own end, and a line for each 429 would add to an overload.
+    if problem.status >= 500 or problem.status in (429, 499) or problem.response_id:
+        return
+    logger.info(
+        "request refused",
+        method=method,
+        path=path[:_LOGGED_CHARACTERS],
+        status=problem.status,
+        code=problem.code,
+        param=problem.param and problem.param[:_LOGGED_CHARACTERS],
+        tenant=tenant,
+    )
+
+
 async def send_last(send: Send, body: bytes) -> None:
     """A large body keeps its request open, and so counted, until the client has taken it."""
     if len(body) > _LARGE_BYTES:
@@ -208,6 +225,7 @@ class Endpoint:
                 current_share.reset(counting)
                 services.capacity.leave(share)
         except Problem as problem:
+            log_refusal(problem, self.method, self.path, tenant)
             reply = error_reply(problem, self.errors)
             turned_away = problem.status in (429, 503) and not problem.response_id
             if turned_away and (only_refused or not attempt_of(http.headers).retries):

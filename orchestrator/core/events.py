@@ -91,6 +91,7 @@ class Rules(_Record, frozen=True):
     # What the caller's API can carry.
     objects_only: bool = False  # a call's arguments must be a JSON object
     can_ask: bool = True  # a response can end with a request for approval
+    shows_summary: bool = False  # reasoning is shown as its own summary too
 
 
 class ConversationView(_Record, frozen=True):

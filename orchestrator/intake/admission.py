@@ -26,7 +26,7 @@ from orchestrator.intake.checks import (
 from orchestrator.intake.credentials import Credentials, redacted
 from orchestrator.intake.idempotency import with_digests
 from orchestrator.intake.inputs import Inputs
-from orchestrator.intake.order import Api, Order
+from orchestrator.intake.order import Order
 from orchestrator.intake.reservation import reserve_to_run, reserved_so_far
 from orchestrator.intake.retries import identity_of
 from orchestrator.log.keyring import Keyring
@@ -118,7 +118,7 @@ class Admission:
             background=request.background,
             retry_digest=retry_digest,
             continues=continues,
-            rules=self._rules(order.api),
+            rules=self._rules(order),
             providers={label: provider.display for label, provider in providers.items()},
             content=content,
         )
@@ -168,7 +168,8 @@ class Admission:
             approvals,
         )
 
-    def _rules(self, api: Api) -> Rules:
+    def _rules(self, order: Order) -> Rules:
+        api = order.api
         settings = self._settings
         return Rules(
             max_iterations=settings.max_iterations,
@@ -177,7 +178,8 @@ class Admission:
             repair_attempts=settings.repair_attempts,
             engine_retries=settings.engine_retries,
             max_takeovers=settings.max_takeovers,
-            reasoning_events=settings.reasoning_events,
+            reasoning_events=api.reasoning_events or settings.reasoning_events,
             objects_only=api.objects_only,
             can_ask=api.can_ask,
+            shows_summary=order.request.reasoning.summary is not None,
         )

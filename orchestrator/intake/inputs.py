@@ -35,6 +35,7 @@ from orchestrator.core.items import (
 )
 from orchestrator.core.notes import left_out
 from orchestrator.core.problems import Problem, not_found
+from orchestrator.intake.call_ids import with_distinct_call_ids
 from orchestrator.intake.media import MEDIA, Media
 from orchestrator.log.keyring import Keyring
 from orchestrator.log.reader import Reader
@@ -92,7 +93,7 @@ class Inputs:
                     if not last:
                         raise
                     resolved += _in_place_of(item)
-        return resolved
+        return with_distinct_call_ids(resolved) if last > 1 else resolved
 
     def _opened(self, item: Item, caller: Caller, index: int) -> Item:
         if _is_reference(item):

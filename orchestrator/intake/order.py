@@ -21,6 +21,7 @@ class Api(Struct, frozen=True):
     hosted_tools: str = "tools"  # the field that asks for them
     objects_only: bool = False  # it can show a call's arguments only as a JSON object
     can_ask: bool = True  # it can show a request for approval
+    reasoning_events: str | None = None  # in place of the setting
 
 
 class Attempt(Struct, frozen=True):

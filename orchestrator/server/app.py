@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from orchestrator.api import openapi, status
 from orchestrator.api.audit import routes as audit
 from orchestrator.api.chat import routes as chat
-from orchestrator.api.endpoint import error_reply
+from orchestrator.api.endpoint import error_reply, log_refusal
 from orchestrator.api.messages import routes as messages
 from orchestrator.api.responses import conversations, websocket
 from orchestrator.api.responses import routes as responses
@@ -97,7 +97,9 @@ def _tracing() -> AbstractAsyncContextManager[list[Observer]]:
 
 def _no_route(request: Request, error: HTTPException) -> Response:
     why = f"{error.detail}: {request.method} {request.url.path}. The API is under /v1."
-    reply = error_reply(Problem(why, status=error.status_code, code="unknown_url"))
+    problem = Problem(why, status=error.status_code, code="unknown_url")
+    log_refusal(problem, request.method, request.url.path)
+    reply = error_reply(problem)
     if error.status_code == 405:  # Starlette would name only the methods of the path's first route
         routes = [r for r in request.app.routes if r.matches(request.scope)[0] is Match.PARTIAL]
         reply.headers["allow"] = ", ".join(sorted({name for r in routes for name in r.methods}))

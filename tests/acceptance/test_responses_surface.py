@@ -215,7 +215,8 @@ def test_with_its_spelling_every_event_fits_open_responses(serve, engine):
     assert seen >= {"reasoning.delta", "reasoning.done", "completed", "incomplete", "failed"}
     engine.says("A summary.")
     strictly(
-        spec.CompactResource, server.http.post("/v1/responses/compact", json={"input": "Hi"}).json()
+        spec.CompactResource,
+        server.http.post("/v1/responses/compact", json={"input": "Hi", "model": "scripted"}).json(),
     )
 
 

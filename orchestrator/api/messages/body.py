@@ -50,6 +50,9 @@ class MessagesTool(Struct):
     strict: bool | None = None
     defer_loading: bool | None = None
     allowed_callers: list[str] | None = None
+    display_width_px: int | None = None
+    display_height_px: int | None = None
+    enable_zoom: bool | None = None
     mcp_server_name: str | None = None
     default_config: ToolSwitch | None = None
     configs: dict[str, ToolSwitch] | None = None

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast, get_args
 
 from msgspec.structs import replace
 
 from orchestrator.api.body import Json
 from orchestrator.api.messages.body import Turn
+from orchestrator.api.messages.client_tools import tool_change
 from orchestrator.api.parts import as_list, as_text, read_part, read_parts, read_result, type_of
 from orchestrator.api.roles import read_message, role_of
 from orchestrator.core import ids
 from orchestrator.core import items as it
 from orchestrator.core.problems import Problem
+from orchestrator.core.request import Effort
 
 _FAILED = "The tool failed."  # templates have no place for `is_error`
+_EFFORTS = get_args(Effort)
 _MODELS_OWN = ("thinking", "tool_use", "mcp_tool_use")
-TOOL_CHANGES = ("tool_addition", "tool_removal")
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
 # Only another vendor can read them, or they record its own work, which its answer then used.
 _LEFT_OUT = ("redacted_thinking", "server_tool_use", "mcp_tool_listing", "fallback")
-_NOT_PARTS = {*_MODELS_OWN, *_LEFT_OUT, *TOOL_CHANGES, "tool_result", "compaction"}
+_NOT_PARTS = {*_MODELS_OWN, *_LEFT_OUT, *_TOOL_CHANGES, "tool_result", "compaction"}
 
 
 def signature(item: it.Reasoning) -> str:
@@ -39,7 +42,8 @@ def history(system: Any, turns: list[Turn]) -> list[it.Item]:
         if turn.content is None and last:
             continue
         if turn.clear_at == "next_user_message" and index < last_user:
-            continue
+            changes = [b for b in as_list(turn.content) if type_of(b) in _TOOL_CHANGES]
+            turn = replace(turn, content=changes)
         at = f"messages[{index}]" if index == last else None
         role = role_of(turn.role)
         if type(turn.content) not in (list, dict) or role is None:
@@ -52,9 +56,21 @@ def history(system: Any, turns: list[Turn]) -> list[it.Item]:
         for piece in _pieces(blocks, role == "assistant", at if role == "user" else None):
             if isinstance(piece, list):
                 items.append(it.Message(role="user" if role == "tool" else role, content=piece))
+            elif piece["type"] in _TOOL_CHANGES:
+                items.append(tool_change(piece, f"messages[{index}].content"))
             else:
+                for change in as_list(piece.get("tool_changes")):
+                    items.append(tool_change(change, f"messages[{index}].content"))
                 _add_block(piece, items, unanswered)
     return items
+
+
+def latest_effort(turns: list[Turn]) -> Effort | None:
+    """A system message may change the effort from its place on."""
+    for turn in reversed(turns):
+        if type(turn.output_config) is dict and turn.output_config.get("effort") in _EFFORTS:
+            return cast(Effort, turn.output_config["effort"])
+    return None
 
 
 def _pieces(blocks: list[Any], models: bool, new_at: str | None) -> Iterator[list[it.Part] | Json]:

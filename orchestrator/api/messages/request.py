@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Literal, TypeVar
 
-from msgspec import json
 from msgspec.structs import replace
 
 from orchestrator.api.body import Json, unsupported
 from orchestrator.api.messages import body as wire
+from orchestrator.api.messages.client_tools import client_tool, is_clients
 from orchestrator.api.messages.deferred import with_deferred
-from orchestrator.api.messages.history import history
+from orchestrator.api.messages.history import history, latest_effort
 from orchestrator.api.options import GivenOptions, last_message, read_options
 from orchestrator.api.table.fields import MESSAGES_FIELDS
 from orchestrator.core.problems import Problem
@@ -24,7 +24,6 @@ from orchestrator.core.request import (
 from orchestrator.core.tools import FunctionTool, McpTool, ToolSpec
 from orchestrator.intake.conversion import convert, missing
 
-_CLIENT_TYPES = (None, "custom")
 _TOOLSET_KEYS = {"type", "mcp_server_name", "default_config", "configs", "cache_control", "tools"}
 Body = TypeVar("Body", bound=wire.CountBody)
 
@@ -46,7 +45,9 @@ def read_request(given: Json) -> tuple[Request, list[str]]:
     )
     request = _with_options(request, options)
     kinds = [tool.type for tool in body.tools or ()]
-    return request, [kind for kind in kinds if kind and kind not in ("custom", "mcp_toolset")]
+    return request, [
+        kind for kind in kinds if kind and kind != "mcp_toolset" and not is_clients(kind)
+    ]
 
 
 def read_count_request(given: Json) -> Request:
@@ -75,6 +76,9 @@ def _translate(body: wire.CountBody) -> Request:
         if not (edit.type.startswith("clear_thinking") and edit.keep in ("all", {"type": "all"})):
             raise unsupported(f"context_management.edits[{index}]", "History is not edited here.")
     config = body.output_config or wire.OutputConfig()
+    effort = latest_effort(body.messages)
+    if effort:
+        config = replace(config, effort=effort)
     choice = body.tool_choice
     text = TextOptions()
     wanted = config.format or body.output_format
@@ -125,8 +129,8 @@ def _tools(body: wire.CountBody) -> list[ToolSpec]:
     tools: list[ToolSpec] = []
     for index, tool in enumerate(body.tools or ()):
         at = f"tools[{index}]"
-        if tool.type in _CLIENT_TYPES:
-            tools.append(_function(tool, at))
+        if is_clients(tool.type):
+            tools.append(client_tool(tool, at))
         elif tool.type in ("function", "mcp"):
             why = "That is OpenAI's form. Send `name` and `input_schema`, or `mcp_servers`."
             raise unsupported(f"{at}.type", why)
@@ -140,20 +144,6 @@ def _tools(body: wire.CountBody) -> list[ToolSpec]:
         if not server.tool_configuration or server.tool_configuration.enabled is not False:
             tools.append(_server(server, toolsets.get(server.name)))
     return tools
-
-
-def _function(tool: wire.MessagesTool, at: str) -> FunctionTool:
-    if tool.name is None or tool.input_schema is None:
-        raise missing(f"{at}.name" if tool.name is None else f"{at}.input_schema")
-    if tool.allowed_callers is not None and "direct" not in tool.allowed_callers:
-        raise unsupported(f"{at}.allowed_callers", "Only the model calls tools here.")
-    description = tool.description
-    if tool.input_examples:
-        examples = json.encode(tool.input_examples).decode()
-        description = f"{description or ''}\n\nExamples of input: {examples}".lstrip()
-    return FunctionTool(
-        name=tool.name, description=description, parameters=tool.input_schema, strict=tool.strict
-    )
 
 
 def _server(server: wire.McpServer, toolset: wire.MessagesTool | None) -> McpTool:

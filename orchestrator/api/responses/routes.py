@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from starlette.types import ASGIApp
 
+from orchestrator.api.body import Json
 from orchestrator.api.endpoint import Endpoint, Exchange, TokenCount, json_reply
 from orchestrator.api.reply import Reply
 from orchestrator.api.responses.paging import (
@@ -19,6 +20,7 @@ from orchestrator.api.responses.paging import (
     response_list,
 )
 from orchestrator.api.responses.request import read_request
+from orchestrator.api.responses.variants import OPEN_RESPONSES, api_of, triggers_compaction
 from orchestrator.api.responses.view import (
     Deleted,
     ResponseObject,
@@ -33,6 +35,7 @@ from orchestrator.core.items import Compaction, Item
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 from orchestrator.core.state import with_ids
+from orchestrator.intake.conversion import missing
 from orchestrator.intake.order import Order
 from orchestrator.log.follower import StoredFeed
 from orchestrator.memory.large_json import LateJson
@@ -56,9 +59,17 @@ class InputTokens(TokenCount):
     object: Literal["response.input_tokens"]
 
 
+def _read(body: Json) -> tuple[Request, list[str], bool]:
+    return *read_request(body), triggers_compaction(body)
+
+
 async def _order(exchange: Exchange, purpose: Literal["respond", "compact"] = "respond") -> Order:
-    request, ignored = await exchange.read(read_request)
-    return Order(request, exchange.caller, purpose=purpose, ignored_tools=ignored)
+    request, ignored, triggered = await exchange.read(_read)
+    api = api_of(exchange.http.headers, exchange.services.settings)
+    if purpose == "compact" and api is OPEN_RESPONSES and request.model is None:
+        raise missing("model")  # as that specification demands
+    purpose = "compact" if triggered else purpose
+    return Order(request, exchange.caller, api, purpose=purpose, ignored_tools=ignored)
 
 
 async def create(exchange: Exchange) -> ASGIApp:

@@ -33,6 +33,7 @@ from orchestrator.core.items import (
     OutputText,
     Reasoning,
     ReasoningText,
+    SummaryText,
 )
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import ToolChoice
@@ -147,6 +148,8 @@ def begun_object(requested: Requested, status: Status = "in_progress") -> Respon
 def response_object(state: State) -> ResponseObject:
     response = begun_object(state.requested, state.status)
     response["output"] = state.items()
+    if state.requested.rules.shows_summary:
+        response["output"] = list(map(_with_summary, response["output"]))
     if state.warnings:
         response["warnings"] = state.warnings
     ended = state.ended
@@ -205,6 +208,7 @@ class ResponsesView:
         self._delta_form: tuple[int, bytes] = (-1, b"")
         spec = state.requested.rules.reasoning_events == "open-responses"
         self._reasoning = "reasoning" if spec else "reasoning_text"
+        self._shows_summary = state.requested.rules.shows_summary
 
     def whole(self) -> ResponseObject:
         return response_object(self._state)
@@ -216,7 +220,10 @@ class ResponsesView:
         for change in changes:
             match change:
                 case TextGrew():
-                    self._text_grew(change)
+                    if self._shows_summary and change.channel != "text":
+                        self._text_and_summary_grew(change)
+                    else:
+                        self._text_grew(change)
                 case ItemOpened():
                     self._item_opened(change.index, change.item)
                 case ItemClosed():
@@ -275,6 +282,19 @@ class ResponsesView:
             last = self._frames[-1].removesuffix(b"[]}\n\n")
             self._frames[-1] = b"%b%b}\n\n" % (last, _encode(change.logprobs))
 
+    def _text_and_summary_grew(self, change: TextGrew) -> None:
+        # They alternate, so that the stream does not depend on how the chunks were batched.
+        form = (
+            'event: response.reasoning_summary_text.delta\ndata: {"type":'
+            '"response.reasoning_summary_text.delta","sequence_number":%d,'
+            f'"item_id":"{change.item_id}","output_index":{change.index},'
+            '"summary_index":0,"delta":%b}\n\n'
+        ).encode()
+        for delta in change.deltas:
+            self._text_grew(replace(change, deltas=[delta]))
+            self._frames.append(form % (self._next, _encode(delta)))
+            self._next += 1
+
     def _item_opened(self, index: int, item: Item) -> None:
         emit = self._emit
         where = {"item_id": item.id, "output_index": index}
@@ -284,6 +304,9 @@ class ResponsesView:
                 emit("content_part.added", **where, content_index=0, part=OutputText(""))
             case Reasoning():
                 emit("content_part.added", **where, content_index=0, part=ReasoningText(""))
+                if self._shows_summary:
+                    part = SummaryText("")
+                    emit("reasoning_summary_part.added", **where, summary_index=0, part=part)
             case McpCall():
                 emit("mcp_call.in_progress", **where)
                 if item.arguments:
@@ -312,6 +335,11 @@ class ResponsesView:
             case Reasoning(content=[thought]):
                 emit(f"{self._reasoning}.done", **where, content_index=0, text=thought.text)
                 emit("content_part.done", **where, content_index=0, part=thought)
+                if self._shows_summary:
+                    item = _with_summary(item)
+                    summary = SummaryText(thought.text)
+                    emit("reasoning_summary_text.done", **where, summary_index=0, text=summary.text)
+                    emit("reasoning_summary_part.done", **where, summary_index=0, part=summary)
             case McpCall():
                 emit(
                     "mcp_call.completed" if item.status == "completed" else "mcp_call.failed",
@@ -329,6 +357,13 @@ class ResponsesView:
             case CustomToolCall():
                 emit("custom_tool_call_input.done", **where, input=item.input)
         emit("output_item.done", output_index=index, item=item)
+
+
+def _with_summary(item: Item) -> Item:
+    """Some clients ask for a summary of the reasoning, and read nothing else of it."""
+    if type(item) is Reasoning and item.content:
+        return replace(item, summary=[SummaryText(item.text)])
+    return item
 
 
 def _emptied(item: Item) -> Item:

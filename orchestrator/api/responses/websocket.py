@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Literal
 
 import anyio
 from msgspec import Meta, Struct
@@ -19,8 +19,9 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from orchestrator.api.access import authenticate, invalid_key
 from orchestrator.api.body import Json, parse_json, unsupported
-from orchestrator.api.endpoint import encode, error_reply, head_bytes, openai_error
+from orchestrator.api.endpoint import encode, error_reply, head_bytes, log_refusal, openai_error
 from orchestrator.api.responses.request import read_request
+from orchestrator.api.responses.variants import api_of, triggers_compaction
 from orchestrator.api.responses.view import ResponsesView
 from orchestrator.concurrency.tasks import Tasks, open_tasks
 from orchestrator.concurrency.waiting import until_first_ends
@@ -208,6 +209,8 @@ class _Socket:
         if not self._services.keys.admits(self._caller.key_id):
             raise invalid_key()
         request, ignored = await aside_if_large(partial(read_request, waiting.body | _STREAMED))
+        triggered = triggers_compaction(waiting.body)
+        purpose: Literal["respond", "compact"] = "compact" if triggered else "respond"
         waiting.body = {"previous_response_id": request.previous_response_id}
         if request.background:
             raise unsupported("background", "Create a background response over HTTP.")
@@ -215,7 +218,8 @@ class _Socket:
         order = Order(
             request,
             self._caller,
-            purpose="hold" if waiting.frame.generate is False else "respond",
+            api_of(self._socket.headers, self._services.settings),
+            purpose="hold" if waiting.frame.generate is False else purpose,
             ignored_tools=ignored,
             held=parent.session if parent else None,
         )
@@ -257,6 +261,7 @@ class _Socket:
         late.clear()
 
     async def _send_error(self, lane: Lane, problem: Problem) -> None:
+        log_refusal(problem, "WS", ROUTE.path, self._caller.tenant)
         await self._send(lane, [_error_event(problem)])
 
 
@@ -297,6 +302,7 @@ async def converse(socket: WebSocket) -> None:
         asking_tenant.set(caller.tenant)
         share = services.capacity.enter(caller.tenant, head_bytes(socket.scope))
     except Problem as problem:
+        log_refusal(problem, "WS", ROUTE.path)
         return await socket.send_denial_response(error_reply(problem))
     state = socket.scope.setdefault("state", {})
     state[ARRIVING] = services.capacity.share_for(caller.tenant)
