@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from codecs import BOM_UTF8
 from functools import partial
 from typing import Any
 
@@ -20,6 +22,9 @@ Json = dict[str, Any]
 _COPIES = 3  # of a body's text, at the least: parsed, as a row of the log, and as a prompt
 _PIECE_BYTES = 1024 * 1024
 _WEIGHED_BYTES = 256 * 1024  # for a smaller body, assuming the widest characters costs little
+_HALF_PAIR = re.compile(
+    rb"\\ud(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f][0-9a-f]{2})", re.IGNORECASE
+)
 _UNMARKED = bytes(set(range(256)) - set(b'"{[,'))
 
 
@@ -104,7 +109,7 @@ def _survey(data: bytes | bytearray, settings: Settings) -> tuple[int, int, bool
 
 def _decode(data: bytes | bytearray, containers: int, max_nesting: int) -> Json:
     try:
-        value = msgspec.json.decode(data)
+        value = _loads(data)
         give_way()
         too_deep = containers > max_nesting and _deeper(value, max_nesting)
     except RecursionError:
@@ -117,6 +122,24 @@ def _decode(data: bytes | bytearray, containers: int, max_nesting: int) -> Json:
     if not isinstance(value, dict):
         raise Problem("The request must be a JSON object.", code="invalid_json")
     return value
+
+
+def _loads(data: bytes | bytearray) -> Any:
+    """A client that cuts text within an emoji sends half of it, in every later request too."""
+    if data.startswith(BOM_UTF8):
+        data = data[len(BOM_UTF8) :]
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        if b"\xff" in data:  # it is no UTF-8, so that byte is free to stand for a backslash
+            raise
+        whole, halves = _HALF_PAIR.subn(rb"\\ufffd", data.replace(b"\\\\", b"\xff"))
+        give_way()
+        value = msgspec.json.decode(whole.replace(b"\xff", b"\\\\")) if halves else None
+        history = value.get("messages", value.get("input")) if type(value) is dict else None
+        if type(history) is list and len(history) > 1:
+            return value
+        raise
 
 
 def _count_values(data: bytes | bytearray, limit: int, piece_bytes: int = _PIECE_BYTES) -> int:

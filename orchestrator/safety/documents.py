@@ -164,8 +164,9 @@ async def _extract(data: bytes) -> str:
     limits = (PDF_MEMORY_BYTES, PDF_CPU_SECONDS, MAX_TEXT_BYTES)
     command = [sys.executable, "-P", pdf_program.__file__, *map(str, limits)]
     # The server's environment holds its secrets.
-    needed = ("PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "SYSTEMROOT")
+    needed = ("PYTHONHOME", "LD_LIBRARY_PATH", "SYSTEMROOT")
     env = {name: os.environ[name] for name in needed if name in os.environ}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))  # however we were installed
     try:
         with anyio.fail_after(PDF_SECONDS):
             done = await anyio.run_process(

@@ -257,3 +257,11 @@ def test_no_odd_value_in_any_field_is_fatal(shown, api, section, wrap):
             field = chance.choice(sorted(kind.__annotations__.keys() - {"tool_changes"}))
             values.append(value | {field: chance.choice(odd)})
         assert "More" in shown(api, [HI, *wrap(values), MORE])
+
+
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"])
+def test_half_an_emoji_in_history_is_a_replacement_character(server, engine, start):
+    engine.says("Fine.")
+    body = json.dumps({"messages": [user("a\ud83d b\ude00 😀 \\ud83d"), HELLO, MORE]}).encode()
+    assert server.http.post("/v1/chat/completions", content=start + body).status_code == 200
+    assert "a\ufffd b\ufffd 😀 \\ud83d" in engine.prompts[0]

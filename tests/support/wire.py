@@ -32,7 +32,7 @@ def check_stream(events):
     """Every event is valid and numbered, and the items add up to the final response. Return it."""
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert events[0]["type"] == "response.created"
-    added, done, text = {}, {}, {}
+    added, done, text, summary = {}, {}, {}, {}
     for event in events:
         if event["type"] == "response.failed":  # the SDK lists only its vendor's error codes
             error = event["response"]["error"] | {"code": "server_error"}
@@ -47,12 +47,16 @@ def check_stream(events):
             assert event.get("item_id", added[index]["id"]) == added[index]["id"]
             if event["type"] == "response.output_item.done":
                 done[index] = event["item"]
+            elif event["type"] == "response.reasoning_summary_text.delta":
+                summary[index] = summary.get(index, "") + event["delta"]
             elif event["type"].endswith(".delta"):
                 text[index] = text.get(index, "") + event["delta"]
     final = events[-1]["response"]
     assert final["status"] not in ("queued", "in_progress")
     assert final["output"] == [done[index] for index in range(len(added))]
     for index, item in done.items():
+        if item["type"] == "reasoning":
+            assert summary.get(index, "") == "".join(part["text"] for part in item["summary"])
         whole = item["content"][0]["text"] if "content" in item else item.get("arguments")
         assert item["type"] in ("mcp_approval_request", "tool_search_call") or (
             text.get(index, "") == (whole or item.get("input", ""))

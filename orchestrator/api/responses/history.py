@@ -72,7 +72,8 @@ def read_history(given: list[Any], at: str, ignored: list[str]) -> list[it.Item]
             if not last or kind in _EXACT or kind == "configuration_update":
                 raise
             if kind != "reasoning":
-                why = "it is damaged" if kind in _KINDS else "this server does not know that type"
+                known = kind in _KINDS or kind in _CLIENT_CALLS
+                why = "it is damaged" if known else "this server does not know that type"
                 items.append(it.user_message(left_out(named("An item", item), why)))
     return items
 
@@ -120,11 +121,11 @@ def _foreign(item: Json, at: str) -> it.Item:
     """The item of ours that means the same."""
     kind = item["type"]
     call_id = as_text(item.get("call_id", item.get("id")))
-    if kind in _CLIENT_CALLS:
+    if kind in _CLIENT_CALLS and call_id:
         asked = item.get(_CLIENT_CALLS[kind]) or {"actions": item.get("actions")}
         name = kind.removesuffix("_call")
         return it.FunctionCall(call_id=call_id, name=name, arguments=as_json(asked))
-    if kind.removesuffix("_output") in _CLIENT_CALLS:
+    if kind.endswith("_output") and kind.removesuffix("_output") in _CLIENT_CALLS:
         output = read_result(item.get("output") or item.get("status"))
         return it.FunctionCallOutput(call_id=call_id, output=output)
     if kind == "agent_message":

@@ -154,7 +154,7 @@ MESSAGES_TOOLS_FIELDS = {
     **rows("allowed_callers mcp_server_name default_config configs", Fate.OBEYED),
     **rows("display_width_px display_height_px enable_zoom", Fate.CONVERTED),
     **rows("tools", Fate.REFUSED, "We always ask the server for its tools."),
-    **rows("defer_loading", Fate.IGNORED, "The tool is offered."),
+    **rows("defer_loading", Fate.OBEYED),
     **rows("display_number max_characters", Fate.IGNORED, "The client acts on them."),
     **rows("eager_input_streaming", Fate.IGNORED, "A call arrives whole, after the gate."),
     **rows("cache_control", Fate.IGNORED, _CACHING),
