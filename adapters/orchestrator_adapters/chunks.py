@@ -1,11 +1,15 @@
-"""The parts of a streamed completion that we read. Every other field is skipped unparsed."""
+"""The parts of a streamed completion that we read. Every other field is skipped unparsed.
+
+An event that does not fit these types is read by `odd_chunks`. A field of type None is there to
+send it that way, at no cost to the events that lack the field.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from orchestrator.core.events import Usage
 from orchestrator.core.items import Alternative, Logprob
@@ -60,7 +64,7 @@ class Logprobs(Struct, gc=False):
         return tokens
 
 
-class _Function(Struct, gc=False):
+class StreamedFunction(Struct, gc=False):
     name: str | None = None
     arguments: str | None = None
 
@@ -68,24 +72,29 @@ class _Function(Struct, gc=False):
 class CallDelta(Struct, gc=False):
     index: int | None = None
     id: str | None = None
-    function: _Function | None = None
+    function: StreamedFunction | None = None
+    name: str | None = None  # these two, where `function` is left out
+    arguments: str | None = None
 
 
-class _Delta(Struct, gc=False):
+class StreamedDelta(Struct, gc=False):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[CallDelta] | None = None
     refusal: str | None = None  # hosted APIs send it in place of content
+    function_call: None = None
+    thinking: None = None
 
 
 class StreamedChoice(Struct, gc=False):
     text: str | None = None
-    delta: _Delta | None = None
+    delta: StreamedDelta | None = None
     logprobs: Logprobs | None = None
     finish_reason: str | None = None
     stop_reason: Any = None  # a stop sequence, or a token's id
     matched_stop: Any = None
+    message: StreamedDelta | None = None  # the whole reply, from an engine that does not stream it
 
 
 class _Details(Struct, gc=False):
@@ -99,22 +108,30 @@ class Counts(Struct, gc=False):
     reasoning_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
 
     def read(self) -> Usage:
         prompt = self.prompt_tokens_details
         completion = self.completion_tokens_details
         return Usage(
-            self.prompt_tokens or 0,
-            self.completion_tokens or 0,
-            (prompt.cached_tokens if prompt else 0) or 0,
-            (completion.reasoning_tokens if completion else self.reasoning_tokens) or 0,
+            believable(self.prompt_tokens or self.input_tokens),
+            believable(self.completion_tokens or self.output_tokens),
+            believable(prompt.cached_tokens if prompt else 0),
+            believable((completion.reasoning_tokens if completion else 0) or self.reasoning_tokens),
         )
 
 
+def believable(count: int | None) -> int:
+    """A count of tokens, or 0 for one that is unknown."""
+    return count if count and 0 < count < 1 << 31 else 0
+
+
 class CompletionChunk(Struct, gc=False):
-    choices: tuple[StreamedChoice, ...] | None = None
+    choices: Annotated[tuple[StreamedChoice, ...], Meta(max_length=1)] | None = None
     usage: Counts | None = None
     error: Any = None
+    message: None = None  # an error that is not wrapped has one
 
 
 DECODER = msgspec.json.Decoder(list[CompletionChunk])

@@ -8,25 +8,33 @@ is only remembered: usage may follow it, so the ending is made when the stream e
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, cast
+from typing import Literal, cast
 
+from msgspec.structs import astuple
+
+from orchestrator.core.events import Usage
 from orchestrator.core.items import Logprob
 from orchestrator.engine import CallFragment, Chunks, Ending, EngineError
 from orchestrator_adapters import failures
+from orchestrator_adapters.call_joiner import CallJoiner
 from orchestrator_adapters.chunks import (
     DECODER,
     CallDelta,
     CompletionChunk,
-    Counts,
     Spellings,
     StreamedChoice,
 )
+from orchestrator_adapters.odd_chunks import read_event
 from orchestrator_adapters.sse import SseDecoder
 
 Channel = Literal["raw", "reasoning", "text"]
 Output = list[Chunks | CallFragment]
 
-_CLEAN = ("stop", "tool_calls")
+# Engines' words for an end that the model chose, and for a cut. Any other is a fault.
+_CALLED = ("tool_calls", "tool_call", "tool_use", "function_call")
+_CLEAN = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", *_CALLED)
+_CUT = ("length", "max_tokens", "max_output_tokens", "max_length", "model_length")
+_NOT_YET = ("", "null", "none")
 
 
 # Each gives, for every event, its chunk of one channel, or None if it holds anything else.
@@ -69,27 +77,21 @@ def _reasoning(events: list[CompletionChunk]) -> list[str | None]:
 _PLAIN = {"raw": _raw, "text": _text, "reasoning": _reasoning}
 
 
-class _Begun(NamedTuple):
-    number: int
-    id: str | None
-    name: str | None
-
-
 class CompletionReader:
     def __init__(
         self, raw: bool, top_logprobs: int | None = None, secrets: tuple[str, ...] = ()
     ) -> None:
         self.ending: Ending | None = None
-        self._sse = SseDecoder(DECODER)
+        self._sse = SseDecoder(DECODER, read_event)
         self._channel: Channel = "raw" if raw else "text"
         self._top_logprobs = top_logprobs
         self._secrets = secrets
         self._logprobs: list[Logprob] = []  # of tokens that have shown no text yet
         self._spellings: Spellings = {}
-        self._calls: dict[int | None, _Begun] = {}  # by the engine's index
-        self._call_count = 0
+        self._calls: CallJoiner | None = None
+        self._began = False
         self._finish: StreamedChoice | None = None
-        self._counts: Counts | None = None
+        self._usage: Usage | None = None
 
     def feed(self, data: bytes) -> Output:
         sse = self._sse
@@ -103,13 +105,15 @@ class CompletionReader:
                 count = texts.index(None) if None in texts else count
                 texts = list(filter(None, texts[:count]))
             if texts:
+                self._began = True
                 output.append(Chunks(self._channel, cast("list[str]", texts)))
             del events[:count]
         for event in events:
             if event.error:
                 self._fail(failures.refusal(None, event.error, self._secrets))
                 return output
-            self._counts = event.usage or self._counts
+            if event.usage:
+                self._count(event.usage.read())
             if event.choices:
                 self._take(event.choices[0], output)
         if sse.done:
@@ -125,42 +129,64 @@ class CompletionReader:
             message = "The engine's stream ended without a finish reason. See the engine's log."
             return self._fail(cause or failures.broken(message))
         reported = choice.finish_reason
-        if reported not in (*_CLEAN, "length"):
+        meaning = _reason(choice)
+        if meaning not in _CLEAN and meaning not in _CUT:
             reason = failures.redact(repr(reported), self._secrets)
             return self._fail(failures.broken(f"The engine ended the generation with {reason}."))
         stop = choice.stop_reason or choice.matched_stop
         self.ending = Ending(
-            "length" if reported == "length" else "stop",
-            reported,
-            self._counts.read() if self._counts else None,
+            "length" if meaning in _CUT else "stop",
+            "tool_calls" if meaning in _CALLED else reported,
+            self._usage,
             stop if isinstance(stop, str) else None,
         )
 
     def _fail(self, error: EngineError) -> None:
         reported = self._finish.finish_reason if self._finish else None
-        usage = self._counts.read() if self._counts else None
-        self.ending = Ending("error", reported, usage, error=error)
+        self.ending = Ending("error", reported, self._usage, error=error)
+
+    def _count(self, usage: Usage) -> None:
+        """The last report counts, but for what it leaves out."""
+        if self._usage:
+            pairs = zip(astuple(usage), astuple(self._usage), strict=True)
+            usage = Usage(*(new or old for new, old in pairs))
+        if usage.input_tokens or usage.output_tokens:
+            self._usage = usage
 
     def _take(self, choice: StreamedChoice, output: Output) -> None:
         if choice.logprobs and self._top_logprobs is not None:
             self._logprobs += choice.logprobs.read(self._top_logprobs, self._spellings)
+        delta = choice.delta
+        if choice.message and not self._began:  # later, it repeats what was streamed
+            delta = delta if delta and (delta.content or delta.tool_calls) else choice.message
         if self._channel == "raw":
-            self._say("raw", choice.text, output)
-        elif choice.delta:
-            delta = choice.delta
+            self._say("raw", choice.text or (delta.content if delta else None), output)
+        elif delta:
             self._say("reasoning", delta.reasoning or delta.reasoning_content, output)
             self._say("text", delta.content or delta.refusal, output)
-            for call in delta.tool_calls or ():
-                output.append(self._fragment(call))
-                self._logprobs.clear()
+            if delta.tool_calls:
+                self._take_calls(delta.tool_calls, output)
+        else:
+            self._say("text", choice.text, output)
         # A later "stop" must not hide that the output was cut.
-        if choice.finish_reason and (not self._finish or self._finish.finish_reason in _CLEAN):
+        ends = choice.finish_reason and _reason(choice) not in _NOT_YET
+        if ends and (not self._finish or _reason(self._finish) in _CLEAN):
             self._finish = choice
+
+    def _take_calls(self, calls: list[CallDelta], output: Output) -> None:
+        self._calls = self._calls or CallJoiner()
+        for call in calls:
+            fragment = self._calls.fragment(call)
+            if fragment:
+                output.append(fragment)
+                self._began = True
+                self._logprobs.clear()
 
     def _say(self, channel: Channel, text: str | None, output: Output) -> None:
         if not text:
             return
         self._channel = channel
+        self._began = True
         last = output[-1] if output else None
         if not isinstance(last, Chunks) or last.channel != channel:
             last = Chunks(channel, [])
@@ -170,15 +196,6 @@ class CompletionReader:
             last.logprobs.extend(self._logprobs)
             self._logprobs.clear()
 
-    def _fragment(self, call: CallDelta) -> CallFragment:
-        function = call.function
-        name = function.name if function else None
-        arguments = function.arguments if function else None
-        known = self._calls.get(call.index)
-        # Some engines give every call the same index, or none. A new id with a name tells.
-        if known is None or (name and call.id and known.id and call.id != known.id):
-            known = self._calls[call.index] = _Begun(self._call_count, call.id, name)
-            self._call_count += 1
-        elif name and name == known.name:  # others repeat the name with every fragment
-            name = None
-        return CallFragment(known.number, name or "", arguments or "")
+
+def _reason(choice: StreamedChoice) -> str:
+    return (choice.finish_reason or "").lower()

@@ -9,8 +9,8 @@ from msgspec import Raw, Struct, json
 from orchestrator.core.events import Usage
 from orchestrator.core.items import Logprob
 from orchestrator.engine import CallFragment, Chunks, Ending, EngineError
-from orchestrator_adapters import failures
-from orchestrator_adapters.chunks import Logprobs, ScoredToken, Spellings
+from orchestrator_adapters import failures, odd_chunks
+from orchestrator_adapters.chunks import Logprobs, ScoredToken, Spellings, StreamedDelta, believable
 from orchestrator_adapters.completion_reader import Output
 from orchestrator_adapters.sse import LARGEST_EVENT, UNREADABLE
 
@@ -41,6 +41,31 @@ class _StreamedLine(Struct, gc=False):
 
 
 _decode = json.Decoder(_StreamedLine).decode
+
+
+def _read_odd(data: bytearray) -> _StreamedLine:
+    line = odd_chunks.loads(data)
+    if line is None:
+        return _StreamedLine()
+    if not isinstance(line, dict):
+        raise ValueError("not an object")
+    delta = odd_chunks.read_delta(line.get("message")) or StreamedDelta()
+    calls = [
+        _WholeCall(_WholeFunction(function.name or "", Raw(function.arguments or "{}")))
+        for call in delta.tool_calls or ()
+        if (function := call.function)
+    ]
+    logprobs = odd_chunks.read_logprobs(line.get("logprobs"))
+    reason = line.get("done_reason")
+    return _StreamedLine(
+        _Said(delta.content, delta.reasoning, calls),
+        logprobs.content if logprobs else None,
+        line.get("done") is True,
+        reason if isinstance(reason, str) else None,
+        odd_chunks.read_count(line.get("prompt_eval_count")) or 0,
+        odd_chunks.read_count(line.get("eval_count")) or 0,
+        line.get("error"),
+    )
 
 
 class OllamaReader:
@@ -76,7 +101,10 @@ class OllamaReader:
         try:
             line = _decode(data)
         except UNREADABLE:
-            return self._unreadable("a line is not the JSON of a chat reply")
+            try:
+                line = _read_odd(data)
+            except (ValueError, ArithmeticError, RecursionError):
+                return self._unreadable("a line is not the JSON of a chat reply")
         if line.error:
             return self.end(failures.refusal(None, line.error, self._secrets))
         said = line.message or _Said()
@@ -99,7 +127,7 @@ class OllamaReader:
         if reported not in ("stop", "length"):
             reason = failures.redact(repr(reported), self._secrets)
             return self.end(failures.broken(f"The engine ended the generation with {reason}."))
-        usage = Usage(line.prompt_eval_count, line.eval_count)
+        usage = Usage(believable(line.prompt_eval_count), believable(line.eval_count))
         self.ending = Ending("length" if reported == "length" else "stop", reported, usage)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import msgspec
@@ -14,15 +16,22 @@ UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _DATA = b"data: "
 _BETWEEN = b"\n\n" + _DATA
 _DONE = b"[DONE]"
+_KEEP_ALIVE = re.compile(rb"ping|pong|keep[ _-]?alive|heartbeat", re.IGNORECASE).fullmatch
 _BOM = b"\xef\xbb\xbf"
 
 
 class SseDecoder(Generic[T]):
-    """Feed it bytes, cut anywhere, until it is `done` or has a `fault`."""
+    """Feed it bytes, cut anywhere, until it is `done` or has a `fault`.
 
-    __slots__ = ("_after_cr", "_decode", "_rest", "done", "fault")
+    `read_odd` gets the data that `decoder` turns down, and raises ValueError if it is unreadable.
+    """
 
-    def __init__(self, decoder: msgspec.json.Decoder[list[T]]) -> None:
+    __slots__ = ("_after_cr", "_decode", "_read_odd", "_rest", "done", "fault")
+
+    def __init__(
+        self, decoder: msgspec.json.Decoder[list[T]], read_odd: Callable[[bytes], list[T]]
+    ) -> None:
+        self._read_odd = read_odd
         self._decode = decoder.decode
         self._rest = bytearray()
         self._after_cr = False
@@ -74,16 +83,36 @@ class SseDecoder(Generic[T]):
     def _one_by_one(self, data: bytes) -> list[T]:
         events: list[T] = []
         for event in data.split(b"\n\n"):
-            fields = (line.removeprefix(_BOM).partition(b":") for line in event.split(b"\n"))
+            fields = [line.removeprefix(_BOM).partition(b":") for line in event.split(b"\n")]
             payload = b"\n".join([value for name, _, value in fields if name == b"data"]).strip()
             if payload == _DONE:
                 self.done = True
                 break
-            if payload:
+            others = {name: value.strip() for name, _, value in fields if name != b"data"}
+            kind = others.get(b"event", b"")
+            if kind == b"error" or b"error" in others:
+                payload = _as_error(others.get(b"error") or payload)
+            if payload and not _KEEP_ALIVE(kind) and not _KEEP_ALIVE(payload):
                 try:
-                    (value,) = self._decode(b"[%b]" % payload)
-                except (*UNREADABLE, ValueError):
+                    events += self._read(payload)
+                except (*UNREADABLE, ValueError, ArithmeticError):
                     self.fault = "an event is not the JSON of a completion chunk"
                     break
-                events.append(value)
         return events
+
+    def _read(self, payload: bytes) -> list[T]:
+        try:
+            (value,) = self._decode(b"[%b]" % payload)
+        except (*UNREADABLE, ValueError):
+            return self._read_odd(payload)
+        return [value]
+
+
+def _as_error(payload: bytes) -> bytes:
+    try:
+        error = msgspec.json.decode(payload)
+    except UNREADABLE:
+        error = payload.decode(errors="replace")
+    if not (isinstance(error, dict) and error.get("error")):
+        error = {"error": error or "no reason given"}
+    return msgspec.json.encode(error)

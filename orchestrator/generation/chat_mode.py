@@ -15,7 +15,7 @@ from orchestrator.core.tools import Schema
 from orchestrator.engine import CallFragment, ChatRequest, Chunks, Ending, EngineError, Grammar
 from orchestrator.generation.overrun import Read
 from orchestrator.generation.recorder import Recorder, new_request_id
-from orchestrator.parsing import Prose
+from orchestrator.parsing import Prose, get_format
 from orchestrator.prompting.prefill import LEAD
 from orchestrator.safety.schemas import violation, without_stalling
 
@@ -68,9 +68,13 @@ class ChatOutput:
 
     def close(self, ending: Ending | None) -> None:
         self._release()
-        self._recorder.finished(
-            ending, self._parsed(ending is not None and ending.finish == "stop")
-        )
+        calls = list(self._parsed(ending is not None and ending.finish == "stop"))
+        if calls and not self._toolbox.tools:
+            # With no tools on offer they are for the client to read. The engine kept no markup.
+            text = "\n".join(_as_text(name, arguments) for name, arguments, _ in calls)
+            self._emit(Chunks("text", [text]))
+            calls = []
+        self._recorder.finished(ending, calls)
 
     def _take(self, read: Read) -> bool:
         for kind, parts in groupby(read, type):
@@ -122,6 +126,12 @@ class ChatOutput:
             if clean and not arguments.strip() and tool and not tool.takes_arguments:
                 arguments = "{}"
             yield name, arguments, bool(name) and decoded(arguments) is not NOT_JSON
+
+
+def _as_text(name: str, arguments: str) -> str:
+    """In the notation that clients which read calls themselves expect."""
+    spelling = get_format("qwen").spelling
+    return f"{spelling.before_arguments(name)}{arguments or '{}'}{spelling.after_arguments}"
 
 
 def _fits(text: str, schema: Schema) -> bool:

@@ -19,6 +19,7 @@ _SPARE_TOKENS = 16  # engines differ on whether an end token or a last draft cou
 _RAW_CHUNKS_PER_TOKEN = 2
 _CHAT_CHUNKS_PER_TOKEN = 8  # an engine's parser may pass on a token a character at a time
 _WORDS_PER_TOKEN = 2
+_SHORT_TOKEN = 3  # characters. Chunks that are shorter on average may be parts of tokens
 _LONGEST_TOKEN = 128  # characters, such as a row of dashes
 _LONG_RUN = 1 << 20  # characters. Beyond this, not every token is the longest...
 _LONG_RUN_TOKEN = 16  # ...and this is four times the usual length
@@ -28,7 +29,7 @@ _WORD = re.compile(r" \w")
 class OutputAllowance:
     """What one engine request may still write."""
 
-    __slots__ = ("_characters", "_chunks", "_count_words_below", "_words", "exceeded")
+    __slots__ = ("_characters", "_chunks", "_count_words_below", "_first", "_words", "exceeded")
 
     def __init__(self, limit: int, *, raw: bool) -> None:
         tokens = limit + _SPARE_TOKENS
@@ -37,7 +38,18 @@ class OutputAllowance:
         self._words = tokens * _WORDS_PER_TOKEN
         # Finding words takes time, and most outputs end with fewer characters than their limit.
         self._count_words_below = self._characters - tokens
+        self._first = self._characters, self._words
         self.exceeded = False
+
+    def likely_tokens(self, chunks: int) -> int:
+        """How many tokens were written, if some of the `chunks` may be parts of one."""
+        characters = self._first[0] - self._characters
+        return min(chunks, max(-(-characters // _SHORT_TOKEN), self.least_tokens))
+
+    @property
+    def least_tokens(self) -> int:
+        """Each word that was counted began a token."""
+        return self._first[1] - self._words
 
     def spend(self, read: Read) -> int:
         """Count the chunks of `read`. If they are too much, it is cut short in place."""

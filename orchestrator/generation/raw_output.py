@@ -40,6 +40,7 @@ from orchestrator.engine import (
     RawRequest,
 )
 from orchestrator.generation.overrun import Read, first_characters
+from orchestrator.generation.own_stops import OwnStops, found_in_markup
 from orchestrator.generation.prompt_builder import BYTES_PER_TOKEN, PromptBuilder
 from orchestrator.generation.recorder import Recorder, new_request_id
 from orchestrator.parsing import Format, ParsedCall, Parser, Piece, parse
@@ -237,11 +238,30 @@ class RawOutput:
             return take(read)
 
         self.ending = None
-        self.ending = await self._recorder.run(
+        self.ending = await self._until_stop(
             request, continue_and_take if self._continuing else take
         )
         if self._continuing and self.ending and self.ending.finish == "stop":
             self._log_continuation()
+
+    async def _until_stop(self, request: RawRequest, take: Callable[[Read], bool]) -> Ending | None:
+        stops = request.sampling.stop
+        ours = found_in_markup(stops, self._format) if stops else ()
+        if not ours:
+            return await self._recorder.run(request, take)
+        search = OwnStops(ours, (*self._format.markers, *self._ends))
+        aborted = False
+
+        def cut_and_take(read: Read) -> bool:
+            nonlocal aborted
+            aborted = take(search.cut(read))
+            return aborted or search.found is not None
+
+        sampling = replace(request.sampling, stop=[stop for stop in stops if stop not in ours])
+        ending = await self._recorder.run(replace(request, sampling=sampling), cut_and_take)
+        if search.found and not aborted:
+            return Ending("stop", stop_sequence=search.found)
+        return ending
 
     def _log_continuation(self) -> None:
         text = self._inserted

@@ -55,6 +55,17 @@ def new_request_id() -> str:
     return os.urandom(16).hex()
 
 
+def _estimate(chunks: int, allowance: OutputAllowance, limit: int, ending: Ending | None) -> int:
+    """The tokens of a chat engine that reports none. Its parser may pass on a token in parts."""
+    likely = allowance.likely_tokens(chunks)
+    if allowance.least_tokens >= limit or likely == chunks == limit:
+        return likely
+    if ending and ending.finish == "length":
+        return min(chunks, limit)
+    # Reaching the limit would overrule the engine's finish reason, which a guess must not do.
+    return min(likely, limit - 1)
+
+
 class Recorder:
     """One generation. It is one engine request, unless a grammar has to wait for its moment."""
 
@@ -104,9 +115,13 @@ class Recorder:
             stream.close()
             usage = stream.ending.usage if stream.ending else None
             self._chunks += chunks
-            written = usage.output_tokens if usage else chunks
+            written = usage.output_tokens if usage else 0
+            if not written and type(request) is ChatRequest:
+                written = _estimate(chunks, allowance, limit, stream.ending)
+            elif not written:
+                written = chunks
             self.output_tokens += max(written, limit) if allowance.exceeded else written
-            if usage and self._input is None:
+            if usage and usage.input_tokens and self._input is None:
                 tokens = max(usage.input_tokens - self.carried, 0)
                 self._input = tokens, min(usage.cached_tokens, tokens)
             self._reported_reasoning = usage.reasoning_tokens if usage else 0
@@ -159,7 +174,7 @@ class Recorder:
         )
 
     def _usage(self) -> ev.Usage:
-        if not self._chunks and self._input is None:
+        if not self._chunks and not self.output_tokens and self._input is None:
             return ev.Usage()
         tokens, cached = self._input or (self._estimated_input, 0)
         share = self._reasoning_chunks / self._chunks if self._chunks else 0
