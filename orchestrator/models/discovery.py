@@ -102,7 +102,7 @@ async def describe(
             model.template = None
             _learn(model, files, loaded, sample)
 
-    if sample and not model.template:
+    if not model.template and engine.capabilities.renders and engine.capabilities.tokenizes:
         await learn_from_engine(model, engine)
 
     if settings.mode == "chat":

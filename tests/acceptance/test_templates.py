@@ -143,6 +143,13 @@ def test_a_template_that_only_the_engine_has_gets_what_it_takes(serve, kind, mod
         assert len(engine.requests) == before + 1
 
 
+def test_what_the_engines_template_drops_in_silence_is_seen_in_chat_mode_too(serve):
+    with EngineWithTemplate("vllm", source_of("ignores_calls")) as engine:
+        history = [said("user", "Go"), call("a", '{"q": "it"}'), output("a", "Done")]
+        ask(serve(engine=engine.url, chat_template=None, mode="chat"), history, tools=[FIND])
+        assert '{"name": "find", "arguments": {"q": "it"}}' in engine.shown
+
+
 def test_a_refusal_that_no_other_arrangement_would_help_is_passed_on(serve):
     picky = "{{ raise_exception('Bad role') if 'pirate' in messages[-1].content }}"
     with EngineWithTemplate("vllm", picky + source_of()) as engine:
