@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import anyio
 from msgspec import to_builtins
+from msgspec.structs import replace
 
 from orchestrator import clock
 from orchestrator.core import events as ev
@@ -120,7 +121,7 @@ async def generate(model: Model, job: GenerationJob) -> None:
         except EngineError as error:
             if format:
                 raise
-            raise await _after_refusal(error, builder, options, efforts, has_images) from None
+            raise await _after_refusal(error, builder, job, options, efforts, has_images) from None
         ending = output.ending
         if ending and ending.error:
             _failed(ending.error, model, replica)
@@ -199,14 +200,25 @@ class _Rewritable(EngineError):
 
 
 async def _after_refusal(
-    error: EngineError, builder: PromptBuilder, used: PromptOptions, efforts: Levels, images: bool
+    error: EngineError,
+    builder: PromptBuilder,
+    job: GenerationJob,
+    used: PromptOptions,
+    efforts: Levels,
+    images: bool,
 ) -> EngineError:
+    """The error to record: one that asks for another try, if that would send something else."""
+    if error.transient or error.code == "context_length_exceeded":
+        return error
     model = builder.model
     await learn_from_refusal(model, builder.engine, error, images)
-    blind = images and model.images is False
-    changed = blind or model.chat_dialect != used.dialect or model.efforts != efforts
-    if error.transient or error.code == "context_length_exceeded" or not changed:
-        return error
+    if not ((images and model.images is False) or model.efforts != efforts):
+        dialect = model.chat_dialect
+        if model.template and not images:
+            again = await builder.prepare(job.history, replace(job.step, attempt=1))
+            dialect = again.options.dialect
+        if dialect == used.dialect:
+            return error
     return _Rewritable(error.message, status=error.status, code=error.code)
 
 

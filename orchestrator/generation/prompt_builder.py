@@ -8,7 +8,7 @@ have it render or tokenize where we cannot, and shorten a limit that it would re
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +22,7 @@ from orchestrator.core.decide import Generate
 from orchestrator.core.items import Item
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import NO_EXTENSIONS, Request
-from orchestrator.core.toolbox import Choice, Toolbox
+from orchestrator.core.toolbox import Choice, OfferedTool, Toolbox
 from orchestrator.engine import (
     ChatMessage,
     ChatRequest,
@@ -101,20 +101,20 @@ class PromptBuilder:
             return transcript, transcript.messages(step.dropped)
 
         transcript, messages = await _run(read, len(history) > _THREAD_ITEMS)
-        prepared = await self._write(messages, transcript, step.dropped)
+        prepared = await self._write(messages, transcript, step.dropped, step.attempt > 0)
         if step.overflowed:
             dropped = step.dropped + await self._to_drop(prepared, transcript, step.dropped)
             messages = transcript.messages(dropped)
-            prepared = await self._write(messages, transcript, dropped)
+            prepared = await self._write(messages, transcript, dropped, step.attempt > 0)
         return prepared
 
     async def _write(
-        self, messages: list[ChatMessage], transcript: Transcript, dropped: int
+        self, messages: list[ChatMessage], transcript: Transcript, dropped: int, again: bool
     ) -> PreparedPrompt:
         has_images = transcript.has_images
         model = self.model
         choice = self.choice
-        if has_images and model.images is False:
+        if has_images and transcript.images is False:
             message = f"The model {model.name!r} takes no images."
             raise Problem(message, code="images_not_supported", param="input")
         raw = model.mode == "raw" and not has_images
@@ -134,7 +134,7 @@ class PromptBuilder:
         options = PromptOptions(
             model.dialect if template else model.chat_dialect,
             self._variables(local=template is not None),
-            model.images,
+            transcript.images,
             only_allowed,
             tidy_schemas=self.engine.capabilities.tidy_schemas,
             defines_tools=bool(transcript.defined),
@@ -169,6 +169,8 @@ class PromptBuilder:
             return PreparedPrompt(raw, used, arranged, None, dropped, len(data), digest(data))
 
         def write() -> PreparedPrompt:
+            if again and not (local or has_images):
+                return write_in(self._tried_on_our_copy(messages, tools, options))
             try:
                 return write_in(options.dialect)
             except Problem as refusal:
@@ -193,6 +195,23 @@ class PromptBuilder:
         if not (format and format.reasoning_opens):
             raise cannot_continue("It leaves reasoning open, and this model has none.")
         return format.reasoning_opens[0]
+
+    def _tried_on_our_copy(
+        self, messages: list[ChatMessage], tools: Sequence[OfferedTool], options: PromptOptions
+    ) -> Dialect:
+        """The dialect for another try, where the engine renders a template that we have too."""
+        model = self.model
+        if not model.template or not model.takes_tools:
+            return options.dialect
+        ours = [model.dialect, *_plainer(model.dialect, model.notation)]
+        engines = [options.dialect, *_plainer(options.dialect, model.notation)]
+        for dialect, for_engine in zip(ours, engines, strict=True):
+            tried = replace(options, dialect=dialect, variables=self._variables(local=True))
+            with suppress(Problem):
+                arranged = arrange(messages, tools, tried, model.control, local=True, chat=False)
+                render(arranged, model.template, tried, self.at)
+                return for_engine
+        return options.dialect
 
     def _can_tokenize(self, arranged: Arranged, *, local: bool) -> bool:
         if not local and len(arranged.data) > _RENDERED_BYTES:

@@ -97,7 +97,7 @@ class Transcript:
         self._request = request
         self._history = history
         self._toolbox = toolbox
-        self._images = images
+        self.images = images
         self._summarising = summarising
         self._entries: list[_Entry] = []
         self._calls: dict[str | None, _Call] = {}  # by call id, or by approval request id
@@ -244,7 +244,7 @@ class Transcript:
         parts = item.content
         role = item.role
         # Only a new image is worth refusing the request for: the client resends an old one.
-        if self._images is False and self._edition and item is not self._history[-1]:
+        if self.images is False and self._edition and item is not self._history[-1]:
             parts = [_LEFT_OUT if type(part) is it.InputImage else part for part in parts]
         content: str | list[dict[str, Any]]
         if role in _INSTRUCTING:
@@ -335,14 +335,14 @@ class Transcript:
         if result is None:
             result = "" if item.status == "completed" else _INTERRUPTED
         # Nobody chose to send these, so they must not break a model that may take no images.
-        result, images = _shown(result, item.images or (), self._images is True)
+        result, images = _shown(result, item.images or (), self.images is True)
         call.results = [result, _NOTICE.format(item.notice)] if item.notice else [result]
         call.images = list(images)
         self._answered = call
         self._close_turn()
 
     def _read_output(self, call_id: str | None, text: str, images: Sequence[str]) -> None:
-        text, images = _shown(text, images, self._images is not False)
+        text, images = _shown(text, images, self.images is not False)
         self._repeat_call(call_id, if_turns_followed=False)
         self._waiting.pop(call_id, None)
         call = self._calls.get(call_id)

@@ -152,7 +152,8 @@ def _bare(schema: Any) -> dict[str, Any]:
     if kind in _SIMPLE_TYPES:
         del rest["type"]
     else:
-        kind = "object"
+        kinds = kind if isinstance(kind, list) else []
+        kind = next((each for each in kinds if each in _SIMPLE_TYPES), "object")
     return {"type": kind, "description": _with_schema(description, rest)}
 
 

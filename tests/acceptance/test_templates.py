@@ -5,13 +5,14 @@ import json
 import pytest
 
 from orchestrator.audit.inspect.generations import prompt_of
+from orchestrator.core.events import GenerationStarted
 from orchestrator.core.problems import Problem
 from orchestrator.prompting.dialect import Dialect, fit_fields
 from orchestrator.prompting.template import Template
 from orchestrator.testing import CHATML, ScriptedEngine
 from orchestrator.testing.engine.model import ScriptedReply, tokenize
 from tests.support.generating import function, said
-from tests.support.templates import THREE_LEVELS, call, output, source_of
+from tests.support.templates import LISTS_FIELDS, THREE_LEVELS, call, output, source_of
 
 CODE = "if tag == '<think>':"
 FIND = function("find", q="string")
@@ -69,7 +70,9 @@ def ask(server, input, **fields):
     """Every prompt must also be one that the audit can write again."""
     reply = server.http.post("/v1/responses", json={"input": input, **fields})
     assert reply.status_code == 200 and reply.json()["status"] == "completed", reply.text
-    assert server.call(prompt_of(server.services.reader, reply.json()["id"])).matches
+    identity = reply.json()["id"]
+    last = sum(isinstance(event, GenerationStarted) for event in server.events(identity))
+    assert server.call(prompt_of(server.services.reader, identity, last)).matches
 
 
 def pieces(request):
@@ -148,6 +151,13 @@ def test_what_the_engines_template_drops_in_silence_is_seen_in_chat_mode_too(ser
         history = [said("user", "Go"), call("a", '{"q": "it"}'), output("a", "Done")]
         ask(serve(engine=engine.url, chat_template=None, mode="chat"), history, tools=[FIND])
         assert '{"name": "find", "arguments": {"q": "it"}}' in engine.shown
+
+
+def test_a_schema_that_breaks_the_engines_template_is_sent_again_in_words(serve_with):
+    tool = function("find", q=["integer", "null"])
+    with EngineWithTemplate("vllm", LISTS_FIELDS) as engine:
+        ask(serve_with(LISTS_FIELDS, engine=engine.url, mode="chat"), "Hi", tools=[tool])
+        assert '["integer","null"]' in engine.shown
 
 
 def test_a_refusal_that_no_other_arrangement_would_help_is_passed_on(serve):
