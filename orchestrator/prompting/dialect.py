@@ -70,7 +70,9 @@ def plainest(dialect: Dialect, format_name: str) -> Dialect:
     )
 
 
-def fit_roles(messages: list[ChatMessage], dialect: Dialect) -> list[ChatMessage]:
+def fit_roles(
+    messages: list[ChatMessage], dialect: Dialect, *, open_end: bool = False
+) -> list[ChatMessage]:
     """Arrange the turns as the template wants them. The result is still Chat Completions."""
     head: list[ChatMessage] = []
     body: list[ChatMessage] = []
@@ -102,7 +104,11 @@ def fit_roles(messages: list[ChatMessage], dialect: Dialect) -> list[ChatMessage
     if dialect.beside_calls == "apart":
         body = list(_text_apart(body))
     if dialect.needs_text:
-        body = [m if m["content"] or "tool_calls" in m else {**m, "content": _EMPTY} for m in body]
+        closed = len(body) - open_end  # the model would go on from a filler in the last
+        body[:closed] = [
+            m if m["content"] or "tool_calls" in m else {**m, "content": _EMPTY}
+            for m in body[:closed]
+        ]
     if dialect.numbered_ids:
         body = list(_numbered(body))
     if dialect.one_call:

@@ -117,7 +117,7 @@ def arrange(
 ) -> Arranged:
     """Fit the messages to a template, which is ours to render if `local`, and shield them."""
     dialect = options.dialect
-    messages = fit_roles(messages, dialect)
+    messages = fit_roles(messages, dialect, open_end=bool(options.prefill))
     if local:
         messages = fit_fields(messages, dialect)
     else:

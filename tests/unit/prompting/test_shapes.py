@@ -17,7 +17,7 @@ from orchestrator.models.model import Replica
 from orchestrator.parsing import format_names, get_format, parse
 from orchestrator.prompting import rebuild_prompt
 from orchestrator.prompting.call_text import with_calls_in_text
-from orchestrator.prompting.dialect import Dialect
+from orchestrator.prompting.dialect import Dialect, fit_roles
 from orchestrator.prompting.files import read_model_files, read_template
 from orchestrator.prompting.template import Template
 from orchestrator.prompting.tool_schemas import fit_tool
@@ -107,6 +107,12 @@ async def test_a_refusal_that_no_sample_showed_is_met_with_plain_turns(tmp_path)
     items, words = history_of("succcc")
     text = await prompt(items, foreseen=False)
     assert all(word in text for word in words) and text.count("<tool_call>") == 4
+
+
+def test_a_message_that_the_model_is_to_continue_gets_no_filler():
+    empty = [{"role": role, "content": ""} for role in ("user", "assistant")]
+    fitted = fit_roles(empty, Dialect(needs_text=True), open_end=True)
+    assert [message["content"] for message in fitted] == ["(empty)", ""]
 
 
 ARGUMENTS = {"city": 'Oslo "N"', "days": 2, "metric": True, "near": {"tags": ["a", "b"]}}
