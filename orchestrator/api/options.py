@@ -20,6 +20,7 @@ from orchestrator.api.body import Json, unsupported
 from orchestrator.api.prefill import with_prefill
 from orchestrator.api.table.fields import (
     CHAT_FIELDS,
+    HARMLESS,
     MESSAGES_FIELDS,
     RESPONSES_FIELDS,
     WEIGHTY_WORDS,
@@ -159,6 +160,8 @@ class GivenOptions:
         usual = _CAPITAL.sub("_", key[:_LONGEST_NAME]).lower()
         if outer + usual in self._rows:
             return self._read_beneath({usual: value}, kept, outer)
+        if outer in HARMLESS:
+            return self._unknown.append(shown)
         meant = _nearest(outer + usual)
         if meant in self._rows and self._rows[meant].fate is not Fate.IGNORED:
             raise unsupported(shown, f"Did you mean `{meant}`?")

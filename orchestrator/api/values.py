@@ -134,6 +134,10 @@ def thinking_type(value: Any) -> Any:
     return None if value in _UNSET else value
 
 
+def clears_thinking(value: Any) -> Any:
+    return ("current_turn" if value else "all_turns") if type(value) is bool else value
+
+
 def omitted(value: Any) -> bool:
     return bool(value == "omitted")
 

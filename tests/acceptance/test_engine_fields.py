@@ -176,6 +176,15 @@ def test_an_unknown_field_is_named_in_the_reply_and_the_log(server, engine, answ
     assert "Hi" in engine.prompts[0]
 
 
+@pytest.mark.parametrize("url", BODIES)
+def test_what_coding_agents_add_is_taken(server, answering, url):
+    fields = {"stream_options": {"reasoning_summary_delivery": "sequential_cutoff"}}
+    fields |= {"reasoningSummary": "auto", "textVerbosity": "low", "promptCacheKey": "k"}
+    fields |= {"thinking": {"type": "enabled", "clear_thinking": True}, "request_country": "NO"}
+    request = stored(server, ask(server, fields, url))
+    assert (request.prompt_cache_key, request.reasoning.context) == ("k", "current_turn")
+
+
 def test_a_requests_salt_stays_within_its_tenant(serve, engine, answering):
     server = serve()
     keys = [{"x-api-key": tenants.make_key(server, name)} for name in ("acme", "other")]

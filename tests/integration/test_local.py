@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
+from orchestrator.core.request import AnswerGrammar
 from orchestrator.engine import ChatRequest, EngineError, Grammar, RawRequest, Sampling
 from orchestrator.parsing import parse
 from orchestrator_adapters import connect
@@ -115,6 +116,13 @@ async def test_a_shared_prefix_is_reused_within_a_salt_and_changes_nothing(engin
     assert {(e.finish, e.usage.input_tokens, e.usage.output_tokens) for _, e in results} == {
         ("length", 11, 12)
     }
+
+
+@pytest.mark.parametrize(("kind", "value"), [("regex", "a[.]b|c d"), ("choice", ["a.b", "c d"])])
+async def test_a_regex_or_a_choice_is_obeyed(engine, kind, value):
+    asked = AnswerGrammar(kind=kind, value=value, field=kind)
+    text, ending = await complete(engine, "Hi", grammar=Grammar(asked=asked))
+    assert (text in ("a.b", "c d"), ending.finish) == (True, "stop")
 
 
 async def test_a_seed_repeats_a_sample(engine):

@@ -136,7 +136,8 @@ _REASONING = {
     **_opened("reasoning", Fate.CONVERTED, values.reasoning),
     **_opened("thinking", Fate.CONVERTED, values.thinking),
     **_ignored("reasoning.summary reasoning.generate_summary thinking.block_binding"),
-    **_ignored("stream_reasoning"),
+    **_converted("thinking.clear_thinking", "reasoning_context", values.clears_thinking),
+    **_ignored("stream_reasoning reasoning_summary reasoning_split"),
     **_refused("reasoning.mode", "Send `reasoning.effort`.", "standard"),
     **_refused("reasoning.experimental", "Send `reasoning.effort`."),
     **_refused("separate_reasoning", "Reasoning always comes apart from the answer.", True),
@@ -230,6 +231,7 @@ _SERVICE = {
     **_ignored("fallbacks fallback_credit_token server_timeout_minutes user_profile_id"),
     **_ignored("workspace_id betas anthropic_beta anthropic_version"),
     **_ignored("request_id rid stream_interval custom_labels keep_alive id_slot timings_per_token"),
+    **_ignored("request_country text_verbosity max_retries allowed_openai_params usage"),
     **_ignored("routed_dp_rank disagg_prefill_dp_rank data_parallel_rank"),
     **_refused("prompt_cache_options.prewarm", "Set the token limit to 1."),
     **_refused("moderation", "No moderation runs here."),
@@ -305,6 +307,9 @@ MESSAGES_FIELDS: Rows = {
 
 # Objects that some clients put further fields in, which mean what they would at the top.
 WRAPPERS = ("extra_body", "options", "sampling_params")
+
+# Objects in which no field can change the result, so an unknown one is never refused.
+HARMLESS = ("stream_options.", "prompt_cache_options.")
 
 # A field that has no row is refused if one of the words of its name is among these, since it then
 # looks like a restriction, or like a setting of the model. Any other is named as ignored.
