@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from codecs import BOM_UTF8
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,8 @@ from orchestrator.memory.weights import VALUE_BYTES, WIDEST, weigh
 from orchestrator.settings import Settings
 
 Json = dict[str, Any]
+ARRIVED = "orchestrator.arrived"  # in a request's state, under `serve`: its body is all here
+_NO_DEADLINE = nullcontext()
 _COPIES = 3  # of a body's text, at the least: parsed, as a row of the log, and as a prompt
 _PIECE_BYTES = 1024 * 1024
 _WEIGHED_BYTES = 256 * 1024  # for a smaller body, assuming the widest characters costs little
@@ -40,7 +43,7 @@ async def read_json(request: Request, settings: Settings, share: Share) -> Json:
         share.expect(size * _COPIES)
         size = 0
         try:
-            with anyio.move_on_after(settings.max_upload_seconds) as upload:
+            with _upload_deadline(request, settings.max_upload_seconds) as upload:
                 async for part in request.stream():
                     size += len(part)
                     if size > limit:
@@ -49,7 +52,7 @@ async def read_json(request: Request, settings: Settings, share: Share) -> Json:
                     data += part
         except ClientDisconnect:
             raise Problem("The caller left.", status=499, code="caller_left") from None
-        if upload.cancelled_caught:
+        if upload and upload.cancelled_caught:
             why = f"The body took over max_upload_seconds ({settings.max_upload_seconds:g})."
             raise Problem(why, status=408, code="request_timeout")
     if size > limit:
@@ -75,6 +78,13 @@ async def _expanded(data: bytearray, encoding: str, limit: int, share: Share) ->
 def _too_large(limit: int) -> Problem:
     why = f"The request body is over max_body_bytes ({limit})."
     return Problem(why, status=413, code="request_too_large")
+
+
+def _upload_deadline(
+    request: Request, seconds: float
+) -> AbstractContextManager[anyio.CancelScope | None]:
+    has_arrived = ARRIVED in request.scope.get("state", ())
+    return _NO_DEADLINE if has_arrived else anyio.move_on_after(seconds)
 
 
 async def parse_json(data: bytes | bytearray, settings: Settings, share: Share) -> Json:

@@ -22,7 +22,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 
 import anyio
 from msgspec import json
@@ -80,14 +80,17 @@ class Pipeline:
         self._catalog = catalog
         self._store = store
         self._follower = follower
+        self._toolbox: Toolbox | None = None
         self._resent: set[str] = set()  # calls of repeatable tools that an earlier worker sent
         join_session(providers, self._state, past)
 
-    @cached_property
+    @property
     def toolbox(self) -> Toolbox:
         """Not to be read until every provider has listed its tools."""
-        state = self._state
-        return Toolbox(state.request, self._past + state.request.input, state.listed)
+        if self._toolbox is None:
+            request = self._state.request
+            self._toolbox = Toolbox(request, self._past + request.input, self._state.listed)
+        return self._toolbox
 
     async def list_tools(self, labels: list[str]) -> None:
         shown = listed_labels(self._past + self._state.request.input)
@@ -106,8 +109,12 @@ class Pipeline:
 
     async def judge(self) -> None:
         state = self._state
-        choice = choose(state, self.toolbox, summarising=state.generations[-1].started.summarising)
-        verdict_now = partial(gate.judge, state, self.toolbox, choice, violation)
+        toolbox = self.toolbox
+        generation = state.generations[-1]
+        choice = choose(state, toolbox, summarising=generation.started.summarising)
+        verdict_now = partial(gate.judge, state, toolbox, choice, violation)
+        if not generation.calls and state.request.answer_schema is None:  # no schema to check
+            return self._journal.append(verdict_now())
         verdict = await without_stalling(verdict_now)
         if state.stop:  # it may have come while the gate worked in a thread
             verdict = verdict_now()

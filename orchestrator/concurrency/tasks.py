@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -17,6 +18,7 @@ logger = get_logger(__name__)
 
 _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 2.0
+_MOST_IDLE = 64  # tasks that wait for more shared work
 _FAILURES_IN_A_ROW = 3  # after which a chore counts as broken
 _RECOVERED_SECONDS = 5.0  # a chore that has run this long since its last failure works again
 
@@ -27,6 +29,7 @@ class Tasks:
     def __init__(self, group: TaskGroup) -> None:
         self._group = group
         self._broken_until: dict[str, float] = {}
+        self._idle: list[asyncio.Future[tuple[str, Work[object]]]] = []
 
     def start(self, name: str, work: Work[object]) -> None:
         """Run `work` once, in the caller's context. Its failure is logged and stops no other."""
@@ -35,6 +38,29 @@ class Tasks:
     def start_shared(self, name: str, work: Work[object]) -> None:
         """`start`, for work that serves many callers: it gets no caller's context variables."""
         Context().run(self.start, name, work)
+
+    def start_reusing(self, name: str, work: Work[object]) -> None:
+        """`start_shared`, in an idle task if there is one.
+
+        A new task costs a twentieth of a short request. The work must set each context
+        variable that it reads.
+        """
+        while self._idle:
+            waiting = self._idle.pop()
+            if not waiting.done():
+                return waiting.set_result((name, work))
+        first = [(name, work)]  # emptied, so that the task does not hold on to finished work
+        self.start_shared("reused", lambda: self._keep_working(*first.pop()))
+
+    async def _keep_working(self, name: str, work: Work[object]) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            await _logging_failure(name, work)
+            del work
+            if len(self._idle) >= _MOST_IDLE:
+                return
+            self._idle.append(loop.create_future())
+            name, work = await self._idle[-1]
 
     def start_chore(self, name: str, work: Work[object], *, vital: bool = True) -> None:
         """Keep `work` running until the group closes. If it fails, it is logged and restarted.

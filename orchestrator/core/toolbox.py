@@ -71,7 +71,7 @@ class Toolbox:
             if type(item) is AdditionalTools or type(item) is ToolSearchOutput:
                 tools |= {t.name: t for t in _client_tools(item.tools, defer=False)}
                 toggles += item.toggles if type(item) is AdditionalTools else ()
-        uses = Counter(tool.name for listing in listed.values() for tool in listing)
+        uses = Counter(t.name for listing in listed.values() for t in listing) if listed else {}
         for server, listing in listed.items():
             for entry in listing:
                 shared = uses[entry.name] > 1 or entry.name in tools

@@ -112,7 +112,7 @@ async def open_services(
 
         pacer = Pacer(settings.max_tick_ms / 1000)
         shared = SharedByLoops(catalog, store, follower, pacer, providers)
-        worker = Worker(settings, tasks, writer, leases, keys, shared)
+        worker = Worker(settings, tasks, writer, leases, keys, shared, serves=serves)
         takeover = Takeover(
             worker, writer, capacity, reader, keyring, providers, sessions, conversations, observers
         )

@@ -46,12 +46,15 @@ class Worker:
         leases: Leases,
         keys: KnownKeys,
         shared: SharedByLoops,
+        *,
+        serves: bool,
     ) -> None:
         self.running: dict[str, RunningResponse] = {}
         self.starting: set[str] = set()  # perhaps in the log, so recovery must leave them alone
         self.draining = False
         self._settings = settings
-        self._tasks = tasks
+        # Only an agent's tools need their caller's context variables.
+        self._start = tasks.start_reusing if serves else tasks.start
         self._writer = writer
         self._leases = leases
         self._keys = keys
@@ -61,7 +64,7 @@ class Worker:
         """The response's task frees its `place`."""
         state = response.state
         place.share.urgent = True
-        self._tasks.start(state.id, partial(self._run, response, place))
+        self._start(state.id, partial(self._run, response, place))
         self.running[state.id] = response
         if self._keys.is_revoked(state.requested.actor):
             response.stop("cancel")
@@ -76,9 +79,9 @@ class Worker:
         current_share.set(place.share)
         asking_tenant.set(None)  # what has been admitted must not be turned away by the database
         try:
+            check_schemas_for(state.id)
             if state.takeovers:
                 await journal.committed()  # so it counts, should this response kill us too
-            check_schemas_for(state.id)
             await Loop(response, self._shared).run()
             _log_end(state)
             if state.handed_over:

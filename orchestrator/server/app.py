@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from orchestrator.api import openapi, status
 from orchestrator.api.audit import routes as audit
 from orchestrator.api.chat import routes as chat
-from orchestrator.api.endpoint import error_reply, log_refusal
+from orchestrator.api.endpoint import Endpoint, error_reply, log_refusal
 from orchestrator.api.messages import routes as messages
 from orchestrator.api.responses import conversations, websocket
 from orchestrator.api.responses import routes as responses
@@ -40,6 +40,12 @@ ENDPOINTS = [
     *metrics.ENDPOINTS,
 ]
 ENDPOINTS.append(openapi.endpoint(ENDPOINTS))
+# The requests that make responses, which so need not be tried against each route's pattern.
+_BY_PATH: dict[object, Endpoint] = {
+    (each.method, each.path): each
+    for each in ENDPOINTS
+    if each.method == "POST" and "{" not in each.path
+}
 
 
 class _App(Starlette):
@@ -48,6 +54,9 @@ class _App(Starlette):
         return self._route
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        endpoint = _BY_PATH.get((scope.get("method"), scope.get("path")))
+        if endpoint and not scope.get("root_path"):
+            return await endpoint(scope, receive, send)
         try:
             await self.router(scope, receive, send)
         except HTTPException as error:

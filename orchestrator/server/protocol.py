@@ -7,6 +7,7 @@ import asyncio
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
+from orchestrator.api.body import ARRIVED
 from orchestrator.api.reply import CLOSED
 from orchestrator.api.responses.websocket import ARRIVING, LEAVING
 from orchestrator.core.problems import Problem
@@ -48,6 +49,10 @@ class BoundedHttp(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._unfinished = 0
         super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self.scope["state"][ARRIVED] = True
+        super().on_message_complete()
 
 
 class BoundedSocket(WebSocketsSansIOProtocol):

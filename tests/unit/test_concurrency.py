@@ -1,7 +1,9 @@
 """The rule for tasks and cancellation."""
 
 import asyncio
+import weakref
 from contextvars import ContextVar
+from functools import partial
 
 import anyio
 import pytest
@@ -162,3 +164,20 @@ async def test_a_shield_that_never_ends_puts_a_cancellation_off_only_for_a_while
     with anyio.move_on_after(0.01) as scope:
         await cancelled_once(stubborn)
     assert scope.cancelled_caught
+
+
+async def test_a_reused_task_lets_go_of_its_work_and_ends_with_its_group():
+    ran, before = [], asyncio.all_tasks()
+
+    async def note():
+        ran.append(asyncio.current_task())
+
+    async with open_tasks() as tasks:
+        for _ in range(2):
+            work = partial(note)
+            held = weakref.ref(work)
+            tasks.start_reusing("noting", work)
+            del work
+            await anyio.wait_all_tasks_blocked()
+            assert ran[-1] is ran[0] and held() is None
+    assert len(ran) == 2 and asyncio.all_tasks() <= before
