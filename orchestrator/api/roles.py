@@ -30,6 +30,8 @@ def role_of(given: Any) -> Role | None:
 
 def read_message(given_role: Any, content: Any, last_at: str | None, *, alone: bool) -> it.Message:
     """`last_at` is its place, if it ends the request. One that is `alone` is no history."""
+    if type(content) is str and given_role == "user":
+        return it.user_message(content)
     role = role_of(given_role)
     new = last_at is not None and (alone or role == "user")
     if new and content is None:

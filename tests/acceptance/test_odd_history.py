@@ -265,3 +265,19 @@ def test_half_an_emoji_in_history_is_a_replacement_character(server, engine, sta
     body = json.dumps({"messages": [user("a\ud83d b\ude00 😀 \\ud83d"), HELLO, MORE]}).encode()
     assert server.http.post("/v1/chat/completions", content=start + body).status_code == 200
     assert "a\ufffd b\ufffd 😀 \\ud83d" in engine.prompts[0]
+
+
+def test_a_function_may_be_declared_in_another_apis_spelling(shown):
+    flat = {"name": "sing", "parameters": {"type": "object", "properties": {}}}
+    nested = {"type": "function", "function": flat}
+    usual = shown("chat", [HI], tools=[nested])
+    assert shown("chat", [HI], tools=[{"function": flat}, {"type": "web_search"}]) == usual
+    assert shown("chat", [HI], tools=[flat | {"type": "function"}]) == usual
+    assert shown("responses", [HI], tools=[nested]) == usual and '"sing"' in usual
+
+
+def test_an_image_in_an_earlier_system_message_is_a_note(serve, engine):
+    engine.says("A dot.")
+    image = {"type": "image_url", "image_url": f"data:image/png;base64,{PIXEL}"}
+    assert post(serve(), "chat", [{"role": "system", "content": [image]}, HI]).status_code == 200
+    assert "An image was left out" in engine.prompts[0]

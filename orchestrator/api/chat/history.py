@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from orchestrator.api.chat.body import HistoryMessage
@@ -12,12 +13,13 @@ from orchestrator.core import items as it
 from orchestrator.core.tools import FunctionTool
 from orchestrator.intake.conversion import convert, missing
 
+_MOST_SEARCHED = 256  # or the work would grow with the square of a batch
 _THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
 
 
 def chat_history(messages: list[HistoryMessage]) -> list[it.Item]:
     items: list[it.Item] = []
-    unanswered: list[it.FunctionCall | it.CustomToolCall] = []
+    unanswered: dict[str | None, str] = {}  # the names of the latest calls, by id
     last = len(messages) - 1
     for index, message in enumerate(messages):
         role = role_of(message.role)
@@ -26,11 +28,13 @@ def chat_history(messages: list[HistoryMessage]) -> list[it.Item]:
         if role == "assistant":
             items += _said(message)
             if message.tool_calls or message.function_call:
-                unanswered = list(_calls(message, index))
-                items += unanswered
+                unanswered = {}
+                for call in _calls(message, index):
+                    unanswered[call.call_id] = call.name
+                    items.append(call)
         elif role == "tool" and last:
             call_id = as_text(message.tool_call_id) or _first_unanswered(unanswered, message.name)
-            unanswered = [call for call in unanswered if call.call_id != call_id]
+            unanswered.pop(call_id, None)
             output = read_result(message.content)
             items.append(it.FunctionCallOutput(call_id=call_id, output=output))
         elif role == "tool" and message.tool_call_id:
@@ -88,10 +92,10 @@ def _calls(message: HistoryMessage, index: int) -> Iterator[it.FunctionCall | it
             yield it.FunctionCall(call_id=call_id, name=name, arguments=arguments)
 
 
-def _first_unanswered(calls: list[it.FunctionCall | it.CustomToolCall], name: Any) -> str | None:
+def _first_unanswered(calls: dict[str | None, str], name: Any) -> str | None:
     """A result without an id goes by its tool's name, or else by its place."""
-    fitting = [call for call in calls if call.name == name] or calls
-    return fitting[0].call_id if fitting else None
+    named = (call_id for call_id, called in islice(calls.items(), _MOST_SEARCHED) if called == name)
+    return next(named, None) or next(iter(calls), None)
 
 
 def _added_tools(tools: list[dict[str, Any]], at: str) -> it.AdditionalTools:

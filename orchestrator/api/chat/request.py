@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from orchestrator.api.body import Json
 from orchestrator.api.chat import body as wire
 from orchestrator.api.chat.history import chat_history
+from orchestrator.api.chat.tools import tidy_chat_tools
 from orchestrator.api.chat.view import ChatStyle
 from orchestrator.api.options import last_message, read_options
 from orchestrator.api.table.fields import CHAT_FIELDS
@@ -34,7 +35,12 @@ class AskedCompletion(Struct, frozen=True):
 
 def read_completion(given: Json) -> AskedCompletion:
     options = read_options(given, CHAT_FIELDS)
-    body = convert(options.body, wire.ChatBody)
+    fields = options.body
+    ignored: list[str] = []
+    if type(fields.get("tools")) is list:
+        tools, ignored = tidy_chat_tools(fields["tools"])
+        fields = fields | {"tools": tools}
+    body = convert(fields, wire.ChatBody)
     functions = bool(body.functions) and not body.tools
     if body.functions or body.function_call:
         body = _with_tools(body)
@@ -46,7 +52,7 @@ def read_completion(given: Json) -> AskedCompletion:
     echo = said.text if type(said) is Message and said.role == "assistant" else ""
     usage = bool(body.stream_options and body.stream_options.include_usage)
     style = ChatStyle(usage, options.hides_reasoning, functions, echo)
-    ignored = ["web_search"] if "web_search_options" in options.body else []
+    ignored += ["web_search"] if "web_search_options" in options.body else []
     return AskedCompletion(options.apply(request, prefill=prefix), ignored, style, body.n or 1)
 
 

@@ -63,6 +63,14 @@ def read_history(given: list[Any], at: str, ignored: list[str]) -> list[it.Item]
         if kind == "message":
             items.append(_message(entry, f"{at}[{index}]" if index == last else None, not last))
             continue
+        if kind == "function_call" or (
+            kind == "function_call_output" and type(entry.get("output")) is str
+        ):
+            try:  # most of a long history is these, and they seldom need mending
+                items.append(msgspec.convert(entry, _KINDS[kind]))
+                continue
+            except msgspec.ValidationError:
+                pass
         kind = as_text(kind)
         kind = _OLDER_NAMES.get(kind, kind)
         item = without_nulls(entry) | {"type": kind}

@@ -56,6 +56,8 @@ def tidy_tools(tools: list[Any], at: str, ignored: list[str]) -> list[Any]:
             ignored.append(tool["type"])
             continue
         if isinstance(tool, dict):
+            if type(tool.get("function")) is dict:  # as Chat Completions spells it
+                tool = {"type": "function", **tool["function"], **tool}
             tool = without_nulls(tool)
             path = f"{at}[{index}]"
             for key in tool.keys() & {"connector_id", "tunnel_id"}:
