@@ -170,9 +170,11 @@ def test_the_retired_form_of_a_call_is_a_call(shown):
     ],
     ids=["tags", "details"],
 )
-def test_reasoning_inside_an_answer_is_read_as_reasoning(shown, api, thought):
+def test_reasoning_inside_an_answer_is_read_as_reasoning(shown, engine, api, thought):
     apart = shown("chat", [HI, HELLO | {"reasoning_content": "Hm."}, MORE])
     assert shown(api, [HI, HELLO | {"content": f"{thought}Hello."}, MORE]) == apart
+    # The engine's template may take tags apart too, so look at what it was sent.
+    assert engine.requests[-1].get("messages") == engine.requests[-2].get("messages")
 
 
 def test_anthropics_summary_stands_for_what_came_before(shown):
