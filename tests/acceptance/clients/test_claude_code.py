@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 
 import pytest
 
@@ -186,13 +187,16 @@ def test_its_web_search_fails_rather_than_show_what_the_model_made_up(claude, se
     assert "web_search" in engine.prompts[2].rpartition("<tool_response>")[2]
 
 
-def test_loading_a_deferred_tool_keeps_the_head_of_the_prompt(claude, server, engine):
+def test_it_loads_a_deferred_tool_and_raw_mode_keeps_the_prompts_head(claude, server, engine):
     engine.calls("ToolSearch", query="select:CronList", max_results=1)
     engine.calls("CronList")
     engine.says("Nothing is planned.")
     assert claude(server, "What is planned?") == "Nothing is planned."
     first, loaded, called = engine.prompts
-    assert loaded.startswith(first)
+    definition = re.compile(r'"name": ?"CronList", ?"description"')
+    assert definition.search(loaded) and not definition.search(first)
+    if server.settings.mode != "chat":  # there the engine reads only calls of the tools it is sent
+        assert loaded.startswith(first)
     assert "No scheduled jobs" in called
 
 
