@@ -37,6 +37,13 @@ class CallJoiner:
     def fragment(self, delta: CallDelta) -> CallFragment | None:
         """One that adds nothing begins no call, but counts against the engine's allowance."""
         function = delta.function or _NOTHING
+        call = self._last
+        more = function.arguments
+        if more and call and call.index == delta.index:
+            labelled = delta.id or function.name or delta.name or call.named_again
+            if not labelled:  # as nearly every fragment is
+                call.arguments.append(more)
+                return CallFragment(call.number, "", more)
         name = function.name or delta.name or ""
         arguments = function.arguments or delta.arguments or ""
         if not (name or arguments or delta.id):

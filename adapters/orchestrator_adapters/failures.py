@@ -40,7 +40,7 @@ def unsupported(kind: str, what: str, param: str | None = None) -> EngineError:
 def redact(text: str, secrets: tuple[str, ...]) -> str:
     for secret in secrets:
         text = text.replace(secret, "[redacted]")
-    return text[:_LONGEST_MESSAGE]
+    return text[:_LONGEST_MESSAGE].encode(errors="replace").decode()  # without lone surrogates
 
 
 def refusal(

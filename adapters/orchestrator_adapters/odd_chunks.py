@@ -53,14 +53,14 @@ def _choice(choice: dict[str, Any]) -> StreamedChoice:
     reason = choice.get("finish_reason") or None
     if isinstance(reason, dict):
         reason = reason.get("type") or reason
+    stop = choice.get("stop_reason") or choice.get("matched_stop")
     return StreamedChoice(
         text="".join(map(_raw_text, _listed(choice.get("text")))),
         delta=read_delta(choice.get("delta")),
         message=read_delta(choice.get("message")),
         logprobs=read_logprobs(choice.get("logprobs")),
         finish_reason=_written(reason),
-        stop_reason=choice.get("stop_reason"),
-        matched_stop=choice.get("matched_stop"),
+        stop_reason=_written(stop) if isinstance(stop, str) else None,
     )
 
 
