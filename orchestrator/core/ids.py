@@ -9,10 +9,11 @@ tool lists and approved calls.
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 INPUT = 0xFFFF  # the generation number of items that a client wrote
-_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})([0-9a-f]{4})([0-9a-f]{4,8})")
+_ITEM_ID = re.compile(r"[a-z]{1,16}_[0-9a-f]{40,44}")
 _LOG_ID = re.compile(r"(resp|conv)_[0-9a-f]{32}")
 
 
@@ -32,8 +33,13 @@ def item_id(prefix: str, log_id: str, slot: str) -> str:
 
 def origin(item_id: str | None) -> Origin | None:
     """Read one of our item ids. Ids that clients made up give None."""
-    found = _ITEM_ID.fullmatch(item_id) if item_id else None
-    return Origin(found[1], int(found[2], 16), int(found[3], 16)) if found else None
+    return _origin(item_id) if item_id and _ITEM_ID.fullmatch(item_id) else None
+
+
+@lru_cache(4096)  # each prompt of a session reads all of its ids again
+def _origin(item_id: str) -> Origin:
+    digits = item_id.partition("_")[2]
+    return Origin(digits[:32], int(digits[32:36], 16), int(digits[36:], 16))
 
 
 def is_log_id(text: str) -> bool:

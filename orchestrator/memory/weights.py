@@ -15,7 +15,14 @@ from typing import Any
 
 from msgspec import Struct, StructMeta
 
-from orchestrator.core.events import CallParsed, CallReturned, DeltasReceived, Event, ToolsListed
+from orchestrator.core.events import (
+    CallParsed,
+    CallResult,
+    CallReturned,
+    DeltasReceived,
+    Event,
+    ToolsListed,
+)
 from orchestrator.core.items import (
     FunctionCall,
     InputImage,
@@ -172,6 +179,10 @@ def expected_output(request: Request) -> int:
     return size
 
 
+def _is_plain(result: CallResult) -> bool:
+    return result == CallResult(result.output) and (result.output or "").isascii()
+
+
 def output_bytes(events: Sequence[Event]) -> int:
     """What a running response comes to hold for these events."""
     size = 0
@@ -181,6 +192,8 @@ def output_bytes(events: Sequence[Event]) -> int:
             size += len(deltas.raw) * _TOKEN_BYTES + sum(map(len, deltas.raw)) * _TEXT_COPIES
             if deltas.logprobs:
                 size += sum(len(each.top_logprobs) + 2 for each in deltas.logprobs) * _LOGPROB_BYTES
+        elif type(event) is CallReturned and _is_plain(event.content):
+            size += 3 * len(event.content.output or "") + 4 * _OBJECT_BYTES
         elif type(event) is CallReturned or type(event) is ToolsListed:
             weight = weigh(event.content)
             size += weight.held + 2 * weight.text
