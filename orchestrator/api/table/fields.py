@@ -302,6 +302,8 @@ MESSAGES_FIELDS: Rows = {
     **_opened("output_config", Fate.OBEYED),
     **_obeyed("output_config.effort", values.effort),
     **_obeyed("output_config.format"),
+    # Claude Code asks for these by default. Given no verdict, it leaves each action to its user.
+    **_ignored("safeguards"),
     **_refused("logprobs top_logprobs", "This API has no place for them in its reply."),
 }
 
