@@ -7,7 +7,7 @@ from typing import Any, Literal, NotRequired, Protocol, TypedDict
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from orchestrator.core.events import Usage
+from orchestrator.core.events import TokenDetails, Usage
 from orchestrator.core.items import Logprob
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import AnswerGrammar
@@ -46,7 +46,8 @@ class Capabilities(Struct, frozen=True):
     constrains_calls: bool = False  # it wants `RawRequest.tools`
     tidy_schemas: bool = False  # its model is small enough to be put off by titles in a schema
     # What it takes of a request's `Extensions`: passed fields, and kinds of grammar. For chat mode
-    # also `continue_final_message`, `chat_template_kwargs` and `thinking_token_budget`.
+    # also `continue_final_message`, `chat_template_kwargs` and `thinking_token_budget`, and the
+    # parts `audio` and `video`.
     raw_fields: frozenset[str] = frozenset()
     chat_fields: frozenset[str] = frozenset()
 
@@ -167,6 +168,7 @@ class Ending(Struct, frozen=True):
     usage: Usage | None = None
     stop_sequence: str | None = None
     error: Problem | None = None  # with "error": an error event, an abort, a broken stream
+    tokens: TokenDetails | None = None
 
 
 class EngineError(Problem):

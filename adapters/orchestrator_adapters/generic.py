@@ -10,10 +10,14 @@ class Generic(RemoteEngine):
     kind = "generic"
     # No raw mode: some servers apply the chat template to a completion's prompt too.
     capabilities = Capabilities(
-        raw=False, token_ids=False, raw_json_schema=False, chat_fields=names("logit_bias")
+        raw=False,
+        token_ids=False,
+        raw_json_schema=False,
+        chat_fields=names("logit_bias audio video"),
     )
     health_route = "/v1/models"
     sampling = OPENAI_SAMPLING
+    takes_audio_url = False
 
     async def probe(self) -> None:
         if await self._client.offers("/api/version"):  # a proxy for Ollama

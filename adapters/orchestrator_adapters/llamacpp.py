@@ -17,7 +17,7 @@ _RAW_FIELDS = names(
     "xtc_threshold dry_multiplier dry_base dry_allowed_length dry_penalty_last_n "
     "dry_sequence_breakers"
 )
-_CHAT_FIELDS = _RAW_FIELDS | names("continue_final_message chat_template_kwargs")
+_CHAT_FIELDS = _RAW_FIELDS | names("continue_final_message chat_template_kwargs audio")
 _CONTINUING = {"continue_final_message": True, "add_generation_prompt": False}
 
 
@@ -48,6 +48,7 @@ class LlamaCpp(RemoteEngine):
         chat_fields=_CHAT_FIELDS,
     )
     continuing = _CONTINUING
+    takes_audio_url = False
     sampling = FULL_SAMPLING | {"repetition_penalty": "repeat_penalty"}
     raw_hints = _RAW_HINTS
     raw_schema_field = "json_schema"  # it ignores `response_format` there, without a word

@@ -25,6 +25,7 @@ from orchestrator_adapters import failures
 from orchestrator_adapters.client import Client
 from orchestrator_adapters.completion_reader import CompletionReader
 from orchestrator_adapters.stream import HttpStream
+from orchestrator_adapters.token_details import TOKEN_FIELDS, TokenReader, WholeReply
 
 Body = dict[str, Any]
 
@@ -83,6 +84,15 @@ def as_regex(grammar: AnswerGrammar) -> str:
     return "(" + "|".join(_SPECIAL.sub(r"\\\g<0>", choice) for choice in grammar.value) + ")"
 
 
+def _as_input_audio(part: Body) -> Body:
+    if "audio_url" not in part:
+        return part
+    head, _, data = part["audio_url"]["url"].partition(",")
+    format = head.partition(";")[0].rpartition("/")[2].removeprefix("x-")
+    audio = {"data": data, "format": "mp3" if format == "mpeg" else format}
+    return {"type": "input_audio", "input_audio": audio}
+
+
 async def list_models(client: Client) -> list[ListedModel]:
     try:
         return (await client.fetch("/v1/models", _Listing)).data or []
@@ -107,6 +117,8 @@ class RemoteEngine:
     raw_schema_field: ClassVar[str | None] = None  # if not `response_format`
     continuing: ClassVar[Mapping[str, object]] = {"continue_final_message": True}
     reasoning_key = "reasoning_content"  # in the messages that it is sent
+    takes_audio_url = True  # or else only OpenAI's `input_audio`
+    streams_token_ids = False
 
     def __init__(self, client: Client, models: list[ListedModel]) -> None:
         self.url = client.url
@@ -127,11 +139,26 @@ class RemoteEngine:
         client = self._client
         if isinstance(request, RawRequest):
             response = await client.open("/v1/completions", self._raw_body(request))
+        elif request.sampling.passed and not TOKEN_FIELDS.isdisjoint(request.sampling.passed):
+            return await self._with_token_details(request)
         else:
             response = await client.open("/v1/chat/completions", self._chat_body(request))
         raw = isinstance(request, RawRequest)
         reader = CompletionReader(raw, request.sampling.top_logprobs, client.secrets)
         return HttpStream(response, reader, client.timeout)
+
+    async def _with_token_details(self, request: ChatRequest) -> Stream:
+        client = self._client
+        sampling = request.sampling
+        body = self._chat_body(request)
+        reader = TokenReader(sampling, client.secrets)
+        # Only a whole reply has the prompt's log probabilities, or one for each token id.
+        scored = "prompt_logprobs" in body or sampling.top_logprobs is not None
+        if self.streams_token_ids and not scored:
+            response = await client.open("/v1/chat/completions", body)
+            return HttpStream(response, reader, client.timeout)
+        del body["stream"], body["stream_options"]
+        return WholeReply(await client.fetch("/v1/chat/completions", msgspec.Raw, body), reader)
 
     async def render(self, request: ChatRequest) -> str | list[int]:
         raise self._lacks("render a chat template")
@@ -251,6 +278,13 @@ class RemoteEngine:
             body["messages"] = [
                 {key if name == "reasoning_content" else name: part for name, part in m.items()}
                 for m in request.messages
+            ]
+        if not self.takes_audio_url:
+            body["messages"] = [
+                m | {"content": list(map(_as_input_audio, m["content"]))}
+                if type(m["content"]) is list
+                else m
+                for m in body["messages"]
             ]
         if request.tools:
             body["tools"] = request.tools

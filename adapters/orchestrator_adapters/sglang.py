@@ -16,7 +16,8 @@ _RAW_FIELDS = GRAMMARS | names(
 _CHAT_FIELDS = _RAW_FIELDS | names(
     "continue_final_message chat_template_kwargs stop_regex skip_special_tokens task "
     "include_stop_str_in_output mm_processor_kwargs images_config video_config doc_split_options "
-    "max_dynamic_patch min_dynamic_patch use_audio_in_video"
+    "max_dynamic_patch min_dynamic_patch use_audio_in_video audio video return_token_ids "
+    "return_prompt_token_ids"
 )
 
 

@@ -16,7 +16,8 @@ _CHAT_FIELDS = _RAW_FIELDS | names(
     "continue_final_message chat_template_kwargs thinking_token_budget truncate_prompt_tokens "
     "truncation_side add_special_tokens skip_special_tokens spaces_between_special_tokens "
     "include_stop_str_in_output return_tokens_as_token_ids logprob_token_ids mm_processor_kwargs "
-    "media_io_kwargs"
+    "media_io_kwargs audio video add_generation_prompt return_token_ids return_prompt_token_ids "
+    "prompt_logprobs"
 )
 _CONTINUING = {"continue_final_message": True, "add_generation_prompt": False}
 
@@ -36,6 +37,7 @@ class Vllm(RemoteEngine):
         chat_fields=_CHAT_FIELDS,
     )
     continuing = _CONTINUING
+    streams_token_ids = True
     raw_constants = VERBATIM
     raw_hints = same("request_id", "cache_salt")
     chat_hints = raw_hints | {"thinking_budget": "thinking_token_budget"}
@@ -57,6 +59,12 @@ class Vllm(RemoteEngine):
     async def detokenize(self, model: str, tokens: list[int]) -> str:
         body = {"model": model, "tokens": tokens}
         return (await self._client.fetch("/detokenize", _DetokenizedPrompt, body)).prompt
+
+    def _chat_body(self, request: ChatRequest) -> Body:
+        body = super()._chat_body(request)
+        if body.pop("return_prompt_token_ids", False):
+            body["return_token_ids"] = True
+        return body
 
     def _grammar_fields(self, grammar: AnswerGrammar) -> Body:
         tag = grammar.kind == "structural_tag"

@@ -14,8 +14,12 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from orchestrator.api.body import Json
+from orchestrator.api.chat.body import ChatBody
 from orchestrator.api.endpoint import Endpoint, ErrorReply, Exchange
+from orchestrator.api.messages.body import MessagesBody
 from orchestrator.api.responses.tools import HOSTED_TOOLS
+from orchestrator.api.table.fields import CHAT_FIELDS, MESSAGES_FIELDS, RESPONSES_FIELDS
+from orchestrator.api.table.row import Fate
 from orchestrator.core.items import InputImage, Item, Part
 from orchestrator.core.request import Request, TextOptions
 from orchestrator.core.tools import ToolSpec
@@ -46,6 +50,7 @@ def document(endpoints: Sequence[Endpoint]) -> Json:
     schemas = _Schemas(dict(zip(kinds, references, strict=True)), components)
     _add_bounds(schemas)
     _widen_responses_request(schemas)
+    _add_engine_fields(schemas)
     paths: dict[str, Json] = {}
     for each in endpoints:
         path = _PATH_PARAMETER.sub(r"{\1}", each.path)
@@ -117,6 +122,24 @@ def _add_bounds(schemas: _Schemas) -> None:
             properties[field.name] |= json.schema(field.type)
     for kind in CLOSED:
         schemas.definition(kind)["additionalProperties"] = False
+
+
+def _add_engine_fields(schemas: _Schemas) -> None:
+    """The fields that are passed on or converted are in no type, only in the table."""
+    tables = {Request: RESPONSES_FIELDS, ChatBody: CHAT_FIELDS, MessagesBody: MESSAGES_FIELDS}
+    for body, rows in tables.items():
+        properties = schemas.definition(body)["properties"]
+        for name, row in rows.items():
+            if "." in name or row.fate not in (Fate.PASSED, Fate.CONVERTED):
+                continue
+            if row.fate is Fate.PASSED:
+                usual = [{"enum": list(row.neutral)}] if row.neutral else []
+                schema = {"anyOf": [json.schema(row.kind), *usual, _NULL]}
+                about = "Passed to an engine that takes it, and refused with any other."
+            else:
+                schema = {}  # each takes several shapes
+                about = "Another API's or an engine's field, which is obeyed here too."
+            properties.setdefault(name, schema | {"description": about})
 
 
 # The types in which `read_request` takes a null for a field that was left out.

@@ -72,6 +72,8 @@ MEANINGS: dict[str, Any] = {
     "effort": Effort,
     "budget": Positive,
     "hides_reasoning": bool,
+    "inlines_reasoning": bool,
+    "reasoning_format": Literal["none", "raw", "hidden"],
     "reasoning_context": Literal["auto", "current_turn", "all_turns"],
     "reasoning_summary": Literal["auto", "concise", "detailed"],
     "format": TextFormat,
@@ -110,7 +112,13 @@ class GivenOptions:
 
     @property
     def hides_reasoning(self) -> bool:
-        return bool(self._meant.get("hides_reasoning"))
+        meant = self._meant
+        return bool(meant.get("hides_reasoning")) or meant.get("reasoning_format") == "hidden"
+
+    @property
+    def inlines_reasoning(self) -> bool:
+        asked = "inlines_reasoning" in self._meant or "reasoning_format" in self._meant
+        return asked and not self.hides_reasoning
 
     def read(self, given: Json, kept: Json, outer: str = "") -> None:
         rows = self._rows
@@ -220,6 +228,8 @@ class GivenOptions:
         open_end = None
         if self._wants_prefill(prefill):
             request, open_end = with_prefill(request)
+        elif "opens_turn" in meant:
+            self._passed["add_generation_prompt"] = False
         extensions = Extensions(
             passed=self._checked_passed(),
             template_kwargs=variables,
@@ -290,8 +300,6 @@ class GivenOptions:
             if last.get("role") != "assistant" or last.get("tool_calls"):
                 why = "Only a last assistant message that has no calls can be continued."
                 raise unsupported("continue_final_message", why)
-        if "opens_turn" in self._meant and not prefill:
-            raise unsupported("add_generation_prompt", "Send `continue_final_message` with it.")
         return prefill
 
 

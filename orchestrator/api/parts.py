@@ -7,6 +7,7 @@ they can still put right, is it refused.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from orchestrator.core.notes import left_out
 
 TextKind = type[it.InputText] | type[it.OutputText]
 
+_SCHEME = re.compile(r"data:|(https?|file|s3|gs|ftp|rtsp)://")
 _LONGEST_UNKNOWN = 4096  # a longer part of a result is likely to be encoded media
 
 
@@ -140,7 +142,7 @@ def _no_data(fields: Json) -> _Unusable:
 
 
 def _data_url(fields: Json, data: str, usual_type: str) -> str:
-    if data.startswith(("data:", "https://", "http://")):
+    if _SCHEME.match(data):
         return data
     media_type = _string(fields, "media_type", "mime_type", "mimeType", "mediaType") or usual_type
     return f"data:{media_type};base64,{data}"
@@ -155,6 +157,25 @@ def _image(given: Json) -> list[it.Part]:
             raise _no_data(fields)
         url = _data_url(fields, data, "image/png")
     return [it.InputImage(url, _string(fields, "detail") or "auto")]
+
+
+def _audio(given: Json) -> list[it.Part]:
+    fields = _flat(given, "input_audio", "audio_url", "audio", "source")
+    data = _string(fields, "audio_url", "url", "data", "base64", "audio")
+    if data is None:
+        raise _no_data(fields)
+    format = _string(fields, "format") or "wav"
+    return [
+        it.InputAudio(_data_url(fields, data, f"audio/{'mpeg' if format == 'mp3' else format}"))
+    ]
+
+
+def _video(given: Json) -> list[it.Part]:
+    fields = _flat(given, "input_video", "video_url", "video", "source")
+    data = _string(fields, "video_url", "url", "data", "base64", "video")
+    if data is None:
+        raise _no_data(fields)
+    return [it.InputVideo(_data_url(fields, data, f"video/{_string(fields, 'format') or 'mp4'}"))]
 
 
 def _file(given: Json) -> list[it.Part]:
@@ -173,6 +194,8 @@ def _file(given: Json) -> list[it.Part]:
         raise _no_data(fields)
     if url.startswith("data:image/") and not url.startswith("data:image/svg"):
         return [*parts, it.InputImage(url)]
+    if url.startswith(("data:audio/", "data:video/")):
+        return [*parts, it.InputAudio(url) if url.startswith("data:a") else it.InputVideo(url)]
     return [*parts, it.InputFile(url, name)]
 
 
@@ -202,13 +225,13 @@ _TEXTS = frozenset({"text", "input_text", "output_text", "summary_text", "reason
 _READERS: dict[str, Callable[[Json], list[it.Part]]] = {
     **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), _image),
     **dict.fromkeys(("file", "input_file", "document", "resource"), _file),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), _audio),
+    **dict.fromkeys(("video", "video_url", "input_video"), _video),
     "search_result": _search_result,
     "refusal": _refusal,
     "tool_reference": _tool_reference,
 }
 _UNREAD = {
-    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio is not read here"),
-    **dict.fromkeys(("video", "video_url", "input_video"), "video is not read here"),
     "encrypted_content": "only another vendor can read it",
     "container_upload": "no files are stored here",
 }

@@ -18,6 +18,7 @@ from orchestrator.core.items import Item
 from orchestrator.core.state import CallState, Generation, State
 from orchestrator.core.toolbox import Choice, Toolbox
 
+CLIPS_REFUSED = "clips_refused"  # the code of a failed generation
 _COMPACT_THRESHOLD = 24_000  # leaves room to answer in a context of 32K
 
 
@@ -37,6 +38,7 @@ class Generate(Struct, frozen=True):
     dropped: int = 0  # leave out at least this many of the oldest turns
     overflowed: bool = False  # and more than that, since the last prompt was too long
     attempt: int = 0  # how many tries have just failed
+    without_old_clips: bool = False  # the engine refused a prompt that had some
 
 
 class Judge(Struct, frozen=True):
@@ -238,6 +240,8 @@ def _generate(state: State, past: Sequence[Item], now: int) -> Step:
         dropped=last.started.dropped if last and not compacted else 0,
         overflowed=last is not None and _overflowed(last),
         attempt=_failed_tries(state),
+        without_old_clips=last is not None
+        and any(g.failure and g.failure.code == CLIPS_REFUSED for g in state.generations),
     )
 
 

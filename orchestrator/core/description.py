@@ -89,4 +89,6 @@ def _parts(content: str | Sequence[it.Part]) -> list[str | None]:
 def _text_of(part: it.Part) -> str | None:
     if isinstance(part, _TEXTS):
         return part.text
+    if isinstance(part, it.Clip):
+        return f"[{part.kind}]"
     return part.refusal if isinstance(part, it.Refusal) else None

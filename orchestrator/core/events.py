@@ -227,9 +227,18 @@ class CallParsed(_Event, tag="call_parsed", frozen=True, kw_only=True):
     content: CallText = CallText()
 
 
+class TokenDetails(_Record, frozen=True):
+    """As the engine gave them, for a request that asked."""
+
+    prompt_token_ids: list[int] | None = None
+    token_ids: list[int] | None = None
+    prompt_logprobs: str | None = None  # JSON, which as objects would take ten times the memory
+
+
 class FinishContent(_Record, frozen=True):
     message: str = ""
     stop_sequence: str | None = None
+    tokens: TokenDetails | None = None
 
 
 class GenerationFinished(_Event, tag="generation_finished", frozen=True, kw_only=True):

@@ -47,6 +47,24 @@ class InputImage(_Tagged, tag="input_image", frozen=True, omit_defaults=False):
     detail: str = "auto"
 
 
+class InputAudio(_Tagged, tag="input_audio", frozen=True):
+    kind: ClassVar[str] = "audio"
+    url: str = field(name="audio_url")  # a data URL, once the request is logged
+
+    @property
+    def text(self) -> str:
+        return left_out("Audio", "the model cannot be given it here")
+
+
+class InputVideo(_Tagged, tag="input_video", frozen=True):
+    kind: ClassVar[str] = "video"
+    url: str = field(name="video_url")
+
+    @property
+    def text(self) -> str:
+        return left_out("A video", "the model cannot be given it here")
+
+
 class InputFile(_Tagged, tag="input_file", frozen=True):
     """Replaced by its text before a request is logged."""
 
@@ -70,7 +88,8 @@ class SummaryText(_Tagged, tag="summary_text", frozen=True):
     text: str
 
 
-Part = InputText | OutputText | InputImage | InputFile | Refusal
+Clip = InputAudio | InputVideo
+Part = InputText | OutputText | InputImage | InputAudio | InputVideo | InputFile | Refusal
 
 
 class _Item(_Tagged, frozen=True, kw_only=True):

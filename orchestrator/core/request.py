@@ -79,6 +79,7 @@ class Extensions(_Part, frozen=True, kw_only=True):
     prefill: Prefill | None = None
     choice: tuple[int, int] | None = None  # its index, and how many the request asked for
     ignored: list[str] = []  # the names of unknown fields
+    hides_reasoning: bool = False  # from the response object and its stream. The log keeps it
 
 
 NO_EXTENSIONS = Extensions()

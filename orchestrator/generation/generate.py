@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from orchestrator import clock
 from orchestrator.core import events as ev
-from orchestrator.core.decide import Generate
+from orchestrator.core.decide import CLIPS_REFUSED, Generate
 from orchestrator.core.items import Item
 from orchestrator.core.problems import Problem, server_fault
 from orchestrator.core.request import Request
@@ -25,6 +25,7 @@ from orchestrator.models.engine_probe import learn_from_refusal
 from orchestrator.models.model import Model, Replica
 from orchestrator.prompting import RebuiltPrompt, rebuild_prompt
 from orchestrator.prompting.effort import Levels
+from orchestrator.prompting.history import media_in
 from orchestrator.prompting.prefill import LEAD
 from orchestrator.prompting.prompt import PromptOptions, definitions
 
@@ -149,13 +150,7 @@ async def count_tokens(
 def _estimate(prepared: PreparedPrompt) -> int:
     if prepared.raw:
         return prepared.size // BYTES_PER_TOKEN + 1
-    images = [
-        len(part["image_url"]["url"])
-        for message in prepared.conversation.messages
-        if isinstance(message["content"], list)
-        for part in message["content"]
-        if "image_url" in part
-    ]
+    images = [len(url) for _, url in media_in(prepared.conversation.messages)]
     return (prepared.size - sum(images)) // BYTES_PER_TOKEN + 1 + len(images) * _TOKENS_PER_IMAGE
 
 
@@ -188,7 +183,7 @@ def _chat_request(
 
 
 def _has_images(prepared: PreparedPrompt) -> bool:
-    return any(type(message["content"]) is list for message in prepared.conversation.messages)
+    return any(kind == "image" for kind, _ in media_in(prepared.conversation.messages))
 
 
 class _Rewritable(EngineError):
@@ -218,7 +213,10 @@ async def _after_refusal(
             again = await builder.prepare(job.history, replace(job.step, attempt=1))
             dialect = again.options.dialect
         if dialect == used.dialect:
-            return error
+            if not used.old_clips:
+                return error
+            # The client resends them, so one that the model cannot take would end the conversation.
+            return _Rewritable(error.message, status=error.status, code=CLIPS_REFUSED)
     return _Rewritable(error.message, status=error.status, code=error.code)
 
 

@@ -38,7 +38,7 @@ from orchestrator.memory.weights import weigh
 from orchestrator.models.model import Model
 from orchestrator.prompting import effort
 from orchestrator.prompting.dialect import Dialect, plainest
-from orchestrator.prompting.history import EDITION, Transcript
+from orchestrator.prompting.history import EDITION, Transcript, media_in
 from orchestrator.prompting.prefill import cannot_continue, open_end
 from orchestrator.prompting.prompt import (
     TAIL_LENGTH,
@@ -95,6 +95,7 @@ class PromptBuilder:
                 history,
                 self.toolbox,
                 images=self.model.images,
+                clips=() if step.without_old_clips else self.engine.capabilities.chat_fields,
                 summarising=step.summarising,
                 defines_tools=self.model.mode == "raw",
             )
@@ -114,9 +115,8 @@ class PromptBuilder:
         has_images = transcript.has_images
         model = self.model
         choice = self.choice
-        if has_images and transcript.images is False:
-            message = f"The model {model.name!r} takes no images."
-            raise Problem(message, code="images_not_supported", param="input")
+        if has_images:
+            self._check_media({kind for kind, _ in media_in(messages)}, transcript.images)
         raw = model.mode == "raw" and not has_images
         extensions = self.request.extensions
         if extensions is not NO_EXTENSIONS:
@@ -141,6 +141,7 @@ class PromptBuilder:
             edition=EDITION,
             prefill=prefill,
             opener=self._reasoning_opener(template is not None) if prefill == "reasoning" else "",
+            old_clips=tuple(sorted(transcript.old_clips)) if has_images else (),
         )
         # In chat mode the engine reads only calls to the tools that it is sent.
         offered = transcript.tools_for_head() if raw else self.toolbox.tools
@@ -187,6 +188,14 @@ class PromptBuilder:
         if prepared.conversation.breaks and prepared.size > _PACKED_BYTES:  # they are copies then
             reserve((await _run(partial(weigh, prepared.conversation.messages), large)).held)
         return prepared
+
+    def _check_media(self, kinds: set[str], images: bool | None) -> None:
+        if "image" in kinds and images is False:
+            message = f"The model {self.model.name!r} takes no images."
+            raise Problem(message, code="images_not_supported", param="input")
+        for kind in sorted(kinds - {"image"} - self.engine.capabilities.chat_fields):
+            message = f"This engine ({self.engine.kind}) takes no {kind}. Leave it out."
+            raise Problem(message, code=f"{kind}_not_supported", param="input")
 
     def _reasoning_opener(self, local: bool) -> str:
         format = self.model.format

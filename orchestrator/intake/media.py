@@ -1,18 +1,29 @@
-"""A request's images and files, made ready for a prompt: fetched, checked, and read as text."""
+"""A request's images, clips and files, made ready for a prompt: fetched, checked or read."""
 
 from __future__ import annotations
 
 import anyio
 from msgspec.structs import replace
 
-from orchestrator.core.items import InputFile, InputImage, InputText, Message, Part
+from orchestrator.core.items import (
+    Clip,
+    InputAudio,
+    InputFile,
+    InputImage,
+    InputText,
+    InputVideo,
+    Message,
+    Part,
+)
 from orchestrator.core.notes import left_out
 from orchestrator.core.problems import Problem
+from orchestrator.safety.clips import fetch_clip, holds_data
 from orchestrator.safety.documents import MAX_FILE_BYTES, read_document
 from orchestrator.safety.downloads import NotFetched, download
 from orchestrator.safety.images import FETCH_SECONDS, fetch_image, is_whole_image
 
-MEDIA = frozenset({InputImage, InputFile})
+_NAMES = {InputImage: "An image", InputAudio: "Audio", InputVideo: "A video", InputFile: "A file"}
+MEDIA = frozenset(_NAMES)
 MEDIA_SECONDS = 60.0  # for all of one request's downloads and files
 
 
@@ -47,20 +58,31 @@ class Media:
             note = InputText(left_out("An image", why))
             parts = [note if type(part) is InputImage else part for part in parts]
         new = index == last
+        if message.role != "user":
+            if new and any(isinstance(part, Clip) for part in parts):
+                why = "Only a user message can hold audio or video."
+                raise Problem(why, param=f"input[{index}].content")
+            parts = _clips_as_notes(parts)
         return replace(message, content=[await self._ready(part, new=new) for part in parts])
 
     async def in_result(self, parts: list[Part]) -> list[Part]:
-        return [await self._ready(part, new=False) for part in parts]
+        return [await self._ready(part, new=False) for part in _clips_as_notes(parts)]
 
     async def _ready(self, part: Part, *, new: bool) -> Part:
-        if not isinstance(part, InputImage | InputFile):
+        if not isinstance(part, InputImage | InputFile | Clip):
             return part
+        if isinstance(part, Clip) and part.url.startswith("data:"):
+            if holds_data(part.url):
+                return part
+            if new:
+                raise Problem(f"The {part.kind}'s data is not base64.", param="input")
+            return InputText(left_out(_NAMES[type(part)], "it is damaged"))
         if isinstance(part, InputImage) and part.image_url.startswith("data:"):
             # The engine is the judge of a new image, and its refusal reaches the user.
             if new or is_whole_image(part.image_url):
                 return part
             return InputText(left_out("An image", "it is damaged"))
-        what = "An image" if isinstance(part, InputImage) else "A file"
+        what = _NAMES[type(part)]
         if self._deadline is None:
             self._deadline = anyio.current_time() + MEDIA_SECONDS
         try:
@@ -72,7 +94,11 @@ class Media:
             return InputText(left_out(what, "it could not be fetched"))
         return InputText(left_out(what, "the request's images and files took too long to read"))
 
-    async def _loaded(self, part: InputImage | InputFile) -> Part:
+    async def _loaded(self, part: InputImage | InputFile | Clip) -> Part:
+        if isinstance(part, Clip):
+            data = await fetch_clip(part.url, part.kind)
+            self.spend(len(data))
+            return replace(part, url=data)
         if isinstance(part, InputImage):
             data = await fetch_image(part.image_url)
             self.spend(len(data))
@@ -86,6 +112,10 @@ class Media:
             return InputText(left_out("A file", "the request's files hold too much text"))
         self.spend(len(text))
         return InputText(text)
+
+
+def _clips_as_notes(parts: list[Part]) -> list[Part]:
+    return [InputText(part.text) if isinstance(part, Clip) else part for part in parts]
 
 
 async def _fetch_file(url: str) -> bytes:

@@ -25,8 +25,10 @@ from orchestrator.core.events import (
 )
 from orchestrator.core.items import (
     FunctionCall,
+    InputAudio,
     InputImage,
     InputText,
+    InputVideo,
     Item,
     Logprob,
     McpApprovalRequest,
@@ -49,7 +51,8 @@ _SHORT_ARGUMENTS = 256
 _FEW_ITEMS = 16
 _HOLDERS = {dict, list, tuple}
 _CALLS = (McpCall, FunctionCall, McpApprovalRequest)
-_SPECIAL = {InputImage, Logprob, McpCall, FunctionCall, McpApprovalRequest}
+_CLIPS = (InputAudio, InputVideo)
+_SPECIAL = {*_CLIPS, InputImage, Logprob, McpCall, FunctionCall, McpApprovalRequest}
 _BATCH = 20_000  # objects in one call, which no other thread can interrupt
 
 
@@ -104,6 +107,7 @@ def _weigh_special(values: list[Any], weight: Weight) -> None:
     candidates = sum(len(each.top_logprobs) + 1 for each in values if type(each) is Logprob)
     weight.held += candidates * 2 * _LOGPROB_BYTES
     urls = [each.image_url for each in values if type(each) is InputImage]
+    urls += [each.url for each in values if type(each) in _CLIPS]
     urls += [url for each in values if type(each) is McpCall for url in each.images or ()]
     images = sum(map(len, filter(str.isascii, urls)))
     weight.images += images

@@ -8,7 +8,7 @@ call. `messages` then writes the entries out, less the oldest turns if the promp
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
@@ -76,6 +76,7 @@ class Transcript:
 
     `images` says whether the model takes them, or is None if nobody knows. With `defines_tools`,
     a tool that is loaded on the way is defined at that place, so that the prompt's head stays.
+    `clips` are the kinds, "audio" and "video", that are shown in history. Others become notes.
     """
 
     def __init__(
@@ -85,6 +86,7 @@ class Transcript:
         toolbox: Toolbox,
         *,
         images: bool | None = None,
+        clips: Container[str] = (),
         summarising: bool = False,
         defines_tools: bool = False,
         edition: int = EDITION,
@@ -98,6 +100,8 @@ class Transcript:
         self._history = history
         self._toolbox = toolbox
         self.images = images
+        self._clips = clips
+        self.old_clips: set[str] = set()  # the kinds that are shown, outside the newest message
         self._summarising = summarising
         self._entries: list[_Entry] = []
         self._calls: dict[str | None, _Call] = {}  # by call id, or by approval request id
@@ -117,7 +121,7 @@ class Transcript:
         return next(item for item in reversed(self._history) if isinstance(item, it.Compaction))
 
     def messages(self, dropped: int = 0) -> list[ChatMessage]:
-        """The messages, less the oldest `dropped` turns. Sets `has_images`."""
+        """The messages, less the oldest `dropped` turns. Sets `has_images`, also for clips."""
         entries = self._entries
         if dropped:
             gone = {index for turn in self._droppable()[:dropped] for index in turn}
@@ -253,14 +257,24 @@ class Transcript:
                 return
         elif len(parts) == 1 and isinstance(parts[0], _TEXT_PARTS):
             content = parts[0].text
-        elif role == "user" and any(isinstance(part, it.InputImage) for part in parts):
-            content = [_part(part) for part in parts]
+        elif role == "user":
+            content = self._users_content(item, parts)
         else:
-            content = ("\n" if role == "user" else "").join(_texts(parts))
+            content = "".join(_texts(parts))
         if role != "assistant":
             self._say(role, content)
         elif content and isinstance(content, str):
             self._turn_of(item).text.append(content)
+
+    def _users_content(self, item: it.Message, parts: list[it.Part]) -> str | list[dict[str, Any]]:
+        kinds = {part.kind for part in parts if isinstance(part, it.Clip)}
+        # A new clip always stays, so that its sender hears of it if it cannot be used.
+        if kinds and [item] != self._request.input[-1:]:
+            kinds = {kind for kind in kinds if kind in self._clips}
+            self.old_clips |= kinds
+        if not (kinds or any(isinstance(part, it.InputImage) for part in parts)):
+            return "\n".join(_texts(parts))
+        return [_part(part, kinds) for part in parts]
 
     def _read(self, item: it.Item) -> None:
         match item:
@@ -437,13 +451,26 @@ def _size(entry: _Entry) -> int:
     return markup + sum(map(len, entry.reasoning + entry.text + calls))
 
 
+def media_in(messages: Sequence[ChatMessage]) -> list[tuple[str, str]]:
+    """The kind ("image", "audio" or "video") and the URL of each part that is not text."""
+    return [
+        (part["type"].removesuffix("_url"), part[part["type"]]["url"])
+        for message in messages
+        if isinstance(message["content"], list)
+        for part in message["content"]
+        if part["type"].endswith("_url")
+    ]
+
+
 def _texts(parts: Sequence[it.Part]) -> Iterator[str]:
     for part in parts:
         if not isinstance(part, it.InputImage):
             yield part.refusal if isinstance(part, it.Refusal) else part.text
 
 
-def _part(part: it.Part) -> dict[str, Any]:
+def _part(part: it.Part, clips: Container[str]) -> dict[str, Any]:
+    if isinstance(part, it.Clip) and part.kind in clips:
+        return {"type": f"{part.kind}_url", f"{part.kind}_url": {"url": part.url}}
     if isinstance(part, it.InputImage):
         return _image_part(part.image_url, part.detail)
     return _text_part("".join(_texts([part])))

@@ -50,6 +50,7 @@ class PromptOptions(Struct, frozen=True, omit_defaults=True):
     edition: int = 0  # of the way in which a history is written
     prefill: Prefill | None = None  # the prompt ends inside the last message
     opener: str = ""  # of reasoning, where the prompt ends inside that
+    old_clips: tuple[str, ...] = ()  # the kinds, "audio" and "video", that the history showed
 
 
 @dataclass(slots=True)
@@ -260,6 +261,7 @@ def rebuild_prompt(
         history,
         toolbox,
         images=options.images,
+        clips=options.old_clips,
         summarising=started.summarising,
         defines_tools=options.defines_tools,
         edition=options.edition,

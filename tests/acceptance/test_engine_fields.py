@@ -160,7 +160,7 @@ def test_what_would_get_round_our_checks_or_is_not_understood_is_refused(server,
         ({"regex": "a", "guided_choice": ["a"]}, "regex"),
         ({"max_tokens": 1.5}, "max_tokens"),
         ({"min_tokens": "many"}, "min_tokens"),
-        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"return_hidden_states": True}, "return_hidden_states"),
         ({"continue_final_message": True}, "continue_final_message"),
     ]:
         reply = post(server, fields)

@@ -129,7 +129,7 @@ def test_what_the_user_has_just_written_is_refused_once(server, shown, api):
     sound = user({"type": "text", "text": "Listen:"}, {"type": "input_audio"})
     reply = post(server, api, [HI, HELLO, sound])
     assert reply.status_code == 400 and "[2].content[1]" in reply.text
-    assert "audio is not read here" in shown(api, [HI, HELLO, sound, MORE])
+    assert "'input_audio' was left out: it has no data" in shown(api, [HI, HELLO, sound, MORE])
 
 
 def test_past_arguments_may_be_an_object_and_a_result_null(shown):

@@ -11,12 +11,16 @@ import pytest
 import trustme
 from aiohttp import web
 
+from orchestrator.core.items import InputAudio, InputVideo, Message
 from orchestrator.core.problems import Problem
+from orchestrator.intake.media import Media
 from orchestrator.safety import addresses as network
 from orchestrator.safety import images
 from orchestrator.safety.images import fetch_image
 from tests.support.mcp_server import PNG
 from tests.support.mcp_wire import serving
+
+WAV = b"RIFF\x24\0\0\0WAVEfmt "
 
 
 @pytest.fixture
@@ -28,6 +32,8 @@ async def site(monkeypatch):
         match request.path:
             case "/image":
                 return web.Response(body=PNG)
+            case "/sound":
+                return web.Response(body=WAV)
             case "/page":
                 return web.Response(text="<html>", content_type="image/png")
             case "/to" | "/loop":
@@ -60,6 +66,25 @@ async def refusal(url):
         await fetch_image(url)
     assert (raised.value.status, "hunter2" in raised.value.message) == (400, False)
     return raised.value.message
+
+
+async def test_audio_and_video_are_fetched_under_the_same_rules(site):
+    async def ready(part, index=0, limit=1000):
+        message = Message(role="user", content=[part])
+        return (await Media(limit).in_message(message, index, 0)).content[0]
+
+    sound = InputAudio(f"{site.url}/sound")
+    assert (await ready(sound)).url == f"data:audio/wav;base64,{base64.b64encode(WAV).decode()}"
+    with pytest.raises(Problem, match="max_body_bytes"):
+        await ready(sound, limit=10)
+    with pytest.raises(Problem, match="its format is none of mp4"):
+        await ready(InputVideo(f"{site.url}/page"))
+    site.public = False
+    site.paths.clear()
+    with pytest.raises(Problem, match="Could not fetch the audio"):
+        await ready(sound)
+    assert "could not be fetched" in (await ready(sound, index=-1)).text
+    assert site.paths == []
 
 
 async def test_an_image_becomes_a_data_url_also_after_a_redirect(site):

@@ -51,7 +51,7 @@ def read_completion(given: Json) -> AskedCompletion:
     said = request.input[-1] if body.echo and assistants and request.input else None
     echo = said.text if type(said) is Message and said.role == "assistant" else ""
     usage = bool(body.stream_options and body.stream_options.include_usage)
-    style = ChatStyle(usage, options.hides_reasoning, functions, echo)
+    style = ChatStyle(usage, options.hides_reasoning, functions, echo, options.inlines_reasoning)
     ignored += ["web_search"] if "web_search_options" in options.body else []
     return AskedCompletion(options.apply(request, prefill=prefix), ignored, style, body.n or 1)
 

@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
-from msgspec import Struct
+from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from orchestrator.api.body import Json
 from orchestrator.api.endpoint import ErrorReply, encode, openai_error
-from orchestrator.core.changes import Began, Change, Concluded, StillWorking, TextGrew
-from orchestrator.core.events import EndedBy
+from orchestrator.core.changes import (
+    Began,
+    Change,
+    Concluded,
+    ItemClosed,
+    ItemOpened,
+    StillWorking,
+    TextGrew,
+)
+from orchestrator.core.events import EndedBy, TokenDetails
 from orchestrator.core.items import (
     CustomToolCall,
     FunctionCall,
+    Item,
     Logprob,
     Message,
     OutputText,
@@ -35,6 +45,8 @@ _OWN_PARAMS = (
     (re.compile(r"^(tools\[\d+\])\.parameters"), r"\1.function.parameters"),
     (re.compile(r"^max_output_tokens"), "max_completion_tokens"),
 )
+_THINK = "<think>\n"
+_THOUGHT = "\n</think>\n\n"
 _NO_LOGPROBS = b'null,"finish_reason":null}]}\n\n'
 
 
@@ -59,6 +71,8 @@ class CompletionChoice(TypedDict):
     logprobs: ChatLogprobs | None
     finish_reason: FinishReason
     response_id: NotRequired[str]  # where there are several choices
+    token_ids: NotRequired[list[int]]
+    prompt_token_ids: NotRequired[list[int]]  # SGLang's place for them
 
 
 class CompletionUsage(TypedDict):
@@ -77,6 +91,8 @@ class ChatCompletion(TypedDict):
     choices: list[CompletionChoice]
     usage: CompletionUsage
     ended_by: EndedBy
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[Any]
 
 
 def chat_error(problem: Problem) -> ErrorReply:
@@ -95,6 +111,7 @@ class ChatStyle(Struct, frozen=True):
     hides_reasoning: bool = False
     functions: bool = False  # a call is shown in the retired form
     echo: str = ""  # put before the answer
+    inlines_reasoning: bool = False  # in the content, between think tags
 
 
 _USUAL = ChatStyle()
@@ -120,11 +137,14 @@ class ChatView:
         said = [part for item in state.output if type(item) is Message for part in item.content]
         parts = [part for part in said if type(part) is OutputText]
         text = self._style.echo + "".join(part.text for part in parts)
+        inline = self._style.inlines_reasoning
+        if inline:
+            text = self._style.echo + "".join(map(_inlined, state.output))
         calls = self._calls()
         content = text or (None if calls else "")
         message: ChatReply = {"role": "assistant", "content": content, "refusal": None}
         thought = "".join(item.text for item in state.output if type(item) is Reasoning)
-        if thought and not self._style.hides_reasoning:
+        if thought and not (inline or self._style.hides_reasoning):
             message["reasoning_content"] = message["reasoning"] = thought
         if calls and self._style.functions:
             message["function_call"] = calls[0]["function"]
@@ -139,7 +159,7 @@ class ChatView:
         }
         if len(self._choices) > 1:
             choice["response_id"] = state.id
-        return {
+        completion: ChatCompletion = {
             "id": state.id,
             "object": "chat.completion",
             "created": state.requested.at // 1000,
@@ -148,9 +168,17 @@ class ChatView:
             "usage": usage_of([state]),
             "ended_by": state.ended.ended_by,
         }
+        tokens = self._tokens()
+        if tokens:
+            of_choice, of_reply = _token_fields(tokens)
+            cast("Json", choice).update(of_choice)
+            cast("Json", completion).update(of_reply)
+        return completion
 
     def frames(self, changes: list[Change]) -> list[bytes]:
         frames: list[bytes] = []
+        if self._style.inlines_reasoning:
+            changes = list(map(_as_content, changes))
         for change in changes:
             match change:
                 case TextGrew(channel="reasoning"):
@@ -187,9 +215,9 @@ class ChatView:
         }
         return b"data: %b\n\n" % encode(chunk)
 
-    def _chunk(self, delta: Json, finish: str | None = None, **fields: object) -> bytes:
-        choice = {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": finish}
-        return self._frame(choices=[choice], **fields)
+    def _chunk(self, delta: Json) -> bytes:
+        choice = {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
+        return self._frame(choices=[choice])
 
     def _new_form(self, channel: str) -> bytes:
         keys = ["content"] if channel == "text" else ["reasoning_content", "reasoning"]
@@ -210,12 +238,20 @@ class ChatView:
             for index, call in enumerate(self._calls())
         ]
         ended_by = change.ended.ended_by
-        frames.append(self._chunk({}, self._finish_reason(ended_by), ended_by=ended_by))
+        last: Json = {"index": self._index, "delta": {}, "logprobs": None}
+        last["finish_reason"] = self._finish_reason(ended_by)
+        tokens = self._tokens()
+        of_choice, of_reply = _token_fields(tokens) if tokens else ({}, {})
+        frames.append(self._frame(choices=[last | of_choice], ended_by=ended_by, **of_reply))
         if self.state is not self._choices[-1]:
             return frames
         if self._style.include_usage:
             frames.append(self._frame(choices=[], usage=usage_of(self._choices)))
         return [*frames, b"data: [DONE]\n\n"]
+
+    def _tokens(self) -> TokenDetails | None:
+        last = self.state.last_generation
+        return last.finished.content.tokens if last and last.finished else None
 
     def _finish_reason(self, ended_by: EndedBy) -> FinishReason:
         reason = _FINISH_REASONS.get(ended_by, "stop")
@@ -231,6 +267,43 @@ class ChatView:
                 custom = {"name": item.name, "input": item.input}
                 calls.append({"id": item.call_id, "type": "custom", "custom": custom})
         return calls
+
+
+def _token_fields(tokens: TokenDetails) -> tuple[Json, Json]:
+    """Those of a choice, and those of its reply."""
+    of_choice: Json = {}
+    of_reply: Json = {}
+    if tokens.token_ids is not None:
+        of_choice["token_ids"] = tokens.token_ids
+    if tokens.prompt_token_ids is not None:
+        of_choice["prompt_token_ids"] = tokens.prompt_token_ids
+        of_reply["prompt_token_ids"] = tokens.prompt_token_ids
+    if tokens.prompt_logprobs is not None:
+        of_reply["prompt_logprobs"] = Raw(tokens.prompt_logprobs)
+    return of_choice, of_reply
+
+
+def _inlined(item: Item) -> str:
+    if type(item) is Reasoning:
+        return _THINK + item.text + _closer(item)
+    return item.text if type(item) is Message else ""
+
+
+def _closer(item: Reasoning) -> str:
+    """Reasoning that the token limit cut is left open, as the model left it."""
+    return _THOUGHT if item.status == "completed" or item.abandoned else ""
+
+
+def _as_content(change: Change) -> Change:
+    """The stream's side of `_inlined`."""
+    match change:
+        case TextGrew(channel="reasoning"):
+            return replace(change, channel="text")
+        case ItemOpened(item=Reasoning()):
+            return TextGrew(change.index, "", "text", [_THINK], [])
+        case ItemClosed(item=Reasoning() as item) if _closer(item):
+            return TextGrew(change.index, "", "text", [_closer(item)], [])
+    return change
 
 
 def _logprobs(entries: list[Logprob]) -> ChatLogprobs | None:

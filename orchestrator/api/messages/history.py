@@ -161,5 +161,7 @@ def _with_result(call: it.McpCall, result: Json) -> it.McpCall:
     if not isinstance(output, str):
         images = [part.image_url for part in output if isinstance(part, it.InputImage)]
         call = replace(call, images=images) if images else call
-        output = "\n".join(p.text for p in output if isinstance(p, it.InputText | it.InputFile))
+        output = "\n".join(
+            p.text for p in output if isinstance(p, it.InputText | it.InputFile | it.Clip)
+        )
     return replace(call, output=output, status="failed" if result.get("is_error") else "completed")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from orchestrator.api.body import Json, unsupported
 from orchestrator.api.options import last_message, read_options
 from orchestrator.api.responses.history import read_history
@@ -40,7 +42,10 @@ def read_request(body: Json) -> tuple[Request, list[str]]:
         if type(tool) is McpTool:
             check_filter_keys(body["tools"][index], f"tools[{index}]")
     unfinished = last.get("status") in ("in_progress", "incomplete") and not last.get("abandoned")
-    return options.apply(request, prefill=unfinished), ignored
+    request = options.apply(request, prefill=unfinished)
+    if options.hides_reasoning:
+        request = replace(request, extensions=replace(request.extensions, hides_reasoning=True))
+    return request, ignored
 
 
 def read_items(given: Any, at: str) -> list[Item]:

@@ -5,7 +5,8 @@ Both depend on the events alone, so a replay gives the bytes that the client got
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import Meta, json
@@ -148,6 +149,8 @@ def begun_object(requested: Requested, status: Status = "in_progress") -> Respon
 def response_object(state: State) -> ResponseObject:
     response = begun_object(state.requested, state.status)
     response["output"] = state.items()
+    if state.request.extensions.hides_reasoning:
+        response["output"] = [item for item in response["output"] if type(item) is not Reasoning]
     if state.requested.rules.shows_summary:
         response["output"] = list(map(_with_summary, response["output"]))
     if state.warnings:
@@ -209,6 +212,8 @@ class ResponsesView:
         spec = state.requested.rules.reasoning_events == "open-responses"
         self._reasoning = "reasoning" if spec else "reasoning_text"
         self._shows_summary = state.requested.rules.shows_summary
+        self._hides_reasoning = state.request.extensions.hides_reasoning
+        self._hidden: list[int] = []  # output indexes
 
     def whole(self) -> ResponseObject:
         return response_object(self._state)
@@ -217,6 +222,8 @@ class ResponsesView:
         frames: list[bytes] = []
         self._frames = frames
         first = self._next
+        if self._hides_reasoning:
+            changes = list(self._without_reasoning(changes))
         for change in changes:
             match change:
                 case TextGrew():
@@ -246,6 +253,17 @@ class ResponsesView:
         event = {"type": "error", "sequence_number": max(self._next - 1, self._after), **flat}
         nested = {"error": {"type": "server_error", **flat}}
         return b"event: error\ndata: %b\n\n" % _encode(event | nested)
+
+    def _without_reasoning(self, changes: list[Change]) -> Iterator[Change]:
+        """The other items move up, so that their indexes are those of the response object."""
+        hidden = self._hidden
+        for change in changes:
+            if not isinstance(change, ItemOpened | TextGrew | ItemClosed):
+                yield change
+            elif type(change) is ItemOpened and type(change.item) is Reasoning:
+                hidden.append(change.index)
+            elif change.index not in hidden:
+                yield replace(change, index=change.index - bisect_left(hidden, change.index))
 
     def _emit(self, name: str, /, **fields: Any) -> None:
         kind = f"response.{name}"

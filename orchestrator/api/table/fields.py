@@ -72,6 +72,8 @@ def _refused(names: str, note: str, *neutral: Any) -> Rows:
 _TokenId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Object = dict[str, Any]
 _INTERNALS = "An engine's inner state is not passed back. Ask the engine itself."
+_ONLY_CHAT = "Only /v1/chat/completions has a place for it in its reply."
+_APART = ("auto", "parsed", "deepseek")  # the formats that keep reasoning out of the answer
 _OWN_PROMPT = "It would get round the checks on a prompt. Send messages."
 _OPERATORS = "It reaches into the engine, so only its operator may set it."
 
@@ -140,12 +142,8 @@ _REASONING = {
     **_ignored("stream_reasoning reasoning_summary reasoning_split"),
     **_refused("reasoning.mode", "Send `reasoning.effort`.", "standard"),
     **_refused("reasoning.experimental", "Send `reasoning.effort`."),
-    **_refused("separate_reasoning", "Reasoning always comes apart from the answer.", True),
-    **_refused(
-        "reasoning_format",
-        "Reasoning always comes apart from the answer.",
-        *("auto", "parsed", "deepseek"),
-    ),
+    **_refused("separate_reasoning", _ONLY_CHAT, True),
+    **_refused("reasoning_format", _ONLY_CHAT, *_APART),
 }
 
 _ANSWER = {
@@ -172,8 +170,9 @@ _ANSWER = {
     **_refused("modalities", "Only text is generated here.", [], ["text"]),
     **_refused("audio image", "Only text is generated here."),
     **_refused("echo", "Only /v1/chat/completions repeats the message that it continues."),
-    **_refused("prompt_logprobs", _INTERNALS, None),
-    **_refused("return_token_ids return_prompt_token_ids return_prompt_text", _INTERNALS),
+    **_refused("prompt_logprobs", _ONLY_CHAT, None),
+    **_refused("return_token_ids return_prompt_token_ids", _ONLY_CHAT),
+    **_refused("return_prompt_text", _INTERNALS),
     **_refused("return_hidden_states return_routed_experts return_meta_info", _INTERNALS),
     **_refused("return_input_ids_in_sglext return_output_ids_in_sglext", _INTERNALS),
     **_refused("return_sampling_mask return_flat_raw_sampling_mask", _INTERNALS),
@@ -272,8 +271,6 @@ RESPONSES_FIELDS: Rows = {
     **_opened("text", Fate.OBEYED),
     **_obeyed("text.format", values.response_format),
     **_obeyed("text.verbosity"),
-    **_refused("include_reasoning", "Reasoning is an item of its own; pass over it.", True),
-    **_refused("reasoning.exclude", "Reasoning is an item of its own; pass over it."),
     **_ignored("thinking.display"),
     **_refused("logprobs", "Send `top_logprobs`."),
 }
@@ -288,6 +285,10 @@ CHAT_FIELDS: Rows = {
     **_opened("stream_options", Fate.OBEYED),
     **_obeyed("reasoning_effort", values.effort),
     **_obeyed("response_format", values.chat_format),
+    **_passed("return_token_ids return_prompt_token_ids", bool, False),
+    **_passed("prompt_logprobs", Annotated[int, Meta(ge=0, le=20)], tidy=values.whole),
+    **_converted("separate_reasoning", "inlines_reasoning", values.negated, False),
+    **_converted("reasoning_format", "reasoning_format", None, *_APART),
 }
 
 MESSAGES_FIELDS: Rows = {

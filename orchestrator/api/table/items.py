@@ -9,7 +9,7 @@ from orchestrator.api.table.row import Fate, rows
 _VENDORS_WORK = "A record of another vendor's own work, which its answer then used."
 _CACHING = "Engines cache prefixes by themselves."
 _HOSTED = "It runs at the vendor. A request with no other tool is refused."
-_NO_MEDIA = "Only text, images, and PDF and text files are read."
+_CLIPS = "In a user's message. Elsewhere, or if the engine cannot take it, it is noted."
 
 RESPONSES_ITEMS = {
     **rows("additional_tools compaction custom_tool_call custom_tool_call_output", Fate.OBEYED),
@@ -46,7 +46,8 @@ RESPONSES_ITEMS_FIELDS = {
 RESPONSES_PARTS = {
     **rows("input_image input_text output_text reasoning_text refusal", Fate.OBEYED),
     **rows("input_file computer_screenshot", Fate.CONVERTED),
-    **rows("input_audio input_video_reference", Fate.NOTED, _NO_MEDIA),
+    **rows("input_audio input_video", Fate.PASSED, _CLIPS),
+    **rows("input_video_reference", Fate.NOTED, "No files are stored here."),
     **rows("encrypted_content", Fate.NOTED, "Only another vendor can read it."),
 }
 RESPONSES_PARTS_FIELDS = {
@@ -90,7 +91,8 @@ CHAT_ROLES_FIELDS = {
 CHAT_PARTS = {
     **rows("image_url refusal text", Fate.OBEYED),
     **rows("file thinking", Fate.CONVERTED),
-    **rows("input_audio audio_url video_url image_embeds", Fate.NOTED, _NO_MEDIA),
+    **rows("input_audio audio_url video_url", Fate.PASSED, _CLIPS),
+    **rows("image_embeds audio_embeds", Fate.NOTED, "They would get round the checks on a prompt."),
 }
 CHAT_PARTS_FIELDS = {
     **rows("type text refusal image_url file", Fate.OBEYED),

@@ -72,14 +72,19 @@ def prompt_of(body: Json) -> str:
     for message in body["messages"]:
         content = message.get("content")
         if isinstance(content, list):
-            content = "".join(part.get("text", "<image>") for part in content)
+            content = "".join(part.get("text", _placeholder(part)) for part in content)
         reasoning = message.get("reasoning_content") or message.get("reasoning")
         messages.append(message | {"content": content, "reasoning_content": reasoning})
     continues = body.get("continue_final_message")
+    opens = body.get("add_generation_prompt", not continues)
     text = _template().render(
-        messages=messages, tools=body.get("tools"), add_generation_prompt=not continues
+        messages=messages, tools=body.get("tools"), add_generation_prompt=opens
     )
     return text.rpartition(END_TOKEN)[0] if continues else text
+
+
+def _placeholder(part: Json) -> str:
+    return f"<{part['type'].removeprefix('input_').removesuffix('_url')}>"
 
 
 def until_stop(chunks: list[str], stops: Sequence[str], keep: bool) -> tuple[list[str], str | None]:
