@@ -6,6 +6,7 @@ import pytest
 from aiohttp import web
 
 from orchestrator.testing import Reply, ScriptedEngine, tool_call
+from tests.support.auditing import SECRET, verified
 
 CHAT = "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]
@@ -83,6 +84,16 @@ def test_a_prompt_is_scored_and_each_id_has_its_logprob(serve):
         tools = [{"type": "function", "function": {"name": "f"}}]
         called = ask(server, prompt_logprobs=1, tools=tools)["choices"][0]["message"]
         assert [call["function"]["name"] for call in called["tool_calls"]] == ["f", "f"]
+
+
+def test_a_log_with_ids_and_audio_verifies(serve, sqlite_database):
+    sound = {"type": "input_audio", "input_audio": {"data": "UklGRg==", "format": "wav"}}
+    with EngineWithIds() as engine:
+        server = serve(engine=engine.url, secret=SECRET)
+        ask(server, messages=[{"role": "user", "content": [sound]}], prompt_logprobs=1)
+        server.stop()
+    report = verified(sqlite_database)
+    assert (report.status, report.logs) == ("intact", 1)
 
 
 def test_an_engine_that_ignores_the_field_is_an_error(server, engine):
