@@ -44,9 +44,9 @@ def compacted(history: Sequence[it.Item], summary: it.Compaction) -> list[it.Ite
                     waiting.clear()
             case it.AdditionalTools():
                 kept.append(item)
-            case it.FunctionCall() | it.CustomToolCall() | it.ToolSearchCall():
+            case it.FunctionCall() | it.CustomToolCall() | it.ToolSearchCall() | it.ActionCall():
                 waiting[item.call_id] = [item]
-            case it.FunctionCallOutput() | it.CustomToolCallOutput():
+            case it.FunctionCallOutput() | it.CustomToolCallOutput() | it.ActionOutput():
                 waiting.pop(item.call_id, None)
             case it.ToolSearchOutput():
                 waiting.pop(item.call_id, None)

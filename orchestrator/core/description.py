@@ -59,10 +59,12 @@ def describe(item: it.Item) -> Description:
                 failed=item.status != "completed",
                 result_images=len(item.images or ()),
             )
-        case it.FunctionCall():
+        case it.FunctionCall() | it.ActionCall():
             return Description("function_call", [item.arguments], item.name)
         case it.FunctionCallOutput() | it.CustomToolCallOutput():
             return Description("result", _parts(item.output))
+        case it.ActionOutput():
+            return Description("result", _parts(item.result))
         case it.CustomToolCall():
             return Description("custom_call", [item.input], item.name)
         case it.ToolSearchCall():

@@ -1,4 +1,4 @@
-"""Which items show a provider's tools and calls.
+"""Which items show a provider's tools and calls, and the calls that a client runs.
 
 A provider names its display when a response begins, and that name is logged. The fold asks the
 display for items, and so knows no kind of provider. To show calls as a new kind of item, add the
@@ -10,11 +10,26 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Struct, json
+from msgspec.structs import replace
 
 from orchestrator.core import ids
+from orchestrator.core.actions import with_defaults
 from orchestrator.core.events import DEFAULT_DISPLAY, CallResult
-from orchestrator.core.items import Item, McpApprovalRequest, McpCall, McpListTools, McpToolEntry
+from orchestrator.core.items import (
+    ApplyPatchCall,
+    ComputerCall,
+    CustomToolCall,
+    FunctionCall,
+    Item,
+    LocalShellCall,
+    McpApprovalRequest,
+    McpCall,
+    McpListTools,
+    McpToolEntry,
+    ShellCall,
+    ToolSearchCall,
+)
 from orchestrator.core.state import CallState, State
 from orchestrator.core.tools import ListedTool
 
@@ -69,6 +84,56 @@ def approval_request(state: State, call: CallState) -> McpApprovalRequest:
         name=call.text.name,
         arguments=call.text.arguments,
     )
+
+
+def client_call(state: State, call: CallState) -> Item:
+    """A call that is handed back, as the item that its kind of tool has."""
+    text = call.text
+    call_id = ids.item_id("call", state.id, call.slot)
+    if call.ruling.kind == "tool_search":
+        return ToolSearchCall(
+            id=ids.item_id(ToolSearchCall.prefix, state.id, call.slot),
+            call_id=call_id,
+            arguments=json.decode(text.arguments or "{}"),
+            execution="client",
+            status="completed",
+        )
+    if call.ruling.kind == "custom":
+        return CustomToolCall(
+            id=ids.item_id(CustomToolCall.prefix, state.id, call.slot),
+            call_id=call_id,
+            name=text.name,
+            namespace=text.namespace,
+            input=text.arguments,
+            status="completed",
+        )
+    if call.ruling.kind != "function":
+        return _action_call(state.id, call, call_id)
+    return FunctionCall(
+        id=ids.item_id(FunctionCall.prefix, state.id, call.slot),
+        call_id=call_id,
+        name=text.name,
+        namespace=text.namespace,
+        arguments=text.arguments,
+        status="completed",
+    )
+
+
+def _action_call(response_id: str, call: CallState, call_id: str) -> Item:
+    action = json.decode(call.text.arguments)
+    item: ShellCall | LocalShellCall | ApplyPatchCall | ComputerCall
+    match call.ruling.kind:
+        case "shell":
+            item = ShellCall(call_id=call_id, action=action, environment={"type": "local"})
+        case "local_shell":
+            item = LocalShellCall(call_id=call_id, action={"type": "exec", "env": {}} | action)
+        case "apply_patch":
+            item = ApplyPatchCall(call_id=call_id, operation=action)
+        case "computer":
+            item = ComputerCall(call_id=call_id, actions=[with_defaults(action)])
+        case _:
+            item = ComputerCall(call_id=call_id, action=with_defaults(action))
+    return replace(item, id=ids.item_id(item.prefix, response_id, call.slot), status="completed")
 
 
 def is_listing(item: Item) -> bool:

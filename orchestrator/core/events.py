@@ -16,7 +16,7 @@ from msgspec import Struct, field
 
 from orchestrator.core.items import CallError, Item, Logprob
 from orchestrator.core.request import Request
-from orchestrator.core.tools import ListedTool
+from orchestrator.core.tools import ActionKind, ListedTool
 
 VERSION = 2
 DEFAULT_DISPLAY = "tool_call"
@@ -38,7 +38,7 @@ Action = Literal[
 ]
 Outcome = Literal["ok", "error", "unknown", "not_run"]
 StopCause = Literal["cancel", "caller_left", "error"]
-ToolKind = Literal["function", "custom", "tool_search", "server"]
+ToolKind = Literal["function", "custom", "tool_search", "server", ActionKind]
 
 
 class _Record(Struct, frozen=True, omit_defaults=True):

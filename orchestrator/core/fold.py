@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import groupby, zip_longest
 
-from msgspec import json
 from msgspec.structs import replace
 
 from orchestrator.core import envelope, ids
@@ -23,17 +22,13 @@ from orchestrator.core.changes import (
     StillWorking,
     TextGrew,
 )
-from orchestrator.core.display import CallStatus, approval_request, display_of
+from orchestrator.core.display import CallStatus, approval_request, client_call, display_of
 from orchestrator.core.items import (
-    ClientCall,
     Compaction,
-    CustomToolCall,
-    FunctionCall,
     Item,
     Logprob,
     Message,
     Reasoning,
-    ToolSearchCall,
     user_message,
 )
 from orchestrator.core.results import not_sent
@@ -263,36 +258,6 @@ def _end(state: State, event: ev.Ended, changes: list[Change]) -> None:
     if event.status == "completed":
         for call in state.calls.values():
             if call.ruling.action == "hand_back":
-                call.index = _add(state, _client_call(state, call), changes)
+                call.index = _add(state, client_call(state, call), changes)
     state.ended = event
     changes.append(Concluded(event))
-
-
-def _client_call(state: State, call: CallState) -> ClientCall:
-    text = call.text
-    call_id = ids.item_id("call", state.id, call.slot)
-    if call.ruling.kind == "tool_search":
-        return ToolSearchCall(
-            id=ids.item_id(ToolSearchCall.prefix, state.id, call.slot),
-            call_id=call_id,
-            arguments=json.decode(text.arguments or "{}"),
-            execution="client",
-            status="completed",
-        )
-    if call.ruling.kind == "custom":
-        return CustomToolCall(
-            id=ids.item_id(CustomToolCall.prefix, state.id, call.slot),
-            call_id=call_id,
-            name=text.name,
-            namespace=text.namespace,
-            input=text.arguments,
-            status="completed",
-        )
-    return FunctionCall(
-        id=ids.item_id(FunctionCall.prefix, state.id, call.slot),
-        call_id=call_id,
-        name=text.name,
-        namespace=text.namespace,
-        arguments=text.arguments,
-        status="completed",
-    )

@@ -16,10 +16,11 @@ In a batch that passes, each call then gets a ruling of its own. JSON is never r
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, get_args
 
 from msgspec import DecodeError, json
 
+from orchestrator.core.actions import missing_argument
 from orchestrator.core.events import (
     Action,
     BatchJudged,
@@ -31,7 +32,9 @@ from orchestrator.core.events import (
 from orchestrator.core.limits import calls_left
 from orchestrator.core.state import Generation, State
 from orchestrator.core.toolbox import Choice, OfferedTool, Toolbox
-from orchestrator.core.tools import Schema
+from orchestrator.core.tools import ActionKind, Schema
+
+_ACTION_KINDS = frozenset(get_args(ActionKind))
 
 # Says how a value breaks a schema, or None if it does not.
 Violation = Callable[[Schema, Any], str | None]
@@ -216,4 +219,6 @@ def _argument_fault(tool: OfferedTool, value: Any, violation: Violation) -> str 
     if not isinstance(value, dict):
         return "the arguments must be a JSON object."
     how = violation(tool.parameters, value)
+    if how is None and tool.kind in _ACTION_KINDS:
+        return missing_argument(value)
     return how and f"the arguments break the tool's schema: {how}"

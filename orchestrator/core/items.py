@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
 
-from msgspec import UNSET, Struct, UnsetType, field
+from msgspec import UNSET, Struct, UnsetType, field, json
 
 from orchestrator.core.notes import left_out
 from orchestrator.core.tools import ClientToolSpec, Schema, ToolToggle
@@ -45,6 +45,10 @@ class OutputText(_Tagged, tag="output_text", frozen=True, omit_defaults=False):
 class InputImage(_Tagged, tag="input_image", frozen=True, omit_defaults=False):
     image_url: str
     detail: str = "auto"
+
+
+class Screenshot(InputImage, tag="computer_screenshot", frozen=True):
+    pass
 
 
 class InputAudio(_Tagged, tag="input_audio", frozen=True):
@@ -147,6 +151,140 @@ class ToolSearchCall(_Item, tag="tool_search_call", frozen=True, kw_only=True):
     arguments: Any
     execution: str | None = None
     status: Status | None = None
+
+
+class ActionCall(_Item, frozen=True, kw_only=True):
+    """A call of an `ActionTool`. To the model it is a function's, with a name and arguments."""
+
+    name: ClassVar[str]
+    call_id: str
+    status: Status | None = None
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @property
+    def arguments(self) -> str:
+        # Clients resend what was absent as null. Spaced as models write it.
+        given = {name: value for name, value in self.asked.items() if value is not None}
+        return json.format(json.encode(given), indent=0).decode()
+
+
+class ShellCall(ActionCall, tag="shell_call", frozen=True, kw_only=True):
+    prefix = "sh"
+    name = "shell"
+    action: dict[str, Any]
+    environment: dict[str, Any] | None = None
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        return self.action
+
+
+class LocalShellCall(ActionCall, tag="local_shell_call", frozen=True, kw_only=True):
+    prefix = "lsh"
+    name = "local_shell"
+    action: dict[str, Any]
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        return self.action | {"type": None, "env": self.action.get("env") or None}
+
+
+class ApplyPatchCall(ActionCall, tag="apply_patch_call", frozen=True, kw_only=True):
+    prefix = "apc"
+    name = "apply_patch"
+    operation: dict[str, Any]
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        return self.operation
+
+
+class ComputerCall(ActionCall, tag="computer_call", frozen=True, kw_only=True):
+    prefix = "cu"
+    name = "computer"
+    action: dict[str, Any] | None = None  # `computer_use_preview` has this, `computer` the list
+    actions: list[dict[str, Any]] | None = None
+    pending_safety_checks: list[Any] = field(default_factory=_always_sent)
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        if not self.actions:
+            return self.action or {}
+        return self.actions[0] if len(self.actions) == 1 else {"actions": self.actions}
+
+
+class ActionOutput(_Item, frozen=True, kw_only=True):
+    call_id: str
+
+    @property
+    def result(self) -> str | list[Part]:
+        """What the model is told."""
+        raise NotImplementedError
+
+
+class Exited(_Tagged, tag="exit", frozen=True):
+    exit_code: int
+
+
+class TimedOut(_Tagged, tag="timeout", frozen=True):
+    pass
+
+
+class CommandOutput(Struct, frozen=True):
+    stdout: str
+    stderr: str
+    outcome: Exited | TimedOut
+
+    @property
+    def text(self) -> str:
+        outcome = self.outcome
+        end = f"[exit code {outcome.exit_code}]" if isinstance(outcome, Exited) else "[timed out]"
+        parts = (self.stdout, self.stderr and f"[stderr]\n{self.stderr}", end)
+        return "\n".join(part.removesuffix("\n") for part in parts if part)
+
+
+class ShellCallOutput(ActionOutput, tag="shell_call_output", frozen=True, kw_only=True):
+    prefix = "sho"
+    output: list[CommandOutput]
+    max_output_length: int | None = None
+    status: Status | None = None
+
+    @property
+    def result(self) -> str:
+        return "\n\n".join(command.text for command in self.output)
+
+
+class LocalShellCallOutput(ActionOutput, tag="local_shell_call_output", frozen=True, kw_only=True):
+    prefix = "lsho"
+    output: str
+    status: Status | None = None
+
+    @property
+    def result(self) -> str:
+        return self.output
+
+
+class ApplyPatchCallOutput(ActionOutput, tag="apply_patch_call_output", frozen=True, kw_only=True):
+    prefix = "apco"
+    status: Literal["completed", "failed"]
+    output: str | None = None
+
+    @property
+    def result(self) -> str:
+        return f"{self.status}: {self.output}" if self.output else self.status
+
+
+class ComputerCallOutput(ActionOutput, tag="computer_call_output", frozen=True, kw_only=True):
+    prefix = "cuo"
+    output: Screenshot
+    status: Status | None = None
+
+    @property
+    def result(self) -> list[Part]:
+        return [InputImage(self.output.image_url, self.output.detail)]
 
 
 class FunctionCallOutput(_Item, tag="function_call_output", frozen=True, kw_only=True):
@@ -268,7 +406,7 @@ class Compaction(_Item, tag="compaction", frozen=True, kw_only=True):
     summary: str = ""
 
 
-ClientCall = FunctionCall | CustomToolCall | ToolSearchCall
+ClientCall = FunctionCall | CustomToolCall | ToolSearchCall | ActionCall
 Item = (
     Message
     | Reasoning
@@ -285,6 +423,14 @@ Item = (
     | McpApprovalResponse
     | ItemReference
     | Compaction
+    | ShellCall
+    | ShellCallOutput
+    | LocalShellCall
+    | LocalShellCallOutput
+    | ApplyPatchCall
+    | ApplyPatchCallOutput
+    | ComputerCall
+    | ComputerCallOutput
 )
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from orchestrator.core.items import Item
-from orchestrator.core.tools import McpTool, Schema, ToolSpec
+from orchestrator.core.tools import McpTool, Schema, ToolSpec, ToolType
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Prefill = Literal["text", "reasoning"]  # what the last assistant message leaves open
@@ -23,7 +23,7 @@ class _Part(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class ToolChoice(_Part, frozen=True, kw_only=True):
     """One tool, one server's tools, or with type `allowed_tools` several of those."""
 
-    type: Literal["function", "custom", "mcp", "namespace", "tool_search", "allowed_tools"]
+    type: Literal[ToolType, "computer_use", "allowed_tools"]
     name: str | None = None
     namespace: str | None = None
     server_label: str | None = None

@@ -10,11 +10,13 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.core.actions import definition
 from orchestrator.core.events import ToolKind
 from orchestrator.core.items import AdditionalTools, Item, ToolSearchOutput
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request, ToolChoice
 from orchestrator.core.tools import (
+    ActionTool,
     CustomTool,
     FunctionTool,
     ListedTool,
@@ -26,6 +28,11 @@ from orchestrator.core.tools import (
 )
 
 _Selector = tuple[str, str | None, str | None]  # a type, a server or namespace, and a name
+# The tools that are named by their type alone.
+_SELECTED_AS = {
+    **{kind: kind for kind in ("tool_search", "shell", "local_shell", "apply_patch")},
+    **dict.fromkeys(("computer", "computer_use", "computer_use_preview"), "computer"),
+}
 NO_PARAMETERS: Schema = {"type": "object", "properties": {}}
 _FREE_TEXT: Schema = {
     "type": "object",
@@ -153,8 +160,8 @@ def _still_offered(
 
 
 def _selector(entry: ToolChoice) -> _Selector:
-    if entry.type == "tool_search":
-        return entry.type, None, None
+    if entry.type in _SELECTED_AS:
+        return _SELECTED_AS[entry.type], None, None
     if entry.type == "namespace":
         return entry.type, entry.name, None
     if entry.names_provider:
@@ -166,8 +173,8 @@ def _selectors(tool: OfferedTool) -> Iterator[_Selector]:
     """Every way in which a `tool_choice` can name this tool."""
     if tool.kind == "server":
         yield from product(["server"], (None, tool.server), (None, tool.own_name))
-    elif tool.kind == "tool_search":
-        yield tool.kind, None, None
+    elif tool.kind in _SELECTED_AS:
+        yield _SELECTED_AS[tool.kind], None, None
     else:
         yield tool.kind, None, tool.own_name
         if tool.namespace:
@@ -190,10 +197,13 @@ def _client_tools(specs: Iterable[ToolSpec], *, defer: bool) -> Iterator[Offered
             )
         elif isinstance(spec, CustomTool) and not (defer and spec.defer_loading):
             yield OfferedTool(spec.name, spec.name, "custom", _describe(spec), _FREE_TEXT)
+        elif isinstance(spec, ActionTool):
+            yield OfferedTool(spec.name, spec.name, spec.kind, *definition(spec))
 
 
 def _describe(tool: CustomTool) -> str | None:
     if not tool.format or "definition" not in tool.format:
         return tool.description
-    syntax, definition = tool.format.get("syntax", ""), tool.format["definition"]
-    return f"{tool.description or ''}\n\n`input` must follow this {syntax} grammar:\n{definition}"
+    syntax = tool.format.get("syntax", "")
+    grammar = tool.format["definition"]
+    return f"{tool.description or ''}\n\n`input` must follow this {syntax} grammar:\n{grammar}"

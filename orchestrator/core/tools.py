@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
 Schema = dict[str, Any]
+ActionKind = Literal["shell", "local_shell", "apply_patch", "computer", "computer_use_preview"]
+ToolType = Literal["function", "custom", "mcp", "namespace", "tool_search", ActionKind]
 
 
 class _Tool(Struct, tag_field="type", frozen=True, kw_only=True, omit_defaults=True):
@@ -38,6 +40,53 @@ class ToolSearchTool(_Tool, tag="tool_search", frozen=True, kw_only=True):
     execution: Literal["client"]
     description: str | None = None
     parameters: Schema | None = None
+
+
+class Skill(Struct, frozen=True):
+    name: str
+    description: str
+    path: str
+
+
+class LocalEnvironment(Struct, frozen=True, omit_defaults=True):
+    type: Literal["local"]
+    skills: list[Skill] = []
+
+
+class ActionTool(_Tool, frozen=True, kw_only=True):
+    """One that the client runs, and declares by its type alone. See `actions`."""
+
+    kind: ClassVar[ActionKind]
+    name: ClassVar[str]
+
+
+class ShellTool(ActionTool, tag="shell", frozen=True, kw_only=True):
+    kind = "shell"
+    name = "shell"
+    environment: LocalEnvironment | None = None
+
+
+class LocalShellTool(ActionTool, tag="local_shell", frozen=True, kw_only=True):
+    kind = "local_shell"
+    name = "local_shell"
+
+
+class ApplyPatchTool(ActionTool, tag="apply_patch", frozen=True, kw_only=True):
+    kind = "apply_patch"
+    name = "apply_patch"
+
+
+class ComputerTool(ActionTool, tag="computer", frozen=True, kw_only=True):
+    kind = "computer"
+    name = "computer"
+
+
+class ComputerPreviewTool(ActionTool, tag="computer_use_preview", frozen=True, kw_only=True):
+    kind = "computer_use_preview"
+    name = "computer"
+    display_width: int
+    display_height: int
+    environment: str
 
 
 class ToolFilter(Struct, frozen=True, omit_defaults=True):
@@ -83,15 +132,25 @@ class McpTool(_Tool, tag="mcp", frozen=True, kw_only=True):
         return not (rule.never and rule.never != ToolFilter() and rule.never.matches(tool))
 
 
-ToolSpec = FunctionTool | CustomTool | NamespaceTool | ToolSearchTool | McpTool
-ClientToolSpec = FunctionTool | CustomTool | NamespaceTool | ToolSearchTool
+ClientToolSpec = (
+    FunctionTool
+    | CustomTool
+    | NamespaceTool
+    | ToolSearchTool
+    | ShellTool
+    | LocalShellTool
+    | ApplyPatchTool
+    | ComputerTool
+    | ComputerPreviewTool
+)
+ToolSpec = ClientToolSpec | McpTool
 
 
 class ToolToggle(Struct, frozen=True, omit_defaults=True):
     """Withdraws or restores the tools that it names as a `tool_choice` would. No type means all."""
 
     enabled: bool
-    type: Literal["function", "custom", "mcp", "namespace", "tool_search"] | None = None
+    type: ToolType | None = None
     name: str | None = None
     namespace: str | None = None
     server_label: str | None = None

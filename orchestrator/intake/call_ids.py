@@ -7,6 +7,8 @@ from collections import deque
 from msgspec.structs import replace
 
 from orchestrator.core.items import (
+    ActionCall,
+    ActionOutput,
     CustomToolCall,
     CustomToolCallOutput,
     FunctionCall,
@@ -15,7 +17,7 @@ from orchestrator.core.items import (
     Message,
 )
 
-_CALLS = (FunctionCall, CustomToolCall)
+_CALLS = (FunctionCall, CustomToolCall, ActionCall)
 
 
 def with_distinct_call_ids(items: list[Item]) -> list[Item]:
@@ -35,7 +37,7 @@ def with_distinct_call_ids(items: list[Item]) -> list[Item]:
                 call_id = f"{item.call_id}#{index}"
                 waiting[item.call_id].append(call_id)
                 distinct[index] = replace(item, call_id=call_id)
-        elif isinstance(item, FunctionCallOutput | CustomToolCallOutput):
+        elif isinstance(item, FunctionCallOutput | CustomToolCallOutput | ActionOutput):
             batch.clear()
             if waiting.get(item.call_id):
                 distinct[index] = replace(item, call_id=waiting[item.call_id].popleft())

@@ -8,6 +8,7 @@ from itertools import chain
 from msgspec import json
 
 from orchestrator.core.items import (
+    ActionOutput,
     ClientCall,
     CustomToolCallOutput,
     FunctionCallOutput,
@@ -74,7 +75,8 @@ def check_outputs(items: list[Item], past: list[Item]) -> None:
     unmatched: dict[str | None, int] = {
         item.call_id: index
         for index, item in enumerate(items)
-        if isinstance(item, FunctionCallOutput | CustomToolCallOutput) and item.call_id
+        if isinstance(item, FunctionCallOutput | CustomToolCallOutput | ActionOutput)
+        and item.call_id
     }
     for item in chain(items, reversed(past)):
         if not unmatched:

@@ -21,8 +21,10 @@ from orchestrator.core.conversation import Conversation
 from orchestrator.core.events import Envelope
 from orchestrator.core.items import (
     Compaction,
+    ComputerCallOutput,
     CustomToolCallOutput,
     FunctionCallOutput,
+    InputImage,
     InputText,
     Item,
     ItemReference,
@@ -31,6 +33,7 @@ from orchestrator.core.items import (
     OutputText,
     Reasoning,
     ReasoningText,
+    Screenshot,
     user_message,
 )
 from orchestrator.core.notes import left_out
@@ -82,6 +85,8 @@ class Inputs:
                 if type(item.output) is list and not MEDIA.isdisjoint(map(type, item.output)):
                     item = replace(item, output=await media.in_result(item.output))
                 resolved.append(item)
+            elif type(item) is ComputerCallOutput:
+                resolved.append(await _with_screenshot_read(item, media))
             elif _is_reference(item) and item.id in known:
                 resolved.append(known[item.id])
                 weight = weigh(known[item.id])
@@ -149,6 +154,14 @@ class Inputs:
             if conversation and caller.sees(conversation.ownership):
                 known |= {item.id: item for item in conversation.items(lambda _: [])}
         return known
+
+
+async def _with_screenshot_read(item: ComputerCallOutput, media: Media) -> Item:
+    parts = await media.in_result(item.result)
+    if isinstance(parts[0], InputImage):
+        return replace(item, output=Screenshot(parts[0].image_url, parts[0].detail))
+    # It has become a note, for which its own type has no place.
+    return FunctionCallOutput(id=item.id, call_id=item.call_id, output=parts)
 
 
 def _context(caller: Caller) -> bytes:

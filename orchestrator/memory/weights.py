@@ -35,6 +35,7 @@ from orchestrator.core.items import (
     McpCall,
     Message,
     OutputText,
+    Screenshot,
 )
 from orchestrator.core.request import Request
 
@@ -52,7 +53,7 @@ _FEW_ITEMS = 16
 _HOLDERS = {dict, list, tuple}
 _CALLS = (McpCall, FunctionCall, McpApprovalRequest)
 _CLIPS = (InputAudio, InputVideo)
-_SPECIAL = {*_CLIPS, InputImage, Logprob, McpCall, FunctionCall, McpApprovalRequest}
+_SPECIAL = {*_CLIPS, InputImage, Screenshot, Logprob, McpCall, FunctionCall, McpApprovalRequest}
 _BATCH = 20_000  # objects in one call, which no other thread can interrupt
 
 
@@ -106,7 +107,7 @@ def _weigh_special(values: list[Any], weight: Weight) -> None:
     # The collector does not look into log probabilities.
     candidates = sum(len(each.top_logprobs) + 1 for each in values if type(each) is Logprob)
     weight.held += candidates * 2 * _LOGPROB_BYTES
-    urls = [each.image_url for each in values if type(each) is InputImage]
+    urls = [each.image_url for each in values if isinstance(each, InputImage)]
     urls += [each.url for each in values if type(each) in _CLIPS]
     urls += [url for each in values if type(each) is McpCall for url in each.images or ()]
     images = sum(map(len, filter(str.isascii, urls)))

@@ -293,10 +293,13 @@ class Transcript:
                 self._await(item.call_id, item, name, _dump(arguments))
             case it.ToolSearchCall():
                 self._await(item.call_id, item, "tool_search", _dump(item.arguments))
-            case it.FunctionCallOutput() | it.CustomToolCallOutput():
-                parts = [it.InputText(item.output)] if isinstance(item.output, str) else item.output
+            case it.FunctionCallOutput() | it.CustomToolCallOutput() | it.ActionOutput():
+                output = item.result if isinstance(item, it.ActionOutput) else item.output
+                parts = [it.InputText(output)] if isinstance(output, str) else output
                 images = [part.image_url for part in parts if isinstance(part, it.InputImage)]
                 self._read_output(item.call_id, "\n".join(_texts(parts)), images)
+            case it.ActionCall():
+                self._await(item.call_id, item, item.name, item.arguments)
             case it.ToolSearchOutput():
                 found = ", ".join(_tool_names(item))
                 text = f"These tools can now be called: {found}" if found else "No tools found."

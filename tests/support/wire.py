@@ -58,6 +58,8 @@ def check_stream(events):
         if item["type"] == "reasoning":
             assert summary.get(index, "") == "".join(part["text"] for part in item["summary"])
         whole = item["content"][0]["text"] if "content" in item else item.get("arguments")
+        if item["type"] == "shell_call":
+            whole = "".join(item["action"]["commands"])
         assert item["type"] in ("mcp_approval_request", "tool_search_call") or (
             text.get(index, "") == (whole or item.get("input", ""))
         )

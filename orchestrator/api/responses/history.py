@@ -34,7 +34,7 @@ _LEFT_OUT = {
     *("multi_agent_call", "multi_agent_call_output"),
     *("reasoning_deadline", "compaction_trigger", "ghost_snapshot"),
 }
-# Calls that the client ran for another vendor's model, and the field that has their arguments.
+# Calls of the tools that a client declares by type alone, and the field that has their arguments.
 _CLIENT_CALLS = {
     "shell_call": "action",
     "local_shell_call": "action",
@@ -80,7 +80,7 @@ def read_history(given: list[Any], at: str, ignored: list[str]) -> list[it.Item]
             if not last or kind in _EXACT or kind == "configuration_update":
                 raise
             if kind != "reasoning":
-                known = kind in _KINDS or kind in _CLIENT_CALLS
+                known = kind in _KINDS
                 why = "it is damaged" if known else "this server does not know that type"
                 items.append(it.user_message(left_out(named("An item", item), why)))
     return items
@@ -112,6 +112,8 @@ def _read(item: Json, at: str, ignored: list[str]) -> list[it.Item]:
         item["tools"] = tidy_tools(item["tools"], f"{at}.tools", ignored)
     if kind in _EXACT:
         return [convert(item, _KINDS[kind], at)]
+    if kind.removesuffix("_output") in _CLIENT_CALLS:
+        return [_action_item(item, at)]
     if kind in _KINDS:
         if kind in _MENDERS:
             _MENDERS[kind](item)
@@ -123,6 +125,16 @@ def _read(item: Json, at: str, ignored: list[str]) -> list[it.Item]:
     if kind == "configuration_update":
         return [read_tool_update(item["tools"], f"{at}.tools", ignored)] if "tools" in item else []
     return [_foreign(item, at)]
+
+
+def _action_item(item: Json, at: str) -> it.Item:
+    """In its own type if it fits that, or else as a function's call or result."""
+    # A `local_shell_call_output` names its call in `id`.
+    call_id = as_text(item.get("call_id", item.get("id")))
+    if call_id:
+        with suppress(Problem):
+            return _salvaged(item | {"call_id": call_id}, _KINDS[item["type"]], at)
+    return _foreign(item, at)
 
 
 def _foreign(item: Json, at: str) -> it.Item:

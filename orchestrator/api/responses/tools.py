@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct
 
 from orchestrator.api.body import Json, unsupported, without_nulls
 from orchestrator.api.parts import as_list, type_of
 from orchestrator.core.items import AdditionalTools
-from orchestrator.core.tools import McpTool, ToolToggle
+from orchestrator.core.tools import McpTool, ToolToggle, ToolType
 from orchestrator.intake.conversion import convert
 
 HOSTED_TOOLS = (
@@ -17,10 +17,7 @@ HOSTED_TOOLS = (
     "file_search",
     "code_interpreter",
     "image_generation",
-    "computer",
     "shell",
-    "local_shell",
-    "apply_patch",
     "clock",
     "video_read",
     "programmatic_tool_calling",
@@ -36,7 +33,7 @@ class _ToolUpdate(Struct, forbid_unknown_fields=True):
 
 
 class _ToolReference(Struct):
-    type: Literal["function", "custom", "mcp", "namespace", "tool_search"]
+    type: ToolType
     name: str | None = None
     namespace: str | None = None
     server_label: str | None = None
@@ -46,6 +43,8 @@ def is_hosted(tool: Any) -> bool:
     kind = tool.get("type") if isinstance(tool, dict) else None
     if kind == "tool_search":
         return bool(tool.get("execution") != "client")
+    if kind == "shell":
+        return type_of(tool.get("environment")).startswith("container")
     return isinstance(kind, str) and kind.startswith(HOSTED_TOOLS)
 
 
@@ -72,6 +71,8 @@ def tidy_tools(tools: list[Any], at: str, ignored: list[str]) -> list[Any]:
             callers = tool.get("allowed_callers", ["direct"])
             if not isinstance(callers, list) or "direct" not in callers:
                 raise unsupported(f"{path}.allowed_callers", "Only the model calls tools here.")
+            if type(tool.get("environment")) is dict:
+                tool["environment"] = without_nulls(tool["environment"])
             if isinstance(tool.get("tools"), list):
                 tool["tools"] = tidy_tools(tool["tools"], f"{path}.tools", ignored)
         kept.append(tool)

@@ -25,6 +25,7 @@ from orchestrator.core.changes import (
 )
 from orchestrator.core.events import EndedBy, FinalStatus, Requested, Usage
 from orchestrator.core.items import (
+    ActionCall,
     CustomToolCall,
     FunctionCall,
     Item,
@@ -34,6 +35,7 @@ from orchestrator.core.items import (
     OutputText,
     Reasoning,
     ReasoningText,
+    ShellCall,
     SummaryText,
 )
 from orchestrator.core.problems import Problem
@@ -336,6 +338,12 @@ class ResponsesView:
                 emit("function_call_arguments.delta", **where, delta=item.arguments)
             case CustomToolCall():
                 emit("custom_tool_call_input.delta", **where, delta=item.input)
+            case ShellCall():
+                for number, command in enumerate(item.action["commands"]):
+                    place = {"output_index": index, "command_index": number}
+                    emit("shell_call_command.added", **place, command="")
+                    emit("shell_call_command.delta", **place, delta=command)
+                    emit("shell_call_command.done", **place, command=command)
 
     def _item_closed(self, index: int, item: Item) -> None:
         emit = self._emit
@@ -395,4 +403,8 @@ def _emptied(item: Item) -> Item:
             return replace(item, input="", status="in_progress")
         case McpListTools():
             return replace(item, tools=[])
+        case ShellCall():
+            return replace(item, action=item.action | {"commands": []}, status="in_progress")
+        case ActionCall():
+            return replace(item, status="in_progress")
     return item

@@ -21,8 +21,7 @@ RESPONSES_ITEMS = {
     **rows(
         "apply_patch_call apply_patch_call_output computer_call computer_call_output "
         "local_shell_call local_shell_call_output shell_call shell_call_output",
-        Fate.CONVERTED,
-        "A function call, or its result.",
+        Fate.OBEYED,
     ),
     **rows(
         "clock_call clock_call_output code_interpreter_call file_search_call ghost_snapshot "
@@ -37,7 +36,8 @@ RESPONSES_ITEMS_FIELDS = {
     **rows("type id role content call_id name namespace arguments input output", Fate.OBEYED),
     **rows("status summary encrypted_content tools server_label error", Fate.OBEYED),
     **rows("approval_request_id approve reason reasoning text", Fate.OBEYED),
-    **rows("action actions operation author current_time", Fate.CONVERTED),
+    **rows("action actions operation", Fate.OBEYED),
+    **rows("author current_time", Fate.CONVERTED),
     **rows("phase execution", Fate.IGNORED, "Kept and listed. No template has a place for them."),
     **rows("agent recipient caller async environment max_output_length", Fate.IGNORED),
     **rows("pending_safety_checks acknowledged_safety_checks", Fate.IGNORED),
@@ -59,9 +59,11 @@ RESPONSES_PARTS_FIELDS = {
 
 RESPONSES_TOOLS = {
     **rows("custom function mcp namespace tool_search", Fate.OBEYED),
+    **rows("apply_patch computer computer_use_preview local_shell", Fate.OBEYED),
+    **rows("shell", Fate.OBEYED, "With a container as its environment it is hosted, and left out."),
     **rows(
-        "apply_patch clock code_interpreter computer computer_use_preview file_search "
-        "image_generation local_shell programmatic_tool_calling shell video_read web_search "
+        "clock code_interpreter file_search image_generation programmatic_tool_calling "
+        "video_read web_search "
         "web_search_2025_08_26 web_search_preview web_search_preview_2025_03_11",
         Fate.IGNORED,
         _HOSTED,
@@ -71,6 +73,7 @@ RESPONSES_TOOLS_FIELDS = {
     **rows("type name description parameters strict format tools execution", Fate.OBEYED),
     **rows("server_label server_url headers authorization defer_loading", Fate.OBEYED),
     **rows("allowed_tools require_approval allowed_callers", Fate.OBEYED),
+    **rows("environment display_width display_height", Fate.OBEYED),
     **rows("connector_id tunnel_id", Fate.REFUSED, "Give `server_url`."),
     **rows("output_schema server_description", Fate.IGNORED, "No template shows them."),
     **rows("async", Fate.IGNORED, "Any call's result may come in a later request."),
