@@ -118,13 +118,13 @@ def test_a_rerun_refuses_what_the_log_could_not_hold(serve, engine):
 REFUSED = [
     ({"temperature": 3}, "temperature", "Expected `float` <= 2.0"),
     ({"max_tool_calls": 0}, "max_tool_calls", "Expected `int` >= 1"),
-    ({"reasoning": {"budget_tokens": 0}}, "reasoning.budget_tokens", "Expected `int` >= 1"),
+    ({"reasoning": {"budget_tokens": -9}}, "reasoning.budget_tokens", "Expected `int` >= 1"),
     (
         {"context_management": [{"type": "compaction", "compact_threshold": 0}]},
         "context_management[0].compact_threshold",
         "Expected `int` >= 1",
     ),
-    ({"stop": ""}, "stop[0]", "Expected `str` of length >= 1"),
+    ({"stop": "x" * 257}, "stop[0]", "Expected `str` of length <= 256"),
     ({"metadata": {"k" * 65: ""}}, "metadata", "Expected `str` of length <= 64"),
     (
         {"tools": [SERVER | {"server_label": ""}]},
