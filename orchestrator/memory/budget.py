@@ -173,6 +173,10 @@ class Share:
             common.holders += 1
             self._commons += (common,)
 
+    def beside(self) -> Share:
+        """An empty share of the same tenant, for what ends at a time of its own."""
+        return Share(self._budget, self.tenant)
+
     def hold(self) -> Share:
         self._holders += 1
         return self

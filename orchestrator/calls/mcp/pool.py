@@ -27,6 +27,7 @@ from orchestrator.concurrency.threads import in_thread
 from orchestrator.core.items import Compaction, Item
 from orchestrator.core.problems import Problem
 from orchestrator.core.tools import McpTool
+from orchestrator.memory.budget import Share, current_share
 from orchestrator.safety.addresses import Reach, connector
 from orchestrator.settings import Settings
 
@@ -121,7 +122,9 @@ class McpPool:
             assert self._connection_type
             opened = self._connection_type(slot.server, self._settings, self._http(slot.server))
             self._connections.add(opened)
-            self._tasks.start_shared("mcp connection", partial(self._run, opened))
+            self._tasks.start_shared(
+                "mcp connection", partial(self._run, opened, current_share.get())
+            )
             slot.connection = opened
             slot.life += 1
         return slot.connection
@@ -136,7 +139,8 @@ class McpPool:
             )
         return self._sockets[reach]
 
-    async def _run(self, connection: McpConnection) -> None:
+    async def _run(self, connection: McpConnection, opener: Share | None) -> None:
+        current_share.set(opener and opener.beside())  # what it reads counts for that tenant
         try:
             await connection.run()
         finally:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import json
 import re
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 import pydantic_core
+
+from orchestrator.core.problems import Problem
+from orchestrator.memory.budget import Share, current_share
 
 MAX_LIST_BYTES = 16 * 1024 * 1024
 FULL_SIZE = "orchestrator/full-size"  # in the `_meta` of a result whose end was not kept
@@ -17,10 +21,13 @@ _IS_ERROR = re.compile(rb'"isError"\s*:\s*true')
 _FIRST_ID = re.compile(rb'\s*\{[^{]*"id":\s*(\d+)')
 _LAST_ID = re.compile(rb'"id":\s*(\d+)[^{}]*\}\s*$')
 _MAX_FIELD = 1024
+_UNCOUNTED_BYTES = 16 * 1024
+_ORDINARY_BYTES = 256 * 1024  # so much of a reply may use the margin of the process's memory
+_COPIES = 2  # as bytes, and parsed
 
 
 class Payload:
-    """One message. Past `limit`, its bytes are counted and dropped."""
+    """One message. Past `limit`, or what there is memory for, its bytes are counted and dropped."""
 
     def __init__(self, limit: int) -> None:
         self.size = 0
@@ -28,6 +35,7 @@ class Payload:
         self._kept = bytearray()
         self._tail = b""
         self._is_error = False
+        self._share: Share | None = None
 
     @property
     def is_cut(self) -> bool:
@@ -35,11 +43,26 @@ class Payload:
 
     def add(self, chunk: bytes) -> None:
         self.size += len(chunk)
+        if self.size > _UNCOUNTED_BYTES and len(self._kept) < self.limit:
+            self._make_room(min(self.size, self.limit))
         self._kept += chunk[: self.limit - len(self._kept)]
         if self.is_cut:
             window = (self._tail or bytes(self._kept[-32:])) + chunk
             self._is_error |= bool(_IS_ERROR.search(window))
             self._tail = window[-32:]
+
+    def _make_room(self, size: int) -> None:
+        if self._share is None:
+            owner = current_share.get()
+            if owner is None:
+                return
+            self._share = owner.beside()
+            weakref.finalize(self, self._share.release)
+        self._share.urgent = size <= _ORDINARY_BYTES
+        try:
+            self._share.grow(size * _COPIES - self._share.size)
+        except Problem:
+            self.limit = max(len(self._kept), _UNCOUNTED_BYTES)
 
     def text(self) -> str:
         return self._kept.decode(errors="replace")
