@@ -45,6 +45,8 @@ class Capabilities(Struct, frozen=True):
     stop_needs_end_token: bool = False  # it reports an abort as `stop`
     constrains_calls: bool = False  # it wants `RawRequest.tools`
     tidy_schemas: bool = False  # its model is small enough to be put off by titles in a schema
+    # A `priority` above 0 waits behind a request that has none. Otherwise any may go ahead of it.
+    priority_can_yield: bool = False
     # What it takes of a request's `Extensions`: passed fields, and kinds of grammar. For chat mode
     # also `continue_final_message`, `chat_template_kwargs` and `thinking_token_budget`, and the
     # parts `audio` and `video`.

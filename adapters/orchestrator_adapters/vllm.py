@@ -33,6 +33,7 @@ class Vllm(RemoteEngine):
         renders=True,
         tokenizes=True,
         structural_tags=True,
+        priority_can_yield=True,
         raw_fields=_RAW_FIELDS,
         chat_fields=_CHAT_FIELDS,
     )

@@ -30,6 +30,7 @@ from orchestrator.api.table.fields import (
 )
 from orchestrator.api.table.row import Fate
 from orchestrator.api.values import Means
+from orchestrator.core.items import Reasoning
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import (
     NO_EXTENSIONS,
@@ -50,6 +51,7 @@ logger = get_logger(__name__)
 _PLAIN: dict[str, Any] = {
     "repetition_penalty": Annotated[float, Meta(gt=0, le=10)],
     "seed": int,
+    "max_tool_calls": Positive,
     "top_logprobs": TopLogprobs,
     "prompt_cache_key": str,
     "safety_identifier": str,
@@ -64,6 +66,7 @@ _GRAMMARS: dict[Any, Any] = {
 MEANINGS: dict[str, Any] = {
     **_PLAIN,
     **_GRAMMARS,
+    "instructions": str,
     "limit": Positive,
     "stop": StopSequences,
     "truncation": Literal["auto", "disabled"],
@@ -192,6 +195,8 @@ class GivenOptions:
                 value = min(earlier, value)
             elif meaning in ("stop", "cache_salt"):
                 value = earlier + value
+            elif meaning == "instructions":
+                value = f"{earlier}\n\n{value}"
             elif meaning == "template_kwargs":
                 value = earlier | value
             elif meaning == "format" or meaning in _GRAMMARS:
@@ -211,6 +216,9 @@ class GivenOptions:
         if "limit" in meant:
             limit = meant["limit"]
             changes["max_output_tokens"] = min(request.max_output_tokens or limit, limit)
+        if "instructions" in meant:
+            both = (request.instructions, meant["instructions"])
+            changes["instructions"] = "\n\n".join(filter(None, both))
         if "stop" in meant:
             changes["stop"] = list(dict.fromkeys(request.stop + meant["stop"]))
         if "format" in meant and meant["format"].type != "text":
@@ -226,7 +234,11 @@ class GivenOptions:
             changes["reasoning"] = reasoning
         request = replace(request, **changes)
         open_end = None
+        may_close = False
         if self._wants_prefill(prefill):
+            # Clients send back reasoning that was cut short, and may mean nothing by it.
+            only_thought = bool(request.input) and type(request.input[-1]) is Reasoning
+            may_close = only_thought and not meant.get("prefill")
             request, open_end = with_prefill(request)
         elif "opens_turn" in meant:
             self._passed["add_generation_prompt"] = False
@@ -237,6 +249,7 @@ class GivenOptions:
             budget_field=self._fields.get("budget") if reasoning.effort != "none" else None,
             cache_salt=meant.get("cache_salt"),
             prefill=open_end,
+            may_close=may_close,
             ignored=self._unknown,
         )
         return request if extensions == NO_EXTENSIONS else replace(request, extensions=extensions)

@@ -21,7 +21,7 @@ def with_prefill(request: Request) -> tuple[Request, Literal["text", "reasoning"
     last = request.input[-1] if request.input else None
     if isinstance(last, it.Reasoning):
         if last.status in ("in_progress", "incomplete"):
-            return _thinking(request, on=True), "reasoning"
+            return request, "reasoning"
         return request, "text"
     if not (isinstance(last, it.Message) and last.role == "assistant" and last.text):
         return request, None
@@ -33,7 +33,8 @@ def with_prefill(request: Request) -> tuple[Request, Literal["text", "reasoning"
     answer = answer.lstrip()
     items = request.input[:-1]
     if thought:
-        items.append(it.Reasoning(content=[it.ReasoningText(thought)]))
+        status: it.Status | None = None if closed else "incomplete"
+        items.append(it.Reasoning(content=[it.ReasoningText(thought)], status=status))
     if answer:
         items.append(it.Message(role="assistant", content=[it.OutputText(answer)]))
     request = replace(request, input=items)

@@ -97,6 +97,14 @@ def stops(value: Any) -> Any:
     return [each for each in listed if each not in ("", None)] if type(listed) is list else value
 
 
+def instructions(value: Any) -> Any:
+    """Text, or blocks of it."""
+    if type(value) is not list:
+        return value
+    texts: list[Any] = [each.get("text") if type(each) is dict else each for each in value]
+    return "\n\n".join(texts) if all(type(text) is str for text in texts) else value
+
+
 def metadata(value: Any) -> Any:
     if type(value) is not dict:
         return value
@@ -163,7 +171,7 @@ def schema(value: Any) -> Any:
     """A schema, perhaps as JSON text. Ollama writes "json" for any object."""
     if value == "json":
         return {"type": "json_object"}
-    if value == "":
+    if value in ("", "text"):
         return None
     return {"type": "json_schema", "schema": _parsed(value) if type(value) is str else value}
 

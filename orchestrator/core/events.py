@@ -147,6 +147,7 @@ class Requested(_Event, tag="requested", frozen=True, kw_only=True):
     body_digest: str | None = None
     retry_digest: str | None = None  # keyed, of the caller and the request: a retry has the same
     continues: str | None = None  # the earlier attempt at this request, whose work it copies
+    first_choice: str | None = None  # the id of the completion, if this is a later choice of it
     rules: Rules = Rules()
     providers: dict[str, str] = {}  # each one's label, and the name of its display
     content: RequestContent = RequestContent()

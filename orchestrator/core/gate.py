@@ -163,7 +163,9 @@ def _unmet(state: State, choice: Choice, violation: Violation) -> tuple[str, str
     schema = state.request.answer_schema
     if schema is None or generation.calls:
         return None
-    answer = decoded("".join(generation.answer))
+    begun = state.request.begun_answer
+    continues = begun and generation.started.content.options.get("prefill")
+    answer = decoded((begun if continues else "") + "".join(generation.answer))
     how = "it is not JSON" if answer is NOT_JSON else violation(schema, answer)
     return ("invalid_output", f"The model's answer breaks text.format: {how}") if how else None
 

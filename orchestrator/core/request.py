@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from orchestrator.core.items import Item
+from orchestrator.core.items import Item, Message
 from orchestrator.core.tools import McpTool, Schema, ToolSpec, ToolType
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -77,6 +77,9 @@ class Extensions(_Part, frozen=True, kw_only=True):
     budget_field: str | None = None  # an engine's field gave the reasoning's budget, so it binds
     cache_salt: str | None = None
     prefill: Prefill | None = None
+    may_close: bool = (
+        False  # the prefill may be mere history, so it is no error if it cannot be one
+    )
     choice: tuple[int, int] | None = None  # its index, and how many the request asked for
     ignored: list[str] = []  # the names of unknown fields
     hides_reasoning: bool = False  # from the response object and its stream. The log keeps it
@@ -133,6 +136,12 @@ class Request(_Part, frozen=True, kw_only=True):
     @property
     def wants_logprobs(self) -> bool:
         return bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
+
+    @property
+    def begun_answer(self) -> str:
+        """The text of a prefill, which the reply leaves out."""
+        last = self.input[-1] if self.extensions.prefill == "text" and self.input else None
+        return last.text if isinstance(last, Message) else ""
 
     @property
     def answer_schema(self) -> Schema | None:

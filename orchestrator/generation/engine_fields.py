@@ -10,10 +10,11 @@ from typing import Any
 from msgspec import json
 
 from orchestrator.core.problems import Problem
-from orchestrator.core.request import Extensions, Request
+from orchestrator.core.request import Extensions, Prefill, Request
 from orchestrator.engine import Engine, Grammar
 from orchestrator.models.model import Model
 from orchestrator.prompting.control import BREAK, VISIBLE_BREAK, ControlTokens
+from orchestrator.prompting.effort import GRADED, LADDER, THINKING_VARIABLES
 
 
 def stays_raw(extensions: Extensions, engine: Engine) -> bool:
@@ -26,7 +27,7 @@ def stays_raw(extensions: Extensions, engine: Engine) -> bool:
 
 def check_chat_mode(extensions: Extensions, engine: Engine) -> None:
     needs = list(_needs(extensions))
-    if extensions.prefill:
+    if extensions.prefill and not extensions.may_close:
         needs.append(("continue_final_message", "continue_final_message"))
     if extensions.template_kwargs:
         needs.append(("chat_template_kwargs", "chat_template_kwargs"))
@@ -51,16 +52,41 @@ def _needs(extensions: Extensions) -> Iterator[tuple[str, str]]:
         yield extensions.grammar.kind, extensions.grammar.field
 
 
-def shielded(variables: dict[str, Any], control: ControlTokens) -> dict[str, Any]:
+def own_variables(own: dict[str, Any], model: Model) -> dict[str, Any]:
+    """A request's template variables. Of the operator's, it may change only those for thinking."""
+    fixed = model.template_kwargs
+    for name in fixed:
+        if name in own and own[name] != fixed[name] and name not in THINKING_VARIABLES:
+            field = f"chat_template_kwargs.{name}"
+            why = f"{field!r} is set by the operator. Leave it out."
+            raise Problem(why, code="unsupported_parameter", param=field)
+    levels = {name: model.efforts.nearest(own[name]) for name in GRADED if own.get(name) in LADDER}
+    return _shielded(own | levels, model.control)
+
+
+def _shielded(variables: dict[str, Any], control: ControlTokens) -> dict[str, Any]:
     """A template may print a request's variables, so they are no more trusted than its messages."""
     data, _ = control.shield(json.encode(variables))
-    return json.decode(data.replace(BREAK.encode(), VISIBLE_BREAK.encode()), type=dict[str, Any])
+    whole = json.decode(data.replace(BREAK.encode(), VISIBLE_BREAK.encode()), type=dict[str, Any])
+    return {name: _with_edges_shielded(value, control) for name, value in whole.items()}
 
 
-def answer_grammar(request: Request) -> Grammar | None:
+def _with_edges_shielded(value: Any, control: ControlTokens) -> Any:
+    if type(value) is str:
+        return control.shield_edges(value)
+    if type(value) is list:
+        return [_with_edges_shielded(each, control) for each in value]
+    if type(value) is dict:
+        return {control.shield_edges(k): _with_edges_shielded(v, control) for k, v in value.items()}
+    return value
+
+
+def answer_grammar(request: Request, prefill: Prefill | None) -> Grammar | None:
     asked = request.extensions.grammar
     if asked:
         return Grammar(asked=asked)
+    if prefill and request.begun_answer.strip():
+        return None  # a grammar would begin the JSON again. The gate checks the whole of it
     schema = request.answer_schema
     return None if schema is None else Grammar(json_schema=schema)
 

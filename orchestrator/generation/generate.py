@@ -53,7 +53,7 @@ async def generate(model: Model, job: GenerationJob) -> None:
     if prepared.prompt and model.template:
         template = await job.keep_template(model.template.source)
     sampling = summary_sampling(request) if step.summarising else sampling_of(request)
-    answer = None if step.summarising else answer_grammar(request)
+    answer = None if step.summarising else answer_grammar(request, prepared.options.prefill)
     salt = cache_salt(job.cache_salt, request.extensions.cache_salt)
     recorder = Recorder(job, replica.engine, _estimate(prepared), model.context_length)
     format = model.format if prepared.raw else None

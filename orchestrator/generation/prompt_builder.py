@@ -31,7 +31,7 @@ from orchestrator.engine import (
     PackedPrompt,
     RawPrompt,
 )
-from orchestrator.generation.engine_fields import check_chat_mode, shielded, stays_raw
+from orchestrator.generation.engine_fields import check_chat_mode, own_variables, stays_raw
 from orchestrator.memory.budget import is_large, reserve
 from orchestrator.memory.large_work import aside
 from orchestrator.memory.weights import weigh
@@ -125,6 +125,10 @@ class PromptBuilder:
                 check_chat_mode(extensions, self.engine)
         template = model.template if raw else None
         prefill = extensions.prefill and open_end(extensions.prefill, messages)
+        if extensions.may_close and not (
+            template and model.format and model.format.reasoning_opens
+        ):
+            prefill = None
         if template and self.toolbox.tools and not model.takes_tools:
             message = f"The chat template of {model.name!r} cannot show tools and their results."
             raise Problem(message, code="tools_not_supported", param="tools")
@@ -133,7 +137,7 @@ class PromptBuilder:
             only_allowed = not self.engine.capabilities.named_tool_choice
         options = PromptOptions(
             model.dialect if template else model.chat_dialect,
-            self._variables(local=template is not None),
+            self._variables(local=template is not None, thinking=prefill == "reasoning"),
             transcript.images,
             only_allowed,
             tidy_schemas=self.engine.capabilities.tidy_schemas,
@@ -241,16 +245,18 @@ class PromptBuilder:
         forced = choice.mode == "required" and len(choice.allowed) == 1
         return choice.allowed[0].name if forced else None
 
-    def _variables(self, *, local: bool) -> dict[str, Any]:
+    def _variables(self, *, local: bool, thinking: bool = False) -> dict[str, Any]:
         model = self.model
         variables = model.special_tokens | model.template_kwargs if local else model.template_kwargs
         asked = self.request.reasoning.effort
+        if thinking and asked in (None, "none"):
+            asked = "medium"
         if asked:
             read = model.template.variables if model.template else None
             name = model.format.name if model.format else None
             variables = variables | effort.switches(asked, name, read, model.efforts)
         own = self.request.extensions.template_kwargs
-        return variables | shielded(own, model.control) if own else variables
+        return variables | own_variables(own, model) if own else variables
 
     async def _to_drop(self, prepared: PreparedPrompt, transcript: Transcript, dropped: int) -> int:
         """How many more turns must go. Guessing low would cost another failed request."""

@@ -21,6 +21,7 @@ from orchestrator.intake.checks import (
     check_limits,
     check_options,
     check_outputs,
+    check_priority,
     check_some_tool_runs,
 )
 from orchestrator.intake.credentials import Credentials, redacted
@@ -75,6 +76,7 @@ class Admission:
         at = clock.now()
         response_id = clock.new_id("resp", at)
         check_options(order)
+        check_priority(order, model)
         check_schemas_for(response_id)
         limits = partial(check_limits, request, self._settings)
         await (aside(limits) if is_large() else without_stalling(limits))
@@ -118,6 +120,7 @@ class Admission:
             background=request.background,
             retry_digest=retry_digest,
             continues=continues,
+            first_choice=order.first_choice,
             rules=self._rules(order),
             providers={label: provider.display for label, provider in providers.items()},
             content=content,

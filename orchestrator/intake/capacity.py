@@ -74,6 +74,14 @@ class Capacity:
                 why = f"{count} responses are running, which is {setting}. Try again shortly."
                 raise Problem(why, status=429, code="rate_limit_exceeded", retry_after=1)
 
+    def check_choices(self, count: int) -> None:
+        """Raise if so many responses could never run at once."""
+        for setting in ("max_responses", "max_responses_per_tenant"):
+            limit = getattr(self._settings, setting)
+            if count > limit:
+                why = f"`n` is over {setting} ({limit}): each choice is a response. Ask for fewer."
+                raise Problem(why, code="limit_exceeded", param="n")
+
     def take_place(self, share: Share) -> Place:
         """With no check: a response that is taken over can no longer be refused."""
         return Place(self._running, share.tenant, share.hold())

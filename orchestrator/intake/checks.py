@@ -20,6 +20,7 @@ from orchestrator.core.toolbox import Toolbox, flat_name
 from orchestrator.core.tools import FunctionTool, McpTool, NamespaceTool, Schema
 from orchestrator.intake.bounds import declared_tools
 from orchestrator.intake.order import Order
+from orchestrator.models.model import Model
 from orchestrator.safety.schemas import schema_fault
 from orchestrator.settings import Settings
 
@@ -49,6 +50,20 @@ def check_options(order: Order) -> None:
             if key in names:
                 raise Problem(f"Two tools are named {key[2]!r}.", param=f"tools[{index}]")
             names.add(key)
+
+
+def check_priority(order: Order, model: Model) -> None:
+    """Callers with keys share the engine's queue, so none may go ahead of the others."""
+    priority = order.request.extensions.passed.get("priority")
+    if not priority or order.caller.key_id is None:
+        return
+    if not all(replica.engine.capabilities.priority_can_yield for replica in model.engines):
+        why = "With API keys in use, `priority` may only be lowered, which this engine cannot do."
+    elif priority < 0:
+        why = "With API keys in use, `priority` may only be lowered. Send a number above 0."
+    else:
+        return
+    raise Problem(why, code="unsupported_parameter", param="priority")
 
 
 def check_some_tool_runs(order: Order, history: Iterable[Item]) -> None:

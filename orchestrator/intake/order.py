@@ -42,5 +42,6 @@ class Order(Struct, frozen=True):
     idempotency_key: str | None = None
     attempt: Attempt | None = None  # None where no reply can be lost on its way
     called_by: str | None = None
+    first_choice: str | None = None
     providers: Mapping[str, Provider] = {}  # the caller's own, by label
     held: Session | None = None  # the parent, where a connection holds its unstored history

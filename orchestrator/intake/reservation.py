@@ -8,7 +8,7 @@ from orchestrator.core.items import Item
 from orchestrator.core.request import Request
 from orchestrator.history.sessions import Past
 from orchestrator.memory.budget import LARGE_BYTES, current_share
-from orchestrator.memory.large_work import aside
+from orchestrator.memory.large_work import aside, aside_if_large
 from orchestrator.memory.weights import expected_output, items_bytes, prompt_scratch, weigh
 
 _RESPONSE_BYTES = 24 * 1024  # its task, its state and its connection to an engine
@@ -45,6 +45,16 @@ async def reserve_to_run(request: Request, past: Past, *, filled_in: int = 0) ->
     # A small prompt is written on the loop, so nothing else needs scratch meanwhile.
     share.grow(max(more, 0), scratch if scratch > LARGE_BYTES else 0)
     return input_size
+
+
+async def expect_to_run(request: Request, count: int) -> None:
+    """Raise unless there is room for so many responses to the request. Nothing is set aside."""
+    share = current_share.get()
+    if share is None:
+        return
+    needed, scratch, _ = await aside_if_large(partial(_needs, request, []))
+    each = _RESPONSE_BYTES + expected_output(request) + needed
+    share.expect(count * each - share.body + scratch)
 
 
 def _needs(request: Request, past: list[Item]) -> tuple[int, int, int]:

@@ -29,6 +29,7 @@ from orchestrator.core.fold import apply
 from orchestrator.core.problems import Problem
 from orchestrator.core.state import State
 from orchestrator.log.attempts import marks_of
+from orchestrator.log.choices import choice_marks
 from orchestrator.log.commit import Entry
 from orchestrator.log.keyring import Keyring
 from orchestrator.log.lookup import summarise, tags_of
@@ -190,7 +191,7 @@ class Journal:
         listed = self.seq == 0 or state.ended
         summary = summarise(state, self.worker, self.credentials) if listed else None
         claim = self._claim.key if self._claim else None
-        marks = marks_of(state.requested) if self.seq == 0 else []
+        marks = marks_of(state.requested) + choice_marks(state.requested) if self.seq == 0 else []
         return Entry(row, summary, tags_of(events), claim, marks)
 
     def cut_failure(self, keyring: Keyring, problem: Problem) -> Entry | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
+from functools import cached_property
 
 from msgspec import json
 
@@ -23,6 +24,8 @@ _LONGEST_BYTES = 100  # that either shape below matches
 _ANGLED = re.compile(rb"<[^<>\s]{1,96}>")
 _SQUARE = re.compile(rb'\[[^\[\]\s"{]{1,48}\]')
 _BARRED = tuple("<| <｜".encode().split()), tuple("|> ｜>".encode().split())
+_BARRED_HEAD = re.compile(r"<(?:[|｜][^<>\s]{0,96})?\Z")
+_BARRED_TAIL = re.compile(r"(?:[^<>\s]{0,96}[|｜])?>")
 _IN_TEMPLATE = re.compile(
     r"</?(?:[a-z]+[_:][a-z_:]+|s|think|bos|eos)>|<</?SYS>>|\[/?[A-Z][A-Z_]{2,}\]|<\|\w+>|<\w+\|>"
 )
@@ -81,6 +84,35 @@ class ControlTokens:
                 found.add(token)
                 data = data.replace(text, json.encode(token[0] + mark + token[1:])[1:-1])
         return data, sorted(found)
+
+    def shield_edges(self, text: str) -> str:
+        """Keep a text from making up a token with what a template prints before or after it."""
+        bare = text.strip()  # as a template may print it
+        start = len(text) - len(text.lstrip())
+        heads, tails = self._parts
+        sizes = range(1, min(len(bare), self._longest) + 1)
+        opened = {len(bare) - size for size in sizes if bare[-size:] in heads}
+        barred = _BARRED_HEAD.search(bare, max(len(bare) - _LONGEST_BYTES, 0))
+        if barred:
+            opened.add(barred.start())
+        cuts = {start + at + 1 for at in opened}
+        if _BARRED_TAIL.match(bare) or any(bare[:size] in tails for size in sizes):
+            cuts.add(start)
+        for cut in sorted(cuts, reverse=True):
+            text = text[:cut] + VISIBLE_BREAK + text[cut:]
+        return text
+
+    @cached_property
+    def _parts(self) -> tuple[set[str], set[str]]:
+        """What the given tokens begin with, and what they end with."""
+        tokens = [token.strip() for token in self._known.values()]
+        heads = {token[:cut] for token in tokens for cut in range(1, len(token))}
+        tails = {token[cut:] for token in tokens for cut in range(1, len(token))}
+        return heads, tails
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self._known.values()), default=0)
 
 
 def _substituted(

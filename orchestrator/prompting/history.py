@@ -65,6 +65,7 @@ class _AssistantTurn:
     reasoning: list[str] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     calls: list[_Call] = field(default_factory=list)
+    mid_thought: bool = False  # its reasoning is a prefill, which the model goes on with
     answered: bool = False  # a result has come, so what the model writes next is a new turn
 
 
@@ -283,7 +284,7 @@ class Transcript:
             case it.Reasoning(abandoned=False):
                 text = item.text or "\n\n".join(part.text for part in item.summary)
                 if text:
-                    self._turn_of(item).reasoning.append(text)
+                    self._think(item, text)
             case it.FunctionCall():
                 name = flat_name(item.namespace, item.name)
                 self._await(item.call_id, item, name, item.arguments)
@@ -319,6 +320,15 @@ class Transcript:
                     self._close_turn()
             case it.Compaction() if item is self._last_compaction:
                 self._compact(item.summary)
+
+    def _think(self, item: it.Reasoning, text: str) -> None:
+        turn = self._turn_of(item)
+        ours = _generation(item.id) is not None
+        if turn.mid_thought and ours and self._edition:
+            turn.reasoning[-1] += text
+        else:
+            turn.reasoning.append(text)
+        turn.mid_thought = not ours and item.status in ("in_progress", "incomplete")
 
     def _await(self, key: str | None, item: it.Item, name: str, arguments: str) -> _Call:
         """Add a call whose result is another item. A client may send it again with that result."""

@@ -13,6 +13,7 @@ from orchestrator.core.state import State
 from orchestrator.history.erasure import Eraser
 from orchestrator.history.responses import StoredResponses
 from orchestrator.history.sessions import Sessions
+from orchestrator.log.choices import other_choices
 from orchestrator.log.leases import Leases
 from orchestrator.log.reader import Reader
 from orchestrator.memory.budget import briefly
@@ -45,9 +46,12 @@ class Cancellation:
         raise Problem(why, status=503, code="cancel_pending", retry_after=1)
 
     async def delete(self, response_id: str, caller: Caller) -> None:
-        """With the attempts that it continued: they hold the same content, under unknown ids."""
+        """With its other choices and the attempts that it continued: they hold the same input."""
         attempts = [response_id]
-        earlier = (await self.cancel(response_id, caller)).requested.continues
+        state = await self.cancel(response_id, caller)
+        if state.request.extensions.choice:
+            attempts += await self._cancel_other_choices(response_id, caller)
+        earlier = state.requested.continues
         while earlier:
             attempts.append(earlier)
             stored = await self.reader.load(earlier)
@@ -64,6 +68,14 @@ class Cancellation:
         if late:
             await self._cancel_all(late, caller)
             await self.eraser.erase(late, caller)
+
+    async def _cancel_other_choices(self, first: str, caller: Caller) -> list[str]:
+        for running in list(self.worker.running.values()):
+            if running.journal.state.requested.first_choice == first:
+                await running.journal.committed()  # until then it has no mark
+        others = await other_choices(self.reader.database, first)
+        await self._cancel_all(others, caller)
+        return others
 
     async def _cancel_all(self, response_ids: list[str], caller: Caller) -> None:
         portions = aiter(self.reader.load_portions(response_ids))

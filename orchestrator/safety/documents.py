@@ -111,7 +111,7 @@ async def _text(content: str | bytes, media_type: str) -> str:
     if len(content) > MAX_FILE_BYTES:
         raise _Unreadable(f"it is larger than {MAX_FILE_BYTES} bytes")
     # The bytes decide, since clients often label a file application/octet-stream.
-    labelled = "pdf" in media_type
+    labelled = media_type.partition(";")[0].strip().lower().endswith("pdf")
     if not (content.startswith(b"%PDF-") or (labelled and b"%PDF-" in content[:1024])):
         if labelled:
             raise _Unreadable("it is not a PDF, or is damaged")

@@ -12,11 +12,15 @@ from orchestrator.api.endpoint import Exchange
 from orchestrator.core.changes import Change, Concluded
 from orchestrator.core.problems import Problem, problem_of
 from orchestrator.intake.order import Order
+from orchestrator.intake.reservation import expect_to_run
+from orchestrator.log.choices import mark_choice
 from orchestrator.runtime.feed import Feed
 
 
 async def start_choices(exchange: Exchange, order: Order, count: int) -> list[Feed]:
     request = order.request
+    exchange.services.capacity.check_choices(count)
+    await expect_to_run(request, count)
     key = exchange.http.headers.get("idempotency-key")
     feeds: list[Feed] = []
     try:
@@ -27,9 +31,14 @@ async def start_choices(exchange: Exchange, order: Order, count: int) -> list[Fe
                 seed = (seed + index + 2**63) % 2**64 - 2**63
             extensions = replace(request.extensions, choice=(index, count))
             own = replace(order, request=replace(request, seed=seed, extensions=extensions))
+            first = feeds[0].state.id if feeds else None
+            own = replace(own, first_choice=first)
             # No header holds a newline, so no client's own key is one of these.
             own_key = f"{key}\n{index}" if key and index else None
             feeds.append(await exchange.start(own, own_key))
+            begun = feeds[-1].state.requested
+            if first and begun.first_choice != first:  # a retry ran the first choice again
+                await mark_choice(exchange.services.store.database, first, begun.id)
     except BaseException:
         for feed in feeds:
             feed.leave()

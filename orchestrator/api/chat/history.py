@@ -17,6 +17,15 @@ _MOST_SEARCHED = 256  # or the work would grow with the square of a batch
 _THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
 
 
+def as_objects(entries: list[Any]) -> list[Any]:
+    """A null is no message, and any other bare value is the user's text."""
+    return [
+        entry if type(entry) is dict else {"role": "user", "content": as_text(entry)}
+        for entry in entries
+        if entry is not None
+    ]
+
+
 def chat_history(messages: list[HistoryMessage]) -> list[it.Item]:
     items: list[it.Item] = []
     unanswered: dict[str | None, str] = {}  # the names of the latest calls, by id

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from orchestrator.api.body import Json
 from orchestrator.api.chat import body as wire
-from orchestrator.api.chat.history import chat_history
+from orchestrator.api.chat.history import as_objects, chat_history
 from orchestrator.api.chat.tools import tidy_chat_tools
 from orchestrator.api.chat.view import ChatStyle
 from orchestrator.api.options import last_message, read_options
@@ -36,6 +36,8 @@ class AskedCompletion(Struct, frozen=True):
 def read_completion(given: Json) -> AskedCompletion:
     options = read_options(given, CHAT_FIELDS)
     fields = options.body
+    if type(fields.get("messages")) is list:
+        fields["messages"] = as_objects(fields["messages"])
     ignored: list[str] = []
     if type(fields.get("tools")) is list:
         tools, ignored = tidy_chat_tools(fields["tools"])

@@ -103,7 +103,8 @@ _SAMPLING = {
     **_passed("mirostat_eta xtc_threshold", float, 0.1),
     **_passed("dynatemp_exponent", float, 1),
     **_passed("dry_base", float, 1.75),
-    **_passed("mirostat min_keep priority", int, 0),
+    **_passed("mirostat min_keep", int, 0),
+    **_passed("priority", Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)], 0, tidy=values.whole),
     **_passed("repeat_last_n", int, 64),
     **_passed("dry_allowed_length", int, 2),
     **_passed("dry_penalty_last_n", int, -1),
@@ -147,9 +148,9 @@ _REASONING = {
 }
 
 _ANSWER = {
-    **_opened("structured_outputs output_config", Fate.CONVERTED),
+    **_opened("structured_outputs output_config text", Fate.CONVERTED),
     **_converted("response_format output_format", "format", values.response_format),
-    **_converted("output_config.format", "format", values.response_format),
+    **_converted("output_config.format text.format", "format", values.response_format),
     **_converted("structured_outputs.json guided_json json_schema format", "format", values.schema),
     **_converted("structured_outputs.json_object", "format", values.json_object),
     **_converted("structured_outputs.regex guided_regex regex", "regex", None, ""),
@@ -204,10 +205,11 @@ _PROMPT = {
     **_refused("previous_input_messages session_params", _OWN_PROMPT),
     **_refused("messages", "It belongs to /v1/chat/completions; send `input`."),
     **_refused("input", "It belongs to /v1/responses; send `messages`."),
-    **_refused("instructions previous_response_id conversation", "It belongs to /v1/responses."),
-    **_refused("background context_management text", "It belongs to /v1/responses."),
-    **_refused("max_tool_calls", "It belongs to /v1/responses.", -1),
-    **_refused("system mcp_servers", "It belongs to /v1/messages."),
+    **_converted("instructions system", "instructions", values.instructions, ""),
+    **_converted("max_tool_calls", "max_tool_calls", values.call_limit),
+    **_refused("previous_response_id conversation", "It belongs to /v1/responses."),
+    **_refused("background context_management", "It belongs to /v1/responses."),
+    **_refused("mcp_servers", "It belongs to /v1/messages."),
     **_refused("functions function_call", "Send `tools` and `tool_choice`."),
 }
 
@@ -231,6 +233,7 @@ _SERVICE = {
     **_ignored("workspace_id betas anthropic_beta anthropic_version"),
     **_ignored("request_id rid stream_interval custom_labels keep_alive id_slot timings_per_token"),
     **_ignored("request_country text_verbosity max_retries allowed_openai_params usage"),
+    **_ignored("text.verbosity"),
     **_ignored("routed_dp_rank disagg_prefill_dp_rank data_parallel_rank"),
     **_refused("prompt_cache_options.prewarm", "Set the token limit to 1."),
     **_refused("moderation", "No moderation runs here."),
