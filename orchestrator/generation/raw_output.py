@@ -286,7 +286,7 @@ class RawOutput:
     def _emit(self, chunks: list[str], logprobs: list[Logprob]) -> None:
         parser = self.parser
         self._written += chunks
-        channel = parser.passes("".join(chunks))
+        channel = parser.skip("".join(chunks))
         if channel:
             return self._recorder.unchanged(channel, chunks, logprobs)
         if logprobs:
@@ -294,7 +294,7 @@ class RawOutput:
         pieces = parser.feed(chunks[0])
         rest = chunks[1:]
         # A first word never passes, though what follows it in the same read usually does.
-        channel = parser.passes("".join(rest)) if rest else None
+        channel = parser.skip("".join(rest)) if rest else None
         if channel:
             if pieces == [(channel, chunks[0])]:
                 return self._recorder.unchanged(channel, chunks, logprobs)

@@ -249,7 +249,7 @@ STEP3 = Format(
 )
 
 _ARG_TAGS = TaggedValues(
-    "\n", Markers("<arg_key>", "</arg_key>"), Markers("<arg_value>", "</arg_value>")
+    "\n", Markers("<arg_key>", "</arg_key>"), Markers("<arg_value>", "</arg_value>"), one_line=True
 )
 _GLM = _has("<tool_call>", "<arg_key>", "<|assistant|>")
 
@@ -344,6 +344,7 @@ KIMI_K3 = Format(
         Markers("", _xtml("argument").close),
         raw_attribute='type="string"',
         escaped_keys=True,
+        one_line=True,
     ),
     batch=_xtml("tools"),
     reasoning=_xtml("think"),

@@ -129,7 +129,11 @@ def _untyped_call(reading: Reading, header: str) -> Read[bool]:
     """Take a call's object that no marker announced as an unfinished call. Else take nothing."""
     scanner = reading.scanner
     mark = len(scanner.tape)
-    if (not header or header in reading.schemas) and (yield from reading.expect("{")) == "{":
+    first = yield from reading.expect("{", "<", "|")
+    if first in ("<", "|"):
+        yield reading.until(other=r"[^\w|>]")  # the rest of a control token that is misspelt
+        first = yield from reading.expect("{")
+    if (not header or header in reading.schemas) and first == "{":
         name = yield from named_tool(reading)
         if name:
             written, _ = yield from reading.inside(reading.call.close)

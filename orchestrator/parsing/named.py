@@ -1,12 +1,14 @@
 """Calls that give the name first, then the arguments as one value."""
 
+import json
 import re
 from dataclasses import dataclass
 
 from orchestrator.parsing.envelope import JsonEnvelope
-from orchestrator.parsing.notation import JSON, Notation
+from orchestrator.parsing.notation import GEMMA, JSON, Notation
 from orchestrator.parsing.reading import Markers, ParsedCall, Parts, Reading
 from orchestrator.parsing.scanner import END, OTHER, Read
+from orchestrator.parsing.schema import Schema, parameters
 
 _NUMBER = re.compile(r":\d+\Z")
 
@@ -47,7 +49,12 @@ class NameThenJson:
         text = text.strip()
         if self.fence:
             text = text.removeprefix(self.fence.open).removesuffix(self.fence.close).strip()
-        return [call_with(name, text, closed, self.notation)]
+        call = call_with(name, text, closed, self.notation)
+        if self.notation is GEMMA and call.complete:
+            schema = parameters(reading.schemas.get(name))
+            if _swallowed_a_key(json.loads(call.arguments, parse_int=float), schema):
+                return [ParsedCall(name, text, False)]
+        return [call]
 
     def _arguments(self, reading: Reading, opened: str) -> Read[tuple[str, bool]]:
         if not opened and not reading.call.close:
@@ -60,6 +67,22 @@ class NameThenJson:
                     reading.scanner.back()
                 return text, bool(text) and (closed or reading.clean)
         return (yield from reading.bracketed(self.notation, opened))
+
+
+def _swallowed_a_key(value: object, schema: Schema) -> bool:
+    """Whether a required key is found only inside a string, whose closing quote came too late."""
+    if isinstance(value, list):
+        nested = ((i, item) for i, item in enumerate(value) if isinstance(item, dict | list))
+        return any(_swallowed_a_key(item, schema.item(i)) for i, item in nested)
+    if not isinstance(value, dict) or not schema.types:
+        return False
+    missing = [rf",\s*{re.escape(key)}\s*:" for key in schema.required - value.keys()]
+    for key, member in value.items():
+        if isinstance(member, str) and any(re.search(pattern, member) for pattern in missing):
+            return True
+        if isinstance(member, dict | list) and _swallowed_a_key(member, schema.member(key)):
+            return True
+    return False
 
 
 def call_with(name: str, written: str, closed: bool, notation: Notation = JSON) -> ParsedCall:

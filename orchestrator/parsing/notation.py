@@ -199,12 +199,10 @@ JSON = Notation()
 PYTHON: Notation = _Python()
 GEMMA: Notation = _Gemma()
 
-_PRINTED_ESCAPES = re.compile(r"""(?:[^\\]++|\\[\\'"nrtxuU])*+""")
-
 
 def printed_by_python(text: str) -> str | None:
-    """A list or dict as JSON. With an escape that Python never prints, its meaning is in doubt."""
-    if not text.startswith(("[", "{", "(")) or not _PRINTED_ESCAPES.fullmatch(text):
+    """A list or dict as JSON. Not with a backslash, which may be an escape or part of a path."""
+    if not text.startswith(("[", "{", "(")) or "\\" in text:
         return None
     value = PYTHON.to_json(text)
     return value if value and value[0] in "[{" else None

@@ -75,13 +75,20 @@ class Parser:
         return []
 
     def passes(self, text: str) -> Channel | None:
-        """The channel, if `feed(text)` would return `[(channel, text)]` and change nothing."""
+        """The channel, if `feed(text)` would return `[(channel, text)]` and hold nothing back."""
         scanner = self._scanner
         channel = scanner.channel
         if not channel or scanner.held or not self._prose.passes(channel, text):
             return None
         if scanner.stops.search(text) or self._endings.undecided_from(text) < len(text):
             return None
+        return channel
+
+    def skip(self, text: str) -> Channel | None:
+        """Take `text` in place of `feed` if it `passes`, and give its channel."""
+        channel = self.passes(text)
+        if channel == "text" and self._reading.tools:
+            self._reading.surroundings.unread.append(text)
         return channel
 
     def close(self, finish: str) -> list[Piece]:
@@ -93,6 +100,7 @@ class Parser:
         text = self._scanner.held
         reading.clean = finish == "stop"
         length, reading.ended_by = self._endings.split(text)
+        reading.ended_itself = reading.clean and self._endings.is_own(reading.ended_by)
         self._scanner.scan(text, length, final=True)
         if reading.lost_call and self.calls:
             # The batch is not whole, so it must not pass.

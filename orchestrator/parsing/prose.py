@@ -12,9 +12,10 @@ class Prose:
     Other whitespace in text is released at once: holding it back would add latency.
     """
 
-    __slots__ = ("_begun", "_flowing", "_held")
+    __slots__ = ("_begun", "_flowing", "_held", "_said")
 
-    def __init__(self) -> None:
+    def __init__(self, said: list[str] | None = None) -> None:
+        self._said = said  # collects the text, with all its whitespace
         self._begun: set[Channel] = set()
         self._flowing: set[Channel] = set()  # begun, and no whitespace is waiting for a word
         self._held: dict[Channel, list[str]] = {"reasoning": [], "text": []}
@@ -31,6 +32,8 @@ class Prose:
     def push(self, channel: Channel, text: str) -> list[Piece]:
         if not text:
             return []
+        if self._said is not None and channel == "text":
+            self._said.append(text)
         held = self._held[channel]
         if channel not in self._flowing:
             if text.isspace():

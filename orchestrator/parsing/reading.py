@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from orchestrator.parsing.notation import Notation
 from orchestrator.parsing.prose import Channel, Piece, Prose
+from orchestrator.parsing.quoting import Surroundings
 from orchestrator.parsing.scanner import END, OTHER, Read, Scanner, Stops, stops
 
 NAME = r"[\w.:/-]+"
@@ -15,6 +16,7 @@ NOT_IN_A_NAME = r"[^\w.:/-]"
 _NAME = re.compile(NAME)
 # An object or a list, a member of an object, or the keyword arguments of a call.
 _LITERAL = re.compile(r"""[{\[].*[}\]]\Z|["']\w+["']\s*:|[\w.-]+=.*\)\Z""", re.S)
+_GLUED = re.compile(r"\A(?:call|functions?)|(?:\d+|json)\Z")
 
 
 class Markers(NamedTuple):
@@ -69,10 +71,13 @@ class Reading:
         self.only_offered = False  # no marker vouches for the call that is being read
         self.lost_call = False  # the end of a call was seen, but no call could be read before it
         self.clean = False  # the output has ended, and was not cut
+        self.ended_itself = False  # the model ended it, not a limit or a stop sequence
         self.ended_by: str | None = None
         self.calls: list[ParsedCall] = []
         self.pieces: list[Piece] = []
-        self.prose = Prose()
+        if tools:
+            self.surroundings = Surroundings()
+        self.prose = Prose(self.surroundings.unread if tools else None)
         self.scanner = Scanner(self.say)
         self.suffixed = suffixed
 
@@ -94,8 +99,17 @@ class Reading:
                 self.say("text", part)
                 self.lost_call |= self._is_a_call(part.strip())
             else:
-                self.calls.append(part)
+                glued = self.tools and self._is_glued(part.name)
+                self.calls.append(replace(part, complete=False) if glued else part)
                 self.prose.call()
+
+    def _is_glued(self, name: str) -> bool:
+        """Whether it is an offered tool's name that ran together with the markup beside it."""
+        if name in self.schemas:
+            return False
+        return any(
+            name[: m.start()] + name[m.end() :] in self.schemas for m in _GLUED.finditer(name)
+        )
 
     def _is_a_call(self, text: str) -> bool:
         """Whether text that stood among calls is one more, from which no name could be read."""

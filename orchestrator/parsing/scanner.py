@@ -83,6 +83,8 @@ class Endings:
     """
 
     def __init__(self, tokens: tuple[str, ...], stops: tuple[str, ...]) -> None:
+        self._tokens = tokens
+        self._has_stops = any(stops)
         self._meant = {
             token[: token.index(stop) + len(stop)]: token
             for token in tokens
@@ -105,6 +107,10 @@ class Endings:
                     return match.start()
             position = match.end()
         return len(text)
+
+    def is_own(self, ending: str | None) -> bool:
+        """Whether the model chose this ending. An engine may have removed a stop sequence."""
+        return ending in self._tokens if ending else not self._has_stops
 
     def split(self, text: str) -> tuple[int, str | None]:
         """Where the ending of `text` begins, and which it is."""

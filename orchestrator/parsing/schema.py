@@ -53,6 +53,11 @@ class Schema:
         return {key for keys in declared if isinstance(keys, Mapping) for key in keys}
 
     @property
+    def required(self) -> set[str]:
+        listed = (key for option in self._options for key in _listed(option.get("required")))
+        return {key for key in listed if isinstance(key, str)}
+
+    @property
     def takes_any_key(self) -> bool:
         others = ("additionalProperties", "patternProperties")
         return not self.keys or any(option.get(key) for option in self._options for key in others)
@@ -79,6 +84,10 @@ class Schema:
             if fits and kind != "string" and not listed:
                 return value
         return quote(raw)
+
+
+def parameters(root: Any) -> Schema:
+    return Schema(References(root), root)
 
 
 def as_json(raw: str) -> str | None:

@@ -2,17 +2,18 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from orchestrator.parsing.named import call_with
 from orchestrator.parsing.notation import JSON, MAX_DEPTH, is_json, printed_by_python, quote
 from orchestrator.parsing.reading import NAME, Markers, ParsedCall, Parts, Reading
 from orchestrator.parsing.scanner import END, OTHER, Read, without_suffixes
-from orchestrator.parsing.schema import Schema, as_json
-from orchestrator.schema_refs import References
+from orchestrator.parsing.schema import Schema, as_json, parameters
 
 _NEXT_ATTRIBUTE = '" '
 _ATTRIBUTE = re.compile(r'\w+="\w+')
 _PLAIN_KEY = re.compile(r"""[^<>"'=`“”‘’\n]+""")
+_IN_A_KEY = re.compile(r"[\w.-]")
 _LONGEST_HEAD = 256  # characters from a call's opening marker to the end of its name
 
 
@@ -28,10 +29,24 @@ class TaggedValues:
     padding: str = ""  # removed once from each end of a value
     raw_attribute: str = ""  # follows a string's key; any other attribute there means JSON
     escaped_keys: bool = False  # keys have `&amp;` and `&quot;`
+    one_line: bool = False  # an argument may follow the last one on its line
 
     @property
     def markers(self) -> tuple[str, ...]:
         return *self.before_name, self.after_name, *self.key, *self.value, *self.ignored
+
+    @cached_property
+    def _key_stem(self) -> str:
+        """The opening tag of a key, as far as every spelling of it agrees: `<parameter`."""
+        return re.sub(r'(?: \w+="|[=>])\Z', "", self.key.open)
+
+    @cached_property
+    def _loose_key(self) -> re.Pattern[str]:
+        """A key's tag in any spelling, where an argument could begin, up to the key."""
+        place = "" if self.one_line else r"^[ \t]*+"
+        gap = r"""[ =>:"'“”‘’]"""
+        stem = re.escape(self._key_stem)
+        return re.compile(rf"{place}{stem}{gap}++(?:(?:name|key) *={gap}*+)?+", re.M)
 
     def read(self, reading: Reading) -> Read[Parts]:
         for marker in (*self.before_name, ""):
@@ -47,7 +62,7 @@ class TaggedValues:
         if (yield from reading.expect("{")) == "{":
             text, closed = yield from reading.bracketed(JSON, "{")
             return [call_with(name, text.strip(), closed)]
-        schema = _parameters(reading, name)
+        schema = parameters(reading.schemas.get(name))
         members: dict[str, str] = {}
         swallowed: set[str] = set()
         sound = True
@@ -57,9 +72,10 @@ class TaggedValues:
             if marker == self.key.open:
                 key, raw, value = yield from self._argument(reading, schema)
                 sound = sound and bool(value) and members.setdefault(key, value) == value
-                if self.key.open[:-1] in raw:
+                if self._key_stem in raw:
                     raw = without_suffixes(raw) if reading.suffixed else raw
                     swallowed |= self._keys_in(raw, schema)
+                    sound = sound and not self._runs_into_a_key(raw, schema)
                     sound = sound and not self._runs_into_a_call(raw, reading)
             elif marker not in self.ignored:
                 # A key that is found only inside a value may follow a forgotten closing tag.
@@ -112,6 +128,16 @@ class TaggedValues:
                 keys.add(key)
         return keys
 
+    def _runs_into_a_key(self, raw: str, schema: Schema) -> bool:
+        """Whether a declared key, even the value's own, stands where an argument could begin."""
+        for tag in self._loose_key.finditer(raw):
+            for key in schema.keys:
+                if raw.startswith(key, tag.end()) and not _IN_A_KEY.match(
+                    raw, tag.end() + len(key)
+                ):
+                    return True
+        return False
+
     def _runs_into_a_call(self, raw: str, reading: Reading) -> bool:
         """Whether a value holds the beginning of another call, up to one of its values."""
         for rest in raw.split(reading.call.open)[1:]:
@@ -147,7 +173,7 @@ class NestedTags:
         root = _Element("")
         whole = yield from self._elements(reading, root)
         try:
-            arguments = _members(root, _parameters(reading, name)) if whole else ""
+            arguments = _members(root, parameters(reading.schemas.get(name))) if whole else ""
         except _RepeatedKey:
             arguments = ""
         return [_call(reading, name, arguments, mark)]
@@ -207,11 +233,6 @@ def _value(element: _Element, schema: Schema) -> str:
     if listed and all(child.tag == "item" for child in children):
         return f"[{', '.join([_value(item, schema.item(i)) for i, item in enumerate(children)])}]"
     return _members(element, schema) if children or "object" in types else quote(element.text)
-
-
-def _parameters(reading: Reading, name: str) -> Schema:
-    root = reading.schemas.get(name)
-    return Schema(References(root), root)
 
 
 def _object(members: dict[str, str]) -> str:

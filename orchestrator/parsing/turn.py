@@ -4,19 +4,25 @@ reasoning   its closing marker        -> text
 reasoning   a batch                   -> held: a draft if reasoning closes later, else real
 text        reasoning's opening marker -> reasoning, if no text has been written yet
 text        a batch                   -> text
-text        a call without an opener  -> text; the call is real if its tool is offered
+text        a call without an opener  -> text; the call is real only if it cannot be a quotation
 """
 
+import re
+from dataclasses import dataclass, replace
 from functools import partial
 
 from orchestrator.parsing.envelope import JsonEnvelope, PythonCalls
 from orchestrator.parsing.format import Format
 from orchestrator.parsing.messages import ChannelMessages, TypedMessages
 from orchestrator.parsing.named import NameThenJson
+from orchestrator.parsing.notation import JSON
 from orchestrator.parsing.prose import Channel
 from orchestrator.parsing.reading import Body, Markers, ParsedCall, Parts, Reading, has_call
 from orchestrator.parsing.scanner import END, OTHER, Read
 from orchestrator.parsing.slips import named_tool, read_or_refuse
+
+_BRACKET = re.compile(r"[{\[]")
+_WORDS = re.compile(r"[\s.,;:`*(—–-]*+\w")
 
 
 def read_turn(format: Format, reading: Reading) -> Read[None]:
@@ -37,8 +43,7 @@ def _read_marked(format: Format, body: Body, reading: Reading) -> Read[None]:
     while True:
         channel: Channel = "reasoning" if reading.thinking else "text"
         if offered and channel == "text" and (after_call or not reading.prose.begun("text")):
-            while (yield from _read_unopened(format, body, reading, after_call)):
-                after_call = True
+            yield from _read_unopened(format, body, reading, after_call)
         known = len(reading.calls)
         marker = yield from reading.stream(channel, markers if reading.thinking else in_text)
         if marker == END:
@@ -54,7 +59,11 @@ def _read_marked(format: Format, body: Body, reading: Reading) -> Read[None]:
             else:
                 reading.accept(parts)
         elif marker == format.call.open:
-            yield from _read_outside_a_batch(format, body, reading)
+            parts = yield from _read_outside_a_batch(body, reading)
+            if parts:
+                yield from _settle(parts, format, body, reading, after_call=False)
+            else:
+                yield from _release(channel, format, reading)
         elif marker == format.call_trace:
             yield from _release(channel, format, reading)
         elif marker in format.wrappers:
@@ -88,53 +97,134 @@ def _release(channel: Channel, format: Format, reading: Reading) -> Read[None]:
         reading.lost_call |= following != OTHER
 
 
-def _read_unopened(format: Format, body: Body, reading: Reading, after_call: bool) -> Read[bool]:
+def _read_unopened(format: Format, body: Body, reading: Reading, after_call: bool) -> Read[None]:
     """Take a call that lacks its opening marker, at the start of the text or after another call."""
     scanner = reading.scanner
     scanner.tape.clear()
     closer = (format.batch or format.call).close
     if after_call and closer:
-        if (yield from reading.expect(closer)) == closer:
-            return True  # written twice
+        while (yield from reading.expect(closer)) == closer:
+            scanner.tape.clear()  # written twice
         scanner.rewind()
     if format.batch or not (after_call or (closer and not format.unmarked)):
-        return False
+        return
+    parts = yield from _read_bare(format, body, reading)
+    whole = all(isinstance(part, ParsedCall) and part.complete for part in parts)
+    if parts and (whole or after_call):
+        yield from _settle(parts, format, body, reading, after_call)
+    else:
+        scanner.rewind()
+
+
+def _read_bare(format: Format, body: Body, reading: Reading) -> Read[Parts]:
+    """Read what would be a call of an offered tool if a marker had opened it. Else give nothing."""
+    scanner = reading.scanner
+    mark = len(scanner.tape)
     lead = body.before_name if isinstance(body, NameThenJson) else ""
     # The opener may itself begin with a bracket.
     first = yield from reading.expect("{", "[", lead, format.opener, *format.prose_markers)
-    scanner.rewind()
-    if first in ("{", "[", lead) and (yield from named_tool(reading)):
-        scanner.rewind()
-        parts = yield from body.read(reading)
-        whole = all(isinstance(part, ParsedCall) and part.complete for part in parts)
-        if has_call(parts) and (whole or after_call):
-            reading.accept(parts)
-            return True
-    scanner.rewind()
-    return False
+    scanner.rewind(mark)
+    if first not in ("{", "[", lead) or not (yield from named_tool(reading)):
+        return []
+    scanner.rewind(mark)
+    parts = yield from body.read(reading)
+    return parts if has_call(parts) and not _runs_into_prose(scanner.since(mark), format) else []
 
 
-def _read_outside_a_batch(format: Format, body: Body, reading: Reading) -> Read[None]:
-    """Read on from a call's own marker. It is quoted, not made, if prose goes on from it."""
-    assert format.batch
-    scanner = reading.scanner
+def _runs_into_prose(written: str, format: Format) -> bool:
+    """Whether words follow a call's last bracket, and its closing marker never came."""
+    bracket = _BRACKET.search(written)
+    if not bracket or not format.call.close or written.rstrip().endswith(format.call.close):
+        return False
+    _, end = getattr(format.body, "notation", JSON).items(written, bracket.start())
+    return end is not None and bool(_WORDS.match(written, end))
+
+
+def _read_outside_a_batch(body: Body, reading: Reading) -> Read[Parts]:
+    """Read on from a call's own marker. Give nothing unless it is a call of an offered tool."""
     reading.only_offered = True
     parts = yield from body.read(reading)
     reading.only_offered = False
-    if not any(isinstance(part, ParsedCall) and _has_markup(part, reading) for part in parts):
-        return (yield from _release("text", format, reading))
+    found = any(isinstance(part, ParsedCall) and _has_markup(part, reading) for part in parts)
+    return parts if found else []
+
+
+@dataclass(slots=True)
+class _Markup:
+    """One stretch of a run of calls: what it is if it is meant, and its text if it is quoted."""
+
+    meant: Parts
+    written: str
+    closes: bool = False
+    opened: bool = False  # by its marker, so it is meant in any case
+
+
+def _settle(
+    first: Parts, format: Format, body: Body, reading: Reading, after_call: bool
+) -> Read[None]:
+    """A call without an opener was read. Take it and those after it as calls, or as a quotation."""
+    around = reading.surroundings
+    alone = not reading.prose.begun("text")
+    starts_line = alone or after_call or around.starts_line()
+    fenced = around.in_fence()
+    run = [_unopened(first, reading.scanner.since(), format)]
+    last = yield from _read_run(run, format, body, reading)
+    closed = any(markup.closes for markup in run)
+    placed = alone or (starts_line and closed and not fenced and not around.introduced())
+    if placed and last and reading.ended_itself:
+        reading.accept([part for markup in run for part in markup.meant])
+    elif alone and last and not reading.clean:
+        # It was cut, so it cannot run. As a call, it is kept out of the answer.
+        parts = [part for markup in run for part in markup.meant]
+        reading.accept([p if isinstance(p, str) else replace(p, complete=False) for p in parts])
+    else:
+        for markup in run:
+            if markup.opened:
+                reading.accept(markup.meant)
+            else:
+                reading.say("text", markup.written)
+        # With two signs of a call it may have been meant, so no other call may run without it.
+        among_calls = last or any(markup.opened for markup in run)
+        traced = not format.call.close and format.call_trace and format.call_trace in run[0].written
+        signs = (starts_line, closed or bool(traced), among_calls)
+        reading.lost_call |= not fenced and sum(signs) >= 2
+
+
+def _unopened(parts: Parts, written: str, format: Format) -> _Markup:
+    closer = "" if format.batch else format.call.close
+    return _Markup(parts, written, closes=bool(closer) and written.rstrip().endswith(closer))
+
+
+def _read_run(run: list[_Markup], format: Format, body: Body, reading: Reading) -> Read[bool]:
+    """Add the calls and closing markers that follow, and tell whether they end the output."""
+    scanner = reading.scanner
+    closer = (format.batch or format.call).close
     while True:
-        marker = yield from reading.expect(format.call.open, *format.batch, *format.wrappers)
-        if marker != format.call.open:
-            break
-        mark = len(scanner.tape) - 1
-        call = yield from body.read(reading)
-        parts += call if has_call(call) else [scanner.since(mark)]
-    if marker == OTHER:
-        return reading.say("text", scanner.since())
-    if marker != format.batch.close:
-        scanner.back()
-    reading.accept(parts)
+        scanner.tape.clear()
+        marker = yield from reading.expect(
+            format.opener, format.call.open, closer, *format.wrappers
+        )
+        if marker == END:
+            run.append(_Markup([], scanner.since()))
+            return True
+        if marker == closer:
+            run.append(_Markup([], scanner.since(), closes=True))
+            continue
+        if marker in format.wrappers:
+            continue
+        if marker == format.opener:
+            parts = yield from read_or_refuse(partial(_read_batch, format, body, reading), reading)
+        elif marker == format.call.open:
+            parts = yield from body.read(reading)
+        else:
+            parts = [] if format.batch else (yield from _read_bare(format, body, reading))
+        if not has_call(parts):
+            scanner.rewind()
+            return False
+        if marker == format.opener:
+            run.append(_Markup(parts, "", opened=True))
+        else:
+            run.append(_unopened(parts, scanner.since(), format))
 
 
 def _has_markup(call: ParsedCall, reading: Reading) -> bool:

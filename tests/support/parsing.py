@@ -29,7 +29,7 @@ def run(name, chunks, thinking, finish, skip_what_passes=False):
     parser = Parser(name, TOOLS, thinking, end_markers=["STOP", ">\n\n"])
     pieces = []
     for chunk in chunks:
-        channel = parser.passes(chunk)
+        channel = parser.skip(chunk) if skip_what_passes else parser.passes(chunk)
         fed = [(channel, chunk)] if channel and skip_what_passes else parser.feed(chunk)
         assert not channel or fed == [(channel, chunk)]
         pieces += fed
