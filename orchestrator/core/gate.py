@@ -30,6 +30,7 @@ from orchestrator.core.events import (
     Verdict,
 )
 from orchestrator.core.limits import calls_left
+from orchestrator.core.optional_nulls import without_optional_nulls
 from orchestrator.core.state import Generation, State
 from orchestrator.core.toolbox import Choice, OfferedTool, Toolbox
 from orchestrator.core.tools import ActionKind, Schema
@@ -57,7 +58,7 @@ def judge(state: State, toolbox: Toolbox, choice: Choice, violation: Violation) 
         repairs = sum(bool(g.judged and g.judged.repair) for g in state.generations)
         repair = repairs < state.requested.rules.repair_attempts
         return _refuse(generation, toolbox, "malformed", fault, "malformed_tool_call", repair)
-    unmet = _unmet(state, choice, violation)
+    unmet = _unmet(state, toolbox, choice, violation)
     if unmet:
         code, why = unmet
         return _refuse(generation, toolbox, "unmet", why, code)
@@ -103,7 +104,7 @@ def _refuse(
     only_servers = bool(toolbox.tools) and all(tool.kind == "server" for tool in toolbox.tools)
     ruled = []
     for call in generation.calls:
-        tool = toolbox.by_name.get(call.content.name)
+        tool = toolbox.called(call.content.name)
         ours = tool.kind == "server" if tool else only_servers
         action: Action = "refuse" if ours and generation.finish != "abandoned" else "withhold"
         ruled.append(_ruled(action, tool, call.content.name, "", f"Not run. {why}"))
@@ -136,7 +137,7 @@ def _broken_calls(generation: Generation, toolbox: Toolbox, violation: Violation
     for call in generation.calls:
         name = call.content.name
         text = call.content.arguments
-        tool = toolbox.by_name.get(name)
+        tool = toolbox.called(name)
         if not call.complete or decoded(text) is NOT_JSON:
             yield f"The call to {name!r} is unfinished, or its arguments are not JSON."
         elif tool and tool.strict:
@@ -146,7 +147,9 @@ def _broken_calls(generation: Generation, toolbox: Toolbox, violation: Violation
                 yield f"The arguments of the call to {name!r} break its strict schema: {how}"
 
 
-def _unmet(state: State, choice: Choice, violation: Violation) -> tuple[str, str] | None:
+def _unmet(
+    state: State, toolbox: Toolbox, choice: Choice, violation: Violation
+) -> tuple[str, str] | None:
     """Engines drop constraints silently, so check that the model did what it had to."""
     generation = state.generations[-1]
     if generation.started.summarising:
@@ -154,7 +157,8 @@ def _unmet(state: State, choice: Choice, violation: Violation) -> tuple[str, str
         return ("empty_summary", "The model wrote no summary of the history.") if empty else None
     if choice.mode == "required":
         allowed = {tool.name for tool in choice.allowed}
-        if not any(call.content.name in allowed for call in generation.calls):
+        called = (toolbox.called(call.content.name) for call in generation.calls)
+        if not any(tool and tool.name in allowed for tool in called):
             return "missing_tool_call", "The model did not make the call that tool_choice forces."
     grammar = state.request.extensions.grammar
     if grammar and grammar.kind == "choice" and not generation.calls:
@@ -180,14 +184,14 @@ def _rule_on_calls(
     accepted = 0
     for call in generation.calls:
         name = call.content.name
-        tool = toolbox.by_name.get(name)
+        tool = toolbox.called(name)
         text, value = as_object(call.content.arguments, tool)
         surplus = accepted > 0 and not state.request.parallel_tool_calls
         if generation.started.summarising or (surplus and tool and tool.kind != "server"):
             yield _ruled("withhold", tool, name, text)
         elif tool is None:
             yield _ruled("reject", tool, name, text, f"There is no tool named {name!r}.")
-        elif name not in allowed:
+        elif tool.name not in allowed:
             yield _ruled("reject", tool, name, text, f"Not run: {name!r} may not be called now.")
         elif surplus:
             yield _ruled("reject", tool, name, text, "Not run: make one call at a time.")
@@ -223,4 +227,9 @@ def _argument_fault(tool: OfferedTool, value: Any, violation: Violation) -> str 
     how = violation(tool.parameters, value)
     if how is None and tool.kind in _ACTION_KINDS:
         return missing_argument(value)
+    if how and tool.kind == "server":
+        # Models write null for "none". It is sent as it is: to drop it could change the meaning.
+        for rest in without_optional_nulls(tool.parameters, value):
+            if not violation(tool.parameters, rest):
+                return None
     return how and f"the arguments break the tool's schema: {how}"

@@ -78,11 +78,13 @@ class Toolbox:
             if type(item) is AdditionalTools or type(item) is ToolSearchOutput:
                 tools |= {t.name: t for t in _client_tools(item.tools, defer=False)}
                 toggles += item.toggles if type(item) is AdditionalTools else ()
-        uses = Counter(t.name for listing in listed.values() for t in listing) if listed else {}
+        names = (t.offered_as or t.name for listing in listed.values() for t in listing)
+        uses = Counter(names) if listed else {}
         for server, listing in listed.items():
             for entry in listing:
-                shared = uses[entry.name] > 1 or entry.name in tools
-                name = flat_name(server if shared else None, entry.name)
+                name = entry.offered_as or entry.name
+                shared = uses[name] > 1 or name in tools
+                name = flat_name(server if shared else None, name)
                 while name in tools:
                     name += "_"
                 tools[name] = OfferedTool(
@@ -100,6 +102,14 @@ class Toolbox:
         self.by_name = tools
         self.tools = tuple(tools.values())
         self._served = {(t.server, t.own_name): t for t in self.tools if t.kind == "server"}
+
+    def called(self, name: str) -> OfferedTool | None:
+        """A model may use the name that a tool's own server gives it, as descriptions do."""
+        tool = self.by_name.get(name)
+        if tool:
+            return tool
+        meant = [tool for tool in self._served.values() if tool.own_name == name]
+        return meant[0] if len(meant) == 1 and not meant[0].name.endswith(name) else None
 
     def served(self, server: str, own_name: str) -> OfferedTool | None:
         return self._served.get((server, own_name))

@@ -165,3 +165,4 @@ class ListedTool(Struct, frozen=True, omit_defaults=True):
     read_only: bool = False
     needs_approval: bool = False
     repeatable: bool = False  # the operator's word that it is safe to send again after a crash
+    offered_as: str | None = None  # where some engine or format of calls cannot take its name

@@ -36,6 +36,15 @@ async def fetch_image(url: str) -> str:
     return await aside_if_large(lambda: start + base64.b64encode(image).decode())
 
 
+def image_type(data: str) -> str | None:
+    """The media type of the image that this base64 begins as, if engines commonly read it."""
+    try:
+        signature = _SIGNATURE.match(base64.urlsafe_b64decode(data[:16]))
+    except ValueError:
+        return None
+    return f"image/{signature.lastgroup}" if signature else None
+
+
 def is_whole_image(data_url: str) -> bool:
     """Does it begin and end as an image does? For most images, only those ends are decoded."""
     start = data_url.find(";base64,", 0, 256) + len(";base64,")

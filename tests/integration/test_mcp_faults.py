@@ -322,8 +322,8 @@ def test_events_are_the_same_however_their_stream_is_cut(newline, cuts):
     ("result", "output"),
     [
         ({"content": [], "structuredContent": {"z": 1, "a": "é"}}, '{"z":1,"a":"é"}'),
-        ({"content": [{"type": "text", "text": "t"}], "structuredContent": {"a": 1}}, "t"),
-        ({"content": [{"type": "text", "text": "t"}], "structuredContent": [1]}, "t"),
+        ({"content": [{"type": "text", "text": "t"}], "structuredContent": {"a": 1}}, 't\n{"a":1}'),
+        ({"content": [{"type": "text", "text": "t"}], "structuredContent": [1]}, "t\n[1]"),
         ({"content": None, "structuredContent": None, "isError": None}, ""),
         ({"structuredContent": {"a": 1}}, '{"a":1}'),
         ({"content": [{"type": "text", "text": "a\ud83d \0 😀"}]}, "a\ufffd \0 😀"),

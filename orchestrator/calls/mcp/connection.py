@@ -20,7 +20,7 @@ from contextvars import ContextVar
 from copy import copy
 from functools import partial
 from importlib.metadata import version
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import aiohttp
 import anyio
@@ -28,10 +28,8 @@ from mcp import Client, MCPError
 from mcp.shared.exceptions import ConnectionClosedError
 from mcp_types import (
     CONNECTION_CLOSED,
-    INVALID_REQUEST,
     PARSE_ERROR,
     REQUEST_TIMEOUT,
-    CallToolResult,
     EmptyResult,
     Implementation,
     JSONRPCError,
@@ -40,13 +38,13 @@ from mcp_types import (
 )
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from orchestrator.calls.mcp import results
+from orchestrator.calls.mcp import listing, results
 from orchestrator.calls.mcp.cookies import Cookies, callers_cookies
 from orchestrator.calls.mcp.known_server import KnownServer
 from orchestrator.calls.mcp.outcomes import not_run
 from orchestrator.calls.mcp.redaction import Redactor
 from orchestrator.calls.mcp.replies import MAX_LIST_BYTES
-from orchestrator.calls.mcp.reply_repair import RepairedReplies, mend
+from orchestrator.calls.mcp.reply_repair import RepairedReplies, as_sent
 from orchestrator.calls.mcp.request_meta import MetaFilter, context_of, forwarded
 from orchestrator.calls.mcp.stdio import Child
 from orchestrator.calls.mcp.transports import (
@@ -54,6 +52,7 @@ from orchestrator.calls.mcp.transports import (
     LegacySse,
     NoReply,
     NotSent,
+    OtherTransport,
     StreamableHttp,
 )
 from orchestrator.calls.provider import CallContext, Returned
@@ -71,7 +70,9 @@ SDK_LOGGERS = ("client", "mcp.shared.jsonrpc_dispatcher")
 _TRUST_SECONDS = 2  # how long a reply shows that the server still knows our session
 _MAX_MESSAGE = 2000
 _CLIENT = Implementation(name="orchestrator", version=version("responses-orchestrator"))
+_WRONG_TRANSPORT = (400, 404, 405)
 _T = TypeVar("_T")
+_Transport = Literal["http", "sse"]
 
 _redactor: ContextVar[Redactor] = ContextVar("redactor")
 
@@ -243,10 +244,7 @@ class McpConnection:
             if deadline.cancelled_caught:
                 raise TimeoutError
             self._trust_session()
-            if isinstance(result, CallToolResult):
-                return results.returned(result, self._settings.max_result_bytes, self._redactor)
-            reason = "The tool asks its user for more input, which is not supported."
-            return _failed("error", ProtocolError(INVALID_REQUEST, reason))
+            return await results.returned(result, self._settings.max_result_bytes, self._redactor)
         except Exception as error:
             return self._fault_of_call(error)
         finally:
@@ -257,18 +255,18 @@ class McpConnection:
 
     async def _send_call(
         self, client: Client, name: str, arguments: dict[str, Any], meta: dict[str, str] | None
-    ) -> object:
+    ) -> dict[str, Any]:
         if self._http is None or _is_stateless(client):
             # The session's method: the client's may send a call again.
-            return await client.session.call_tool(
-                name, arguments, meta=forwarded(meta) if meta else None, allow_input_required=True
+            result = await client.session.call_tool(
+                name, arguments, meta=forwarded(meta) if meta else None
             )
+            return as_sent(result)
         params = {"name": name, "arguments": arguments} | ({"_meta": meta} if meta else {})
         reply = await self._http.ask("tools/call", params)
         if isinstance(reply, JSONRPCError):
             raise MCPError(reply.error.code, reply.error.message)
-        mend(reply.result)
-        return CallToolResult.model_validate(reply.result, by_name=False)
+        return reply.result
 
     def _fault_of_call(self, error: Exception) -> Returned:
         reason = self._reason(error, self._call_seconds)
@@ -341,7 +339,7 @@ class McpConnection:
         lifetime = 0.0
         try:
             with anyio.fail_after(self._setup_seconds):
-                tools = await results.all_tools(await self._opened(), self._settings, self._server)
+                tools = await listing.all_tools(await self._opened(), self._settings, self._server)
             self._trust_session()
             self._has_listed = True
             lifetime = self._settings.tool_list_seconds
@@ -375,29 +373,19 @@ class McpConnection:
     async def _stay_connected(self) -> None:
         self._scope.deadline = anyio.current_time() + self._setup_seconds
         server = self._server
-        skips_discovery = self._config.transport == "sse" or server.needs_handshake
+        discovers = server.transport == "http" and not server.needs_handshake
         try:
             with self._scope:
-                async with Client(
-                    self._transport(),
-                    mode="legacy" if skips_discovery else "auto",
-                    client_info=_CLIENT,
-                    message_handler=self._on_message,
-                    validate_tool_results=False,
-                    cache=None,
-                ) as client:
-                    self._scope.deadline = math.inf
-                    await self._follow_changes(client)
-                    self._trust_session()
-                    server.needs_handshake = not _is_stateless(client)
-                    server.keeps_state = self.keeps_state
-                    self._client = client
-                    self._settled.set()
-                    await anyio.sleep_forever()
+                try:
+                    await self._serve(server.transport, discovers=discovers)
+                except Exception as error:
+                    await self._serve_another_way(error, discovered=discovers)
             if self.usable:
                 raise TimeoutError
         except Exception as error:
-            server.needs_handshake = False
+            # A program may hang on a first message that it does not know.
+            hung = isinstance(error, TimeoutError) and server.is_process
+            server.needs_handshake = hung and discovers
             self._failure = _unavailable(self._reason(error, self._setup_seconds))
         finally:
             self.close()
@@ -405,8 +393,57 @@ class McpConnection:
             self._tasks = None
             self._settled.set()
 
+    async def _serve_another_way(self, error: Exception, *, discovered: bool) -> None:
+        """After a failure to connect, when no call can have been sent. Else it raises `error`."""
+        cause = _first_cause(error)
+        if self._client or isinstance(cause, NotSent):
+            raise error
+        if self._server.is_process:
+            if not discovered:
+                raise error
+            # Some programs exit unless their first message is `initialize`.
+            return await self._serve("http", discovers=False)
+        is_refused = isinstance(cause, HttpStatus) and cause.status in _WRONG_TRANSPORT
+        if not (is_refused or isinstance(cause, OtherTransport)):
+            raise error
+        other: _Transport = "sse" if self._http else "http"
+        try:
+            # The stream of a server that is not of that kind may stay silent for ever.
+            with anyio.fail_after(PROBE_SECONDS) as trial:
+                await self._serve(other, discovers=other == "http", trial=trial)
+        except Exception as second:
+            cause = _first_cause(second)
+            if self._client or (isinstance(cause, HttpStatus) and cause.status in (401, 403)):
+                raise
+            raise error from None
+
+    async def _serve(
+        self, transport: _Transport, *, discovers: bool, trial: anyio.CancelScope | None = None
+    ) -> None:
+        server = self._server
+        self._http = None
+        async with Client(
+            self._transport(transport),
+            mode="auto" if discovers else "legacy",
+            client_info=_CLIENT,
+            message_handler=self._on_message,
+            validate_tool_results=False,
+            cache=None,
+        ) as client:
+            self._scope.deadline = math.inf
+            if trial:
+                trial.deadline = math.inf
+            await self._follow_changes(client)
+            self._trust_session()
+            server.transport = transport
+            server.needs_handshake = not _is_stateless(client)
+            server.keeps_state = self.keeps_state
+            self._client = client
+            self._settled.set()
+            await anyio.sleep_forever()
+
     @asynccontextmanager
-    async def _transport(self) -> AsyncIterator[tuple[Any, Any]]:
+    async def _transport(self, transport: _Transport) -> AsyncIterator[tuple[Any, Any]]:
         async with AsyncExitStack() as stack:
             url = self._target.url
             # JSON may spell a byte in six, and a result often holds its text twice.
@@ -418,13 +455,14 @@ class McpConnection:
             else:
                 headers = self._target.request_headers()
                 endpoint = (self._sockets, self._cookies, url.with_user(None), headers, limit)
-                if self._config.transport == "sse":
+                if transport == "sse":
                     streams = LegacySse(*endpoint).streams()
                 else:
                     self._http = StreamableHttp(*endpoint, self._server, self._suspect_restart)
                     streams = self._http.streams()
             read, write = await stack.enter_async_context(streams)
-            yield RepairedReplies(read, self._redactor, self._on_end), MetaFilter(write)
+            replies = RepairedReplies(read, self._redactor, self._on_end)
+            yield replies, MetaFilter(write, replies.expect)
 
     def _on_end(self) -> None:
         if self._client:  # before that, the handshake fails and says why
@@ -461,6 +499,10 @@ class McpConnection:
 def _deadline_in(seconds: float) -> anyio.CancelScope:
     """For the path of a call, where `anyio.fail_after` would take a twentieth of the CPU."""
     return anyio.CancelScope(deadline=asyncio.get_running_loop().time() + seconds)
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    return _first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _is_stateless(client: Client) -> bool:

@@ -22,9 +22,11 @@ class KnownServer:
         self.tools: list[ListedTool] | None = None
         self.listed_until = 0.0
         self.warnings: list[str] = []  # about the names in the operator's lists
+        self.oddities: list[str] = []  # of its list. Each reads on from the server's name
         self.listers = 0  # the responses that wait for the common connection's list
         # What earlier connections found out, which saves the next one from asking.
         self.keeps_state = self.is_process or self.config.transport == "sse"
+        self.transport = self.config.transport
         self.needs_handshake = False
         self.has_stream = True
 
@@ -37,6 +39,12 @@ class KnownServer:
             if warning not in self.warnings:
                 logger.warning("unknown tool in the config", detail=warning)
         self.warnings = warnings
+
+    def note_oddities(self, oddities: list[str]) -> None:
+        for oddity in oddities:
+            if oddity not in self.oddities and self.target.configured:
+                logger.warning("odd tool list", server=self.target.configured, detail=oddity)
+        self.oddities = oddities
 
     def forget_tools(self) -> None:
         self.listed_until = 0.0

@@ -89,6 +89,7 @@ class McpProvider:
         strays = strays_of_request(self._spec, {tool.name: tool for tool in tools})
         # The operator's own slips would tell a tenant of tools that are hidden from it.
         self.warnings = (self._server.warnings if self._is_operator else []) + strays.warnings
+        self.warnings += [f"MCP server {self._label!r} {odd}." for odd in self._server.oddities]
         return [
             replace(tool, needs_approval=True) if self._spec.needs_approval(tool) else tool
             for tool in tools

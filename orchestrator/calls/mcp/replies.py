@@ -20,6 +20,7 @@ FULL_SIZE = "orchestrator/full-size"  # in the `_meta` of a result whose end was
 _IS_ERROR = re.compile(rb'"isError"\s*:\s*true')
 _FIRST_ID = re.compile(rb'\s*\{[^{]*"id":\s*(\d+)')
 _LAST_ID = re.compile(rb'"id":\s*(\d+)[^{}]*\}\s*$')
+_REPLY_START = re.compile(rb'\s*\{\s*"jsonrpc"[^{]*"result"\s*:')
 _MAX_FIELD = 1024
 _UNCOUNTED_BYTES = 16 * 1024
 _ORDINARY_BYTES = 256 * 1024  # so much of a reply may use the margin of the process's memory
@@ -73,12 +74,16 @@ class Payload:
             return msgspec.json.decode(self._kept)
         except ValueError:
             # Servers do send broken UTF-8, and half of a surrogate pair where they cut a string.
-            lenient = json.dumps(json.loads(self.text()), ensure_ascii=False)
+            value = json.loads(self.text().removeprefix("\ufeff"), strict=False)
+            lenient = json.dumps(value, ensure_ascii=False)
             mended = lenient.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
             return json.loads(mended)
 
+    def begins_as_reply(self) -> bool:
+        return _REPLY_START.match(self._kept[:128]) is not None
+
     def reply_id(self) -> int | None:
-        """Of a cut reply. Servers write it before the result, or after."""
+        """Of a reply that cannot be decoded. Servers write it before the result, or after."""
         found = _FIRST_ID.match(self._kept[:64]) or _LAST_ID.search(self._tail)
         return int(found[1]) if found else None
 
@@ -90,7 +95,8 @@ class Payload:
             return None
         content = result.get("content")
         texts = [_text_of(block) for block in content] if isinstance(content, list) else []
-        if not any(texts) and "structuredContent" in result:
+        # Beside an image, structured content is most often that image again.
+        if not content and "structuredContent" in result:
             texts = [msgspec.json.encode(result["structuredContent"]).decode()]
         return {
             "resultType": "complete",

@@ -6,10 +6,11 @@ Where the process has a global tracer, the SDK adds trace context and baggage to
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Self, cast
 
 from mcp.shared.message import SessionMessage
-from mcp_types import RequestParamsMeta
+from mcp_types import JSONRPCRequest, RequestParamsMeta
 
 from orchestrator.calls.provider import CallContext
 
@@ -29,8 +30,9 @@ def forwarded(entries: dict[str, str]) -> RequestParamsMeta:
 class MetaFilter:
     """The SDK's write stream, which takes out of `_meta` what the server is not to get."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: Any, on_request: Callable[[JSONRPCRequest], None]) -> None:
         self._stream = stream
+        self._on_request = on_request
 
     async def send(self, item: SessionMessage, /) -> None:
         params = getattr(item.message, "params", None)
@@ -40,6 +42,8 @@ class MetaFilter:
             kept |= meta.get(_FORWARDED, {})
             if kept:
                 params["_meta"] = kept
+        if isinstance(item.message, JSONRPCRequest):
+            self._on_request(item.message)
         await self._stream.send(item)
 
     async def __aenter__(self) -> Self:

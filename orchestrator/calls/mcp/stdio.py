@@ -7,6 +7,7 @@ as an HTTP transport does, and only counts the rest.
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 import threading
@@ -15,20 +16,24 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import anyio
-from anyio.abc import Process
+from anyio.abc import Process, TaskGroup
 from mcp.client.stdio import get_default_environment
 from mcp.os.posix.utilities import terminate_posix_process_tree
 from mcp.shared.message import SessionMessage
-from mcp_types import PARSE_ERROR, ErrorData, JSONRPCError, JSONRPCMessage
+from mcp_types import JSONRPCError, JSONRPCMessage, JSONRPCResponse
 
+from orchestrator.calls.mcp.messages import messages_in
 from orchestrator.calls.mcp.redaction import Redactor
 from orchestrator.calls.mcp.replies import Payload
-from orchestrator.calls.mcp.transports import NoReply, NotSent, parse_message
+from orchestrator.calls.mcp.transports import NotSent
 from orchestrator.diagnostics import get_logger
 from orchestrator.settings import McpServerSettings
 
 _MAX_LINE = 64 * 1024
 _EXIT_SECONDS = 2.0  # after its input has closed, and again after each signal
+_REPLY_START = re.compile(r'\{\s*"(jsonrpc|result|id)"')
+_ECHO_SECONDS = 1.0
+_MOST_HELD = 8
 _CLOSED = (anyio.ClosedResourceError, anyio.BrokenResourceError, OSError)
 _log = get_logger(__name__)
 
@@ -39,6 +44,7 @@ class Child:
         self._config = config
         self._redactor = redactor
         self._limit = limit
+        self._held = 0  # replies that wait in `_pass_on_late`
         self._inbox, self._received = anyio.create_memory_object_stream[SessionMessage](0)
         self._outbox, self._to_send = anyio.create_memory_object_stream[SessionMessage](0)
 
@@ -48,7 +54,7 @@ class Child:
             process = await self._start()
             try:
                 async with anyio.create_task_group() as group:
-                    group.start_soon(self._read, process)
+                    group.start_soon(self._read, process, group)
                     group.start_soon(self._write, process)
                     yield self._received, self._outbox
                     group.cancel_scope.cancel()
@@ -90,7 +96,7 @@ class Child:
             self._to_send.close()
             self._inbox.close()
 
-    async def _read(self, process: Process) -> None:
+    async def _read(self, process: Process, group: TaskGroup) -> None:
         assert process.stdout
         line = Payload(self._limit)
         with self._inbox, suppress(*_CLOSED):
@@ -98,22 +104,31 @@ class Child:
                 *ends, rest = chunk.split(b"\n")
                 for end in ends:
                     line.add(end)
-                    message = self._message(line)
+                    await self._take(line, group)
                     line = Payload(self._limit)
-                    if message:
-                        await self._inbox.send(SessionMessage(message))
                 line.add(rest)
+            if line.size:
+                await self._take(line, group)
 
-    def _message(self, line: Payload) -> JSONRPCMessage | None:
-        try:
-            return parse_message(line)
-        except NoReply as error:
-            reply_id = line.reply_id() if line.is_cut else None
-            if reply_id is None:  # servers print banners and progress here too
-                self._log_line(line.text())
-                return None
-            fault = ErrorData(code=PARSE_ERROR, message=str(error))
-            return JSONRPCError(jsonrpc="2.0", id=reply_id, error=fault)
+    async def _take(self, line: Payload, group: TaskGroup) -> None:
+        messages = messages_in(line)
+        for message in messages:
+            await self._inbox.send(SessionMessage(message))
+        if messages:
+            return
+        text = line.text()  # servers print banners and progress here too
+        self._log_line(text)
+        reply = None if line.is_cut else _reply_at_end(text)
+        if reply and self._held < _MOST_HELD:
+            self._held += 1
+            group.start_soon(self._pass_on_late, reply)
+
+    async def _pass_on_late(self, reply: JSONRPCMessage) -> None:
+        """If it was only a log's copy, the real reply has come first, and this one is ignored."""
+        await anyio.sleep(_ECHO_SECONDS)
+        with suppress(*_CLOSED):
+            await self._inbox.send(SessionMessage(reply))
+        self._held -= 1
 
     def _log_errors(self, descriptor: int) -> None:
         """The child's standard error goes through us, as it may print its environment."""
@@ -124,6 +139,18 @@ class Child:
     def _log_line(self, line: str) -> None:
         shown = self._redactor.text(line.rstrip())[:_MAX_LINE]
         _log.debug("mcp server wrote", server=self._label, line=shown)
+
+
+def _reply_at_end(line: str) -> JSONRPCMessage | None:
+    """A reply that follows text which was printed without a newline, and does not introduce it."""
+    start = _REPLY_START.search(line)
+    if not start or line[: start.start()].rstrip().endswith((":", "=", ">", "<", "-")):
+        return None
+    data = line[start.start() :].encode()
+    rest = Payload(len(data))
+    rest.add(data)
+    replies = (m for m in messages_in(rest) if isinstance(m, JSONRPCResponse | JSONRPCError))
+    return next(replies, None)
 
 
 async def _stop(process: Process) -> None:

@@ -14,7 +14,8 @@ closes in order however it ends: the notices go out, the session is ended, and t
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from itertools import count
@@ -33,20 +34,24 @@ from mcp_types import (
     JSONRPCNotification,
     JSONRPCRequest,
     JSONRPCResponse,
-    jsonrpc_message_adapter,
 )
-from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSIONS
 from yarl import URL
 
 from orchestrator.calls.mcp.cookies import Cookies, callers_cookies
 from orchestrator.calls.mcp.known_server import KnownServer
+from orchestrator.calls.mcp.messages import error_of, messages_in
 from orchestrator.calls.mcp.replies import MAX_LIST_BYTES, Payload, ResumableEvents
 from orchestrator.concurrency.tasks import Tasks
 from orchestrator.safety.addresses import why_unreachable
 
 _VERSION = "mcp-protocol-version"
 _SESSION = "mcp-session-id"
+_OPENING = ("server/discover", "initialize")
 _EVENTS = "text/event-stream"
+_EVENT_START = re.compile(rb"(\xef\xbb\xbf)?\s*(data|event|id|retry|):")
+_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{]")
+_VERSION_NAME = re.compile(r"[\w.-]{1,40}", re.ASCII)
 _FAREWELL_SECONDS = 2
 _MAX_ERROR_BYTES = 64 * 1024
 _MAX_REPLY_BYTES = 1024**3  # where we stop counting a reply that is too long to keep
@@ -64,6 +69,10 @@ class NoReply(MCPError):
 
     def __init__(self, reason: str) -> None:
         super().__init__(CONNECTION_CLOSED, reason)
+
+
+class OtherTransport(NoReply):
+    """The server behaves as one of the other HTTP transport does."""
 
 
 class HttpStatus(MCPError):
@@ -225,6 +234,7 @@ class StreamableHttp(_HttpTransport):
         super().__init__(http, cookies, url, headers, limit)
         self._server = server
         self._on_interruption = on_interruption
+        self._odd_version: str | None = None  # the server's, where the SDK is told another
         self._own_ids = count(_FIRST_OWN_ID)
         self._own_replies: dict[int | str, JSONRPCResponse | JSONRPCError | None] = {}
 
@@ -257,9 +267,10 @@ class StreamableHttp(_HttpTransport):
         if method == "initialize":
             self._headers.pop(_VERSION, None)  # the one that discovery tried
         elif extra and _VERSION in extra:
+            extra = extra | {_VERSION: self._odd_version or extra[_VERSION]}
             self._headers[_VERSION] = extra[_VERSION]
         headers = self._headers | (extra or {})
-        if method in ("server/discover", "initialize"):
+        if method in _OPENING:
             with suppress(_Moved):
                 return await self._exchange(message, headers, may_move=True)
         if isinstance(message, JSONRPCRequest):
@@ -288,13 +299,16 @@ class StreamableHttp(_HttpTransport):
                 self.session_id = response.headers[_SESSION]
                 self._headers[_SESSION] = self.session_id
             limit = MAX_LIST_BYTES if message.method == "tools/list" else self._limit
-            if not response.headers.get("content-type", "").lower().startswith(_EVENTS):
-                reply = parse_message(await _read(response, limit, _MAX_REPLY_BYTES), message)
-                if not await self._pass_on(reply, message):
-                    raise NoReply("its reply holds no result")
-                return
+            start = await response.content.readany()
+            if not _is_event_stream(response, start):
+                payload = await _read(response, limit, _MAX_REPLY_BYTES, start)
+                replies = messages_in(payload, message, is_body=True)
+                for reply in replies:
+                    if await self._pass_on(reply, message):
+                        return
+                raise NoReply(f"its reply {'holds no result' if replies else 'is not JSON-RPC'}")
             events = ResumableEvents(limit)
-            if await self._read_events(response, events, message):
+            if await self._read_events(response, events, message, start):
                 return
         await self._resume(events, message)
 
@@ -310,25 +324,48 @@ class StreamableHttp(_HttpTransport):
             if request.id in self._own_replies:
                 self._own_replies[request.id] = message
                 return True
+            if request.method == "initialize" and isinstance(message, JSONRPCResponse):
+                self._note_version(message.result.get("protocolVersion"))
         await self._deliver(message)
         return answers
+
+    def _note_version(self, named: object) -> None:
+        known = (*HANDSHAKE_PROTOCOL_VERSIONS, *MODERN_PROTOCOL_VERSIONS)
+        if isinstance(named, str) and named not in known and _VERSION_NAME.fullmatch(named):
+            self._odd_version = named
 
     async def _read_events(
         self,
         response: aiohttp.ClientResponse,
         events: ResumableEvents,
         request: JSONRPCRequest | None,
+        start: bytes = b"",
     ) -> bool:
         """Read until `request` is answered (True) or the stream ends."""
         events.restart()
         with suppress(aiohttp.ClientError):
-            async for chunk in response.content.iter_any():
-                for kind, payload in events.feed(chunk):
-                    if kind == "message" and await self._pass_on(
-                        parse_message(payload, request), request
-                    ):
-                        await _await_end(response)
-                        return True
+            chunk = start or await response.content.readany()
+            while chunk:
+                if await self._pass_on_events(events.feed(chunk), request):
+                    await _await_end(response)
+                    return True
+                chunk = await response.content.readany()
+            # The last event may lack its blank line. Half of one is not JSON, and is skipped.
+            last_id = events.last_id
+            unended = [event for event in events.feed(b"\n\n") if not event[1].is_cut]
+            events.last_id = last_id
+            return bool(request) and await self._pass_on_events(unended, request)
+        return False
+
+    async def _pass_on_events(
+        self, events: Iterable[tuple[str, Payload]], request: JSONRPCRequest | None
+    ) -> bool:
+        for kind, payload in events:
+            if kind == "endpoint" and request and request.method in _OPENING:
+                raise OtherTransport("it speaks the transport `sse`")
+            for message in messages_in(payload, request):
+                if await self._pass_on(message, request):
+                    return True
         return False
 
     async def _resume(self, events: ResumableEvents, request: JSONRPCRequest) -> None:
@@ -347,9 +384,10 @@ class StreamableHttp(_HttpTransport):
     async def _get_events(self, events: ResumableEvents, request: JSONRPCRequest | None) -> bool:
         headers = self._headers | ({"last-event-id": events.last_id} if events.last_id else {})
         async with self._request("GET", self._url, headers) as response:
-            if response.content_type != _EVENTS:
+            start = b"" if response.content_type == _EVENTS else await response.content.readany()
+            if not _is_event_stream(response, start):
                 raise HttpStatus(response.status)
-            return await self._read_events(response, events, request)
+            return await self._read_events(response, events, request, start)
 
     async def _listen(self) -> None:
         """Read what the server says unasked, if it offers such a stream."""
@@ -390,11 +428,12 @@ class LegacySse(_HttpTransport):
             async with self._request("GET", self._url, self._headers) as response:
                 async for chunk in response.content.iter_any():
                     for kind, payload in events.feed(chunk):
-                        if kind == "message":
-                            await self._deliver(parse_message(payload))
-                        elif kind == "endpoint" and not endpoint.done():
-                            endpoint.set_result(self._on_same_origin(payload.text()))
-            raise NoReply("its event stream ended")
+                        if kind != "endpoint":
+                            for message in messages_in(payload):
+                                await self._deliver(message)
+                        elif not endpoint.done():
+                            endpoint.set_result(self._on_same_origin(payload.text().strip()))
+            raise OtherTransport("its event stream ended")
         except (NotSent, MCPError) as error:
             if not endpoint.done():
                 endpoint.set_exception(error)
@@ -409,21 +448,11 @@ class LegacySse(_HttpTransport):
         raise NoReply("it names an endpoint on another origin")
 
 
-def parse_message(payload: Payload, request: JSONRPCRequest | None = None) -> JSONRPCMessage:
-    try:
-        if not payload.is_cut:
-            fields = payload.json()
-            if isinstance(fields, dict) and fields.get("result") is not None:
-                return JSONRPCResponse.model_validate(fields)  # cheaper than trying each kind
-            return jsonrpc_message_adapter.validate_python(fields, by_name=False)
-        reply_id = request.id if request else payload.reply_id()
-        start = None if reply_id is None else payload.start_of_result()
-        if reply_id is not None and start:
-            return JSONRPCResponse(jsonrpc="2.0", id=reply_id, result=start)
-    except (ValueError, RecursionError):
-        if not payload.is_cut:
-            raise NoReply("its reply is not JSON-RPC") from None
-    raise NoReply(f"its reply is larger than {payload.limit} bytes")
+def _is_event_stream(response: aiohttp.ClientResponse, start: bytes) -> bool:
+    """The body's start decides where it can, since servers and proxies mislabel it."""
+    if _JSON_START.match(start):
+        return False
+    return response.content_type == _EVENTS or _EVENT_START.match(start) is not None
 
 
 class _Moved(Exception):
@@ -440,8 +469,11 @@ def _with_other_slash(url: URL, response: aiohttp.ClientResponse) -> URL | None:
     return None
 
 
-async def _read(response: aiohttp.ClientResponse, keep: int, stop_after: int) -> Payload:
+async def _read(
+    response: aiohttp.ClientResponse, keep: int, stop_after: int, start: bytes = b""
+) -> Payload:
     payload = Payload(keep)
+    payload.add(start)
     while payload.size <= stop_after and (chunk := await response.content.readany()):
         payload.add(chunk)
     return payload
@@ -450,7 +482,8 @@ async def _read(response: aiohttp.ClientResponse, keep: int, stop_after: int) ->
 async def _error_in(response: aiohttp.ClientResponse) -> ErrorData | None:
     payload = await _read(response, _MAX_ERROR_BYTES, _MAX_ERROR_BYTES)
     try:
-        return ErrorData.model_validate(payload.json()["error"])
+        error = payload.json()["error"]
+        return error_of(error) if error else None
     except (ValueError, RecursionError, LookupError, TypeError):
         return None
 
