@@ -11,6 +11,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_origin
 
+import json5
 from pydantic import BaseModel, ValidationError
 
 from orchestrator.calls.mcp.tool_names import allowed_by_both
@@ -106,6 +107,15 @@ def validated(values: Table, where: Origin) -> Settings:
         hint = " Move it above the first [section]."
     else:
         hint = suggestion(name, (_SECTIONS[str(place[0])] if in_section else Settings).model_fields)
+    if in_section and not hint and isinstance(faults[0]["input"], dict):
+        parts = [str(place[1]), name]
+        inner = faults[0]["input"]
+        while len(inner) == 1 and not inner.keys() & _SECTIONS[str(place[0])].model_fields.keys():
+            part, inner = next(iter(inner.items()))
+            if not isinstance(inner, dict):
+                break
+            parts.append(part)
+        hint = f' A name with a dot needs quotes: write [{place[0]}."{".".join(parts)}"].'
     raise Problem(f"{where(key)} is not a setting.{hint}")
 
 
@@ -119,6 +129,10 @@ def read_mcp_config(path: Path) -> dict[str, McpServerSettings]:
     """The servers of a file that was written for Claude, Cursor, VS Code and the like."""
     path = path.expanduser()
     document = _parse(path, _load_json)
+    if isinstance(document, dict) and isinstance(document.get("mcp"), dict):
+        nested = document["mcp"].get("servers")  # as in VS Code's settings.json
+        if nested and "mcpServers" not in document:
+            document.setdefault("servers", nested)
     top = "servers" if isinstance(document, dict) and "servers" in document else "mcpServers"
     if not isinstance(document, dict) or not isinstance(document.get(top), dict):
         raise Problem(f'{path} needs an object "mcpServers", with one entry for each server.')
@@ -191,7 +205,7 @@ def _tool_names(value: Any, at: str) -> list[str]:
 
 def _read_config(path: Path, unneeded: Collection[str]) -> Table:
     """What is `unneeded` is left out, so the variables that it names need not be set."""
-    if path.suffix.lower() == ".json":
+    if path.suffix.lower() in (".json", ".jsonc", ".json5"):
         return {"mcp_config": path}
     written: Table = _parse(path, tomllib.loads)
     values = {
@@ -219,7 +233,7 @@ def _parse(path: Path, loads: Callable[[str], Any]) -> Any:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise Problem(f"{path} is larger than {MAX_FILE_BYTES} bytes. Is it the right file?")
-        return loads(data.decode("utf-8-sig"))
+        return loads(data.decode(json.detect_encoding(data)))
     except OSError as error:
         raise Problem(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
@@ -230,7 +244,7 @@ def _parse(path: Path, loads: Callable[[str], Any]) -> Any:
 
 
 def _load_json(text: str) -> Any:
-    def table(pairs: list[tuple[str, Any]]) -> Table:
+    def table(pairs: Iterable[tuple[str, Any]]) -> Table:
         found: Table = {}
         for key, value in pairs:
             if found.setdefault(key, value) != value and _restricts(key):
@@ -238,7 +252,10 @@ def _load_json(text: str) -> Any:
             found[key] = value
         return found
 
-    return json.loads(text, object_pairs_hook=table)
+    try:
+        return json.loads(text, object_pairs_hook=table)
+    except json.JSONDecodeError:  # editors allow comments and trailing commas. This reader is slow
+        return json5.loads(text, object_pairs_hook=table)
 
 
 def _sections(values: Table, key: str) -> list[tuple[str, Table]]:
@@ -315,6 +332,12 @@ def _expanded(value: Any, at: str) -> Any:
             return found[0][1:]
         editors = {"workspaceFolder": os.getcwd(), "userHome": os.path.expanduser("~")}
         text = os.environ.get(name, editors.get(name))
+        if text is None and default is None and name.startswith("input:"):
+            variable = re.sub(r"\W", "_", name.removeprefix("input:")).upper()
+            raise Problem(
+                f"{at} has {found[0]}, for which an editor would prompt. "
+                f"Write ${{env:{variable}}} in its place, and set that variable."
+            )
         if text is None and default is None:
             raise Problem(f"{at} needs the environment variable {name}, which is not set.")
         return text or default or ""

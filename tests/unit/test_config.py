@@ -57,7 +57,7 @@ def test_an_argument_beats_a_variable_which_beats_the_file(monkeypatch):
         ("[mcp_servers.a]\nurl = 'u'\nrequire_approval = 'all'", "require_approval should be true"),
         ("[mcp_servers.a]\nurl = 'u'\nheaders = {K = '${UNSET}'}", "a.headers.K needs the env"),
         ("port = ", "c.toml is not valid TOML"),
-        ("port = 1".encode("utf-16"), "c.toml is not UTF-8 text"),
+        ("# é".encode("cp1252"), "c.toml is not UTF-8 text"),
         pytest.param("a = " + "[" * 100_000, "c.toml is not valid TOML", id="deep"),
         pytest.param("#" * 5_000_000, "c.toml is larger than", id="large"),
     ],
