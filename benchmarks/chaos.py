@@ -103,6 +103,7 @@ async def judge(world: World, record: Record) -> tuple[Counter[str], dict[str, i
     """What happened, and the counts that must all be 0."""
     facts, dispatched, streams, wholes = Counter[str](), Counter[str](), {}, {}
     arrived, logged_ok = set(world.arrivals), set()
+    repeated = Counter(world.arrivals) - Counter(arrived)  # each is shown, to find its cause
     async with open_reader(world.postgres.url) as reader:
         with suppress(TimeoutError):
             async with asyncio.timeout(3 * world.lease + 10):
@@ -128,6 +129,10 @@ async def judge(world: World, record: Record) -> tuple[Counter[str], dict[str, i
                     outcome = call.returned.outcome if call.returned else "open"
                     dispatched[step] += outcome != "not_run"  # which may be sent later
                     facts[f"dispatches {outcome}"] += 1
+                    if step in repeated:
+                        cause = state.stop and (state.stop.cause, state.stop.failure)
+                        at = state.requested.at, state.ended and state.ended.at
+                        print(step, outcome, state.id, state.status, cause, at, file=sys.stderr)
                     logged_ok |= {step} if outcome == "ok" else set()
     seen = [(key, each) for key, all_seen in record.streams.items() for each in all_seen]
     facts["calls that reached the MCP server"] = len(world.arrivals)

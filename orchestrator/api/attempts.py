@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import Scope
 
+from orchestrator.api.body import checksum_of
 from orchestrator.intake.order import Attempt
 
 _FIRST = Attempt()
@@ -38,9 +40,12 @@ def is_clients_own(scope: Scope, headers: Headers) -> bool:
     return bool(direct) and not any(name in headers for name in _SET_BY_PROXIES)
 
 
-def try_of(scope: Scope, headers: Headers, *, later: int = 0) -> Hashable:
-    """What tells one try at a request from others on its connection, with no body read."""
-    return scope["path"], headers.get("content-length"), attempt_of(headers).retries + later
+async def try_of(request: Request, *, later: int = 0) -> Hashable:
+    """What tells one try at a request from others on its connection. None if nothing does."""
+    checksum = await checksum_of(request)
+    if checksum is None:
+        return None
+    return request.scope["path"], checksum, attempt_of(request.headers).retries + later
 
 
 def _number(text: str | None, most: float) -> float:

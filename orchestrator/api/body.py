@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+import zlib
 from codecs import BOM_UTF8
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,8 @@ from orchestrator.settings import Settings
 
 Json = dict[str, Any]
 ARRIVED = "orchestrator.arrived"  # in a request's state, under `serve`: its body is all here
+_CHECKSUM = "orchestrator.checksum"  # in a request's scope, once reading its body has begun
+_CHECKSUM_SECONDS = 0.1
 _NO_DEADLINE = nullcontext()
 _COPIES = 3  # of a body's text, at the least: parsed, as a row of the log, and as a prompt
 _PIECE_BYTES = 1024 * 1024
@@ -42,6 +45,8 @@ async def read_json(request: Request, settings: Settings, share: Share) -> Json:
         # Only what arrives is counted, so a claim alone keeps nobody out.
         share.expect(size * _COPIES)
         size = 0
+        checksum = 0
+        request.scope[_CHECKSUM] = None
         try:
             with _upload_deadline(request, settings.max_upload_seconds) as upload:
                 async for part in request.stream():
@@ -50,6 +55,7 @@ async def read_json(request: Request, settings: Settings, share: Share) -> Json:
                         break
                     share.grow(len(part) * _COPIES)
                     data += part
+                    checksum = zlib.crc32(part, checksum)
         except ClientDisconnect:
             raise Problem("The caller left.", status=499, code="caller_left") from None
         if upload and upload.cancelled_caught:
@@ -57,11 +63,27 @@ async def read_json(request: Request, settings: Settings, share: Share) -> Json:
             raise Problem(why, status=408, code="request_timeout")
     if size > limit:
         raise _too_large(limit)
+    request.scope[_CHECKSUM] = checksum
     if encoding:
         data = await _expanded(data, encoding, limit, share)
         size += len(data)
     share.resize(share.size - size * _COPIES)
     return await parse_json(data, settings, share)
+
+
+async def checksum_of(request: Request) -> int | None:
+    """Of the whole body. One that was not read is passed through if it is small and prompt."""
+    if _CHECKSUM not in request.scope:
+        request.scope[_CHECKSUM] = None
+        declared = request.headers.get("content-length", "")
+        if declared.isdecimal() and int(declared) <= _PIECE_BYTES:
+            checksum = 0
+            with anyio.move_on_after(_CHECKSUM_SECONDS), suppress(ClientDisconnect):
+                async for part in request.stream():
+                    checksum = zlib.crc32(part, checksum)
+                request.scope[_CHECKSUM] = checksum
+    found: int | None = request.scope[_CHECKSUM]
+    return found
 
 
 async def _expanded(data: bytearray, encoding: str, limit: int, share: Share) -> bytearray:

@@ -73,7 +73,7 @@ class Exchange:
     caller: Caller
     http: Request
     share: Share
-    only_refused: bool = False  # it is a retry, and each try before it was turned away
+    next_try: Hashable = None  # of a request that was just turned away on this connection
     awaited: State | None = None  # a response whose reply is expected to reach the client
 
     @property
@@ -95,7 +95,8 @@ class Exchange:
         """
         headers = self.http.headers
         key = key or headers.get("idempotency-key")
-        attempt = Attempt() if self.only_refused else attempt_of(headers)
+        only_refused = self.next_try is not None and self.next_try == await try_of(self.http)
+        attempt = Attempt() if only_refused else attempt_of(headers)
         order = replace(order, idempotency_key=key, attempt=attempt)
         feed = await self.runtime.start(order)
         requested = feed.state.requested
@@ -183,6 +184,11 @@ def head_bytes(scope: Scope) -> int:
     return size
 
 
+async def _note_refusal(services: Services, http: Request, expected: Hashable) -> None:
+    if not attempt_of(http.headers).retries or (expected and expected == await try_of(http)):
+        services.retries.note_refusal(connection_of(http.scope), await try_of(http, later=1))
+
+
 @dataclass(frozen=True)
 class Endpoint:
     method: Literal["GET", "POST", "DELETE"]
@@ -203,7 +209,6 @@ class Endpoint:
         services: Services = state.services
         http = Request(scope, receive)
         next_try = services.retries.note_request(connection_of(scope))
-        only_refused = next_try is not None and next_try == try_of(scope, http.headers)
         tenant = None
         try:
             caller = await authenticate(http, services.keys, self.access)
@@ -214,7 +219,7 @@ class Endpoint:
             asking_tenant.set(tenant)
             share = services.capacity.enter(tenant, head_bytes(scope), urgent=self.urgent)
             counting = current_share.set(share)
-            exchange = Exchange(services, caller, http, share, only_refused)
+            exchange = Exchange(services, caller, http, share, next_try)
             replied = False
             try:
                 await self._answer(exchange, send)
@@ -227,10 +232,8 @@ class Endpoint:
         except Problem as problem:
             log_refusal(problem, self.method, self.path, tenant)
             reply = error_reply(problem, self.errors)
-            turned_away = problem.status in (429, 503) and not problem.response_id
-            if turned_away and (only_refused or not attempt_of(http.headers).retries):
-                next_try = try_of(scope, http.headers, later=1)
-                services.retries.note_refusal(connection_of(scope), next_try)
+            if problem.status in (429, 503) and not problem.response_id and self.method == "POST":
+                await _note_refusal(services, http, next_try)
         except Exception:
             logger.exception("request failed", path=self.path)
             reply = error_reply(server_fault(), self.errors)

@@ -326,3 +326,23 @@ def test_the_retry_of_a_deleted_background_response_is_refused(serve, model, too
     first = server.http.post("/v1/responses", json=body, headers=proxied).json()
     server.client.responses.delete(first["id"])
     assert server.http.post("/v1/responses", json=body, headers=proxied | RETRY).status_code == 409
+
+
+def test_another_requests_refusal_on_its_connection_does_not_make_a_retry_run_again(
+    serve, model, tools, monkeypatch
+):
+    model.go_on.set()
+    server = serve()
+
+    def full_this_once(_):
+        monkeypatch.undo()
+        raise Problem("Full.", status=429)
+
+    def post(text, **headers):
+        body = {"input": text, "tools": [tools.spec]}
+        return server.http.post("/v1/responses", json=body, headers=headers)
+
+    lost = post("Pay Ada", via="1.1 balancer")
+    monkeypatch.setattr(server.services.capacity, "check_place", full_this_once)
+    assert post("Pay Bob").status_code == 429
+    assert (post("Pay Ada", **RETRY).json(), tools.calls) == (lost.json(), PAID)
