@@ -185,10 +185,22 @@ class Pipeline:
     async def _send(self, call: CallState, budget: ResultBudget | None) -> None:
         assert call.index is not None
         item_id = self._state.output[call.index].id or ""
-        context = CallContext(item_id, self._caller.tenant, self._caller.traceparent)
+        keep = partial(self._keep_meanwhile, call)
+        context = CallContext(item_id, self._caller.tenant, self._caller.traceparent, keep)
         provider = self._providers[call.ruling.server]
         returned = await provider.call(call.text.name, json.decode(call.text.arguments), context)
         await self._take(call, returned, budget)
+
+    def _keep_meanwhile(self, call: CallState, returned: Returned) -> None:
+        event = ev.ResultReceived(
+            at=clock.now(),
+            call=call.slot,
+            outcome=returned.outcome,
+            size=returned.size,
+            files_unread=True,
+            content=returned.result,
+        )
+        self._journal.append_result(event)
 
     async def _take(self, call: CallState, returned: Returned, budget: ResultBudget | None) -> None:
         if budget is None or budget.take_if_small(returned.result) or returned.outcome == "not_run":

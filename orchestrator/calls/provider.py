@@ -6,6 +6,7 @@ handed in with the order or made from a request's tool in `providers.py`.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -20,6 +21,8 @@ class CallContext(Struct, frozen=True):
     item_id: str  # of the item that shows the call
     tenant: str
     traceparent: str | None = None
+    # Logs a result without its files' text, which is slow to read.
+    keep_meanwhile: Callable[[Returned], None] | None = None
 
 
 class Returned(Struct, frozen=True):

@@ -317,6 +317,7 @@ class ResultReceived(_Event, tag="result_received", frozen=True, kw_only=True):
     outcome: Outcome
     size: int | None = None
     recorded_in: str | None = None
+    files_unread: bool = False  # it stands only if the response stops while they are read
     content: CallResult = CallResult()
 
 

@@ -101,6 +101,8 @@ async def _read(logs: Logs, response_id: str) -> tuple[State, Wholes]:
     state = await replay_state(logs, response_id)
     wholes: Wholes = {}
     for event in await kept_events(logs, response_id):
+        if isinstance(event, ResultReceived) and event.files_unread:
+            continue
         if isinstance(event, ResultReceived | CallReturned):
             wholes.setdefault(event.call, event.content)  # the first is the one that is not cut
     return state, wholes

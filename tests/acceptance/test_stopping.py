@@ -7,9 +7,11 @@ from contextlib import ExitStack, suppress
 
 import anyio
 import pytest
+from mcp_types import BlobResourceContents, EmbeddedResource
 
 from orchestrator import Agent, Started, Tool
 from orchestrator.audit.verify.proof import verify_log
+from orchestrator.calls.mcp import results
 from orchestrator.concurrency import waiting
 from orchestrator.core import events as ev
 from orchestrator.core import gate
@@ -111,6 +113,36 @@ def test_a_result_whose_tokens_are_being_counted_outlives_a_crash(serve, small_e
     assert (ran["status"], said["content"][0]["text"]) == ("completed", "Read.")
     assert "[Cut: the result has 50000 bytes" in ran["output"] and len(tools.calls) == 1
     assert findings(survivor) == []
+
+
+@pytest.mark.parametrize("cancelled", [True, False])
+def test_a_result_whose_file_is_being_read_outlives_a_cancel(serve, engine, monkeypatch, cancelled):
+    reading, go_on = threading.Event(), threading.Event()
+
+    async def slow(*_):
+        reading.set()
+        while not go_on.is_set():
+            await anyio.sleep(0.005)
+        return "The receipt."
+
+    monkeypatch.setattr(results, "read_document", slow)
+    server = serve()
+    with ToolServer() as tools:
+
+        @tools.shop.tool(structured_output=False)
+        def order():
+            file = BlobResourceContents(uri="file:///a", mime_type="application/pdf", blob="AAAA")
+            return ["Ordered.", EmbeddedResource(type="resource", resource=file)]
+
+        engine.calls("order")
+        engine.says("Done.")
+        offered = [tools.spec | {"allowed_tools": ["order"]}]
+        response = server.client.responses.create(input="Go", tools=offered, background=True)
+        assert reading.wait(20)
+        server.client.responses.cancel(response.id) if cancelled else go_on.set()
+        output = final(server, response.id)["output"][1]["output"]
+    assert output.startswith("Ordered.") and findings(server) == []
+    assert ("stopped before it was read" if cancelled else "The receipt.") in output
 
 
 def ask_to_pay(server, engine, spec):

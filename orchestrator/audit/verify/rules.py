@@ -129,7 +129,8 @@ def _result(state: State, event: ev.ResultReceived | ev.CallReturned) -> Iterato
     elif not call.dispatched and event.outcome != "not_run" and not event.recorded_in:
         yield "A call has a result, and no dispatch."
     elif call.received and (
-        isinstance(event, ev.ResultReceived) or event.outcome != call.received.outcome
+        (isinstance(event, ev.ResultReceived) and not call.received.files_unread)
+        or event.outcome != call.received.outcome
     ):
         yield "A call's result takes the place of the one that was received."
 

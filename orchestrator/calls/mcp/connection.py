@@ -244,7 +244,8 @@ class McpConnection:
             if deadline.cancelled_caught:
                 raise TimeoutError
             self._trust_session()
-            return await results.returned(result, self._settings.max_result_bytes, self._redactor)
+            limit = self._settings.max_result_bytes
+            return await results.returned(result, limit, self._redactor, context.keep_meanwhile)
         except Exception as error:
             return self._fault_of_call(error)
         finally:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -40,7 +41,12 @@ class _Binary(NamedTuple):
     name: str | None
 
 
-async def returned(result: dict[str, Any], limit: int, redactor: Redactor) -> Returned:
+async def returned(
+    result: dict[str, Any],
+    limit: int,
+    redactor: Redactor,
+    keep_meanwhile: Callable[[Returned], None] | None = None,
+) -> Returned:
     """Text has the first claim on `limit` bytes; whole images take what is left.
 
     Raises ValueError if it is no result at all.
@@ -50,11 +56,22 @@ async def returned(result: dict[str, Any], limit: int, redactor: Redactor) -> Re
         return Returned("error", CallResult(error=ProtocolError(INVALID_REQUEST, reason)))
     blocks, structured = _content(result)
     parts = list(map(_part, blocks))
-    texts, images = await _read(parts)
+    texts, images = _sorted(parts)
     if structured is not None and not _is_repeated(structured, blocks, parts):
         texts.append(_json_without(structured, parts))
-    texts = list(map(redactor.text, texts))
+    unread = left_out("A file", "the response was stopped before it was read")
+    shown = [text if isinstance(text, str) else unread for text in texts]
+    files = {place: each for place, each in enumerate(texts) if isinstance(each, _Binary)}
+    if files:
+        if keep_meanwhile:
+            keep_meanwhile(_within(limit, result, list(map(redactor.text, shown)), images))
+        deadline = anyio.current_time() + _FILES_SECONDS
+        for place, file in files.items():
+            shown[place] = await _file_text(file, deadline)
+    return _within(limit, result, list(map(redactor.text, shown)), images)
 
+
+def _within(limit: int, result: dict[str, Any], texts: list[str], images: list[str]) -> Returned:
     text = "\n".join(texts)
     encoded = text.encode()
     size = len(encoded) + sum(map(len, images))
@@ -126,11 +143,10 @@ def _string(fields: dict[str, Any], *keys: str) -> str:
     return next((fields[key] for key in keys if isinstance(fields.get(key), str)), "")
 
 
-async def _read(parts: list[str | _Binary | None]) -> tuple[list[str], list[str]]:
-    """The texts and the images."""
-    texts = []
+def _sorted(parts: list[str | _Binary | None]) -> tuple[list[str | _Binary], list[str]]:
+    """The texts with the files among them, and the images."""
+    texts: list[str | _Binary] = []
     images = []
-    deadline = None
     for part in parts:
         if isinstance(part, str):
             texts.append(part)
@@ -141,8 +157,7 @@ async def _read(parts: list[str | _Binary | None]) -> tuple[list[str], list[str]
         elif part.media_type.startswith(("audio/", "video/")):
             texts.append(f"[Content of type {part.media_type[:80]}, not shown.]")
         else:
-            deadline = deadline or anyio.current_time() + _FILES_SECONDS
-            texts.append(await _file_text(part, deadline))
+            texts.append(part)
     return texts, images
 
 
