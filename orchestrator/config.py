@@ -14,6 +14,8 @@ from typing import Any, get_origin
 import json5
 from pydantic import BaseModel, ValidationError
 
+from orchestrator.calls.mcp import other_clients
+from orchestrator.calls.mcp.other_clients import URL_KEYS
 from orchestrator.calls.mcp.tool_names import allowed_by_both
 from orchestrator.core.problems import Problem
 from orchestrator.settings import McpServerSettings, ModelSettings, Settings
@@ -35,10 +37,10 @@ Origin = Callable[[str], str]  # says where a dotted key was set
 _SECTIONS: dict[str, type[BaseModel]] = {"models": ModelSettings, "mcp_servers": McpServerSettings}
 _ONLY_TO_CALL_OUT = (*_SECTIONS, "engine", "engine_api_key", "template_kwargs", "api_key")
 _REFERENCE = re.compile(r"\$(\$?)\{(?:env:)?([^{}]*?)(?::-([^{}]*))?\}")
+_FENCED = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)  # as it is copied from a README
 # Other tools' words for our keys, their transports, and their ways to hold tools back.
-_URL_KEYS = ("serverUrl", "httpUrl")
 _TRANSPORT_KEYS = ("type", "transport", "transportType")
-_TRANSPORTS = ("stdio", "http", "sse", "streamablehttp")
+_TRANSPORTS = ("stdio", "http", "sse", "streamablehttp", "local", "remote")
 # These three match a key in lower case, without `_` and `-`.
 _ALLOW_KEY = re.compile("tools|(allow(ed)?|enabled?|included?)tools|tools?(allow|white)list")
 _BLOCK_KEY = re.compile(
@@ -128,28 +130,26 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def read_mcp_config(path: Path) -> dict[str, McpServerSettings]:
     """The servers of a file that was written for Claude, Cursor, VS Code and the like."""
     path = path.expanduser()
-    document = _parse(path, _load_json)
-    if isinstance(document, dict) and isinstance(document.get("mcp"), dict):
-        nested = document["mcp"].get("servers")  # as in VS Code's settings.json
-        if nested and "mcpServers" not in document:
-            document.setdefault("servers", nested)
-    top = "servers" if isinstance(document, dict) and "servers" in document else "mcpServers"
-    if not isinstance(document, dict) or not isinstance(document.get(top), dict):
+    document = _parse(path, tomllib.loads if path.suffix.lower() == ".toml" else _load_json)
+    found = other_clients.server_list(document) if isinstance(document, dict) else None
+    if found is None:
         raise Problem(f'{path} needs an object "mcpServers", with one entry for each server.')
-    for key, value in document.items():
-        inner = value if key == "mcp" and isinstance(value, dict) else {}
-        for name, rule in {key: value, **{f"mcp.{k}": v for k, v in inner.items()}}.items():
-            if isinstance(rule, list | dict) and rule and _restricts(name):
-                raise _not_understood(f"{path}: {name}")
+    top, entries = found
+    for place, key in other_clients.rules_beside(document, top):
+        if _restricts(key):
+            raise _not_understood(f"{path}: {place}")
+    start = f"{path}: {top}." if top else f"{path}: "
     servers = {}
-    for label, entry in document[top].items():
-        at = f"{path}: {top}.{label}"
+    for label, entry in entries.items():
+        at = start + label
         if not isinstance(entry, dict):
             raise Problem(f"{at} should be an object.")
-        if entry.get("disabled") in (None, False) and entry.get("enabled") in (None, True):
-            servers[label] = _server(_expanded(_translated(entry, at), at), at, path)
+        if other_clients.is_on(entry):
+            written = other_clients.with_our_references(entry, at) if top == "mcp" else entry
+            ours = _translated(other_clients.respelt(written, at), at)
+            servers[label] = _server(_expanded(ours, at), at, path)
     settings = validated(
-        {"mcp_servers": servers}, lambda key: f"{path}: {top}{key.removeprefix('mcp_servers')}"
+        {"mcp_servers": servers}, lambda key: start + key.removeprefix("mcp_servers.")
     )
     return settings.mcp_servers
 
@@ -170,8 +170,8 @@ def _translated(entry: Table, at: str) -> Table:
             if re.sub("[-_]", "", str(value).lower()) not in _TRANSPORTS:
                 raise Problem(f"{at}.{key} should be 'stdio', 'http' or 'sse'.")
             ours["transport"] = "sse" if value.lower() == "sse" else "http"
-        elif key in _URL_KEYS or key in McpServerSettings.model_fields:
-            ours["url" if key in _URL_KEYS else key] = value
+        elif key in URL_KEYS or key in McpServerSettings.model_fields:
+            ours["url" if key in URL_KEYS else key] = value
         elif _HARMLESS_KEY.fullmatch(_bare(key)) and not _bare(key).endswith("seconds"):
             continue
         elif close := _misspelt(key.lower(), [*McpServerSettings.model_fields, "tools"], 0.8):
@@ -187,6 +187,13 @@ def _bare(key: str) -> str:
 
 def _restricts(key: str) -> bool:
     return bool(_RESTRICTION.search(_bare(key))) and not _HARMLESS_KEY.fullmatch(_bare(key))
+
+
+def _holds_restriction(table: Table) -> bool:
+    return any(
+        _restricts(key) or (isinstance(value, dict) and _holds_restriction(value))
+        for key, value in table.items()
+    )
 
 
 def _not_understood(at: str) -> Problem:
@@ -208,6 +215,12 @@ def _read_config(path: Path, unneeded: Collection[str]) -> Table:
     if path.suffix.lower() in (".json", ".jsonc", ".json5"):
         return {"mcp_config": path}
     written: Table = _parse(path, tomllib.loads)
+    for label, server in _sections(written, "mcp_servers"):
+        if other_clients.is_on(server):
+            at = f"{path}: mcp_servers.{label}"
+            written["mcp_servers"][label] = other_clients.respelt(server, at)
+        else:
+            del written["mcp_servers"][label]
     values = {
         key: _expanded(value, f"{path}: {key}")
         for key, value in written.items()
@@ -228,26 +241,34 @@ def _read_config(path: Path, unneeded: Collection[str]) -> Table:
 
 
 def _parse(path: Path, loads: Callable[[str], Any]) -> Any:
+    text = ""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise Problem(f"{path} is larger than {MAX_FILE_BYTES} bytes. Is it the right file?")
-        return loads(data.decode(json.detect_encoding(data)))
+        text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
+        fenced = _FENCED.fullmatch(text)
+        return loads(fenced[1] if fenced else text)
     except OSError as error:
         raise Problem(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
         raise Problem(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         language = "JSON" if loads is _load_json else "TOML"
-        raise Problem(f"{path} is not valid {language}: {error}.") from None
+        message = f"{path} is not valid {language}: {str(error).replace('<string>:', 'line ')}."
+        if language == "TOML" and "\xa0" in text:
+            line = text.count("\n", 0, text.index("\xa0")) + 1
+            message += f" Line {line} has a no-break space."
+        raise Problem(message) from None
 
 
 def _load_json(text: str) -> Any:
     def table(pairs: Iterable[tuple[str, Any]]) -> Table:
         found: Table = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value and _restricts(key):
+            first = found.setdefault(key, value)
+            if first != value and _holds_restriction({key: first}):
                 raise ValueError(f"{key} is given twice")
             found[key] = value
         return found
