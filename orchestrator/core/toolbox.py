@@ -83,8 +83,8 @@ class Toolbox:
         for server, listing in listed.items():
             for entry in listing:
                 name = entry.offered_as or entry.name
-                shared = uses[name] > 1 or name in tools
-                name = flat_name(server if shared else None, name)
+                if uses[name] > 1 or name in tools:
+                    name = entry.shared_as or flat_name(server, name)
                 while name in tools:
                     name += "_"
                 tools[name] = OfferedTool(

@@ -166,3 +166,4 @@ class ListedTool(Struct, frozen=True, omit_defaults=True):
     needs_approval: bool = False
     repeatable: bool = False  # the operator's word that it is safe to send again after a crash
     offered_as: str | None = None  # where some engine or format of calls cannot take its name
+    shared_as: str | None = None  # the same, for its name with the server's label in front

@@ -48,6 +48,7 @@ from orchestrator.calls.mcp.reply_repair import RepairedReplies, as_sent
 from orchestrator.calls.mcp.request_meta import MetaFilter, context_of, forwarded
 from orchestrator.calls.mcp.stdio import Child
 from orchestrator.calls.mcp.transports import (
+    ForbiddenEndpoint,
     HttpStatus,
     LegacySse,
     NoReply,
@@ -414,7 +415,8 @@ class McpConnection:
                 await self._serve(other, discovers=other == "http", trial=trial)
         except Exception as second:
             cause = _first_cause(second)
-            if self._client or (isinstance(cause, HttpStatus) and cause.status in (401, 403)):
+            needs_login = isinstance(cause, HttpStatus) and cause.status in (401, 403)
+            if self._client or needs_login or isinstance(cause, ForbiddenEndpoint):
                 raise
             raise error from None
 
@@ -457,7 +459,7 @@ class McpConnection:
                 headers = self._target.request_headers()
                 endpoint = (self._sockets, self._cookies, url.with_user(None), headers, limit)
                 if transport == "sse":
-                    streams = LegacySse(*endpoint).streams()
+                    streams = LegacySse(*endpoint, self._target.may_post_to).streams()
                 else:
                     self._http = StreamableHttp(*endpoint, self._server, self._suspect_restart)
                     streams = self._http.streams()

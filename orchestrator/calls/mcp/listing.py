@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from orchestrator.calls.mcp.known_server import KnownServer
 from orchestrator.calls.mcp.replies import MAX_LIST_BYTES
-from orchestrator.calls.mcp.tool_names import permits, strays_of_operator
+from orchestrator.calls.mcp.tool_names import UNSAFE, permits, strays_of_operator
 from orchestrator.calls.mcp.transports import HttpStatus, NoReply
 from orchestrator.config import suggestion
 from orchestrator.core.problems import Problem
@@ -23,7 +23,6 @@ from orchestrator.core.tools import ListedTool
 from orchestrator.settings import McpServerSettings, Settings
 
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029]{1,256}")
-_UNSAFE = re.compile(r"[^A-Za-z0-9_-]")  # in a name, for some engine or some format of calls
 _LONGEST_SAFE_NAME = 64
 _DEEPEST_SCHEMA = 100
 _MOST_WARNINGS = 16
@@ -127,7 +126,7 @@ def _with_safe_names(tools: list[ListedTool], names: Collection[str]) -> list[Li
     taken = set(names)
     renamed = []
     for tool in tools:
-        safe = _UNSAFE.sub("_", tool.name)
+        safe = UNSAFE.sub("_", tool.name)
         if safe == tool.name and len(safe) <= _LONGEST_SAFE_NAME:
             renamed.append(tool)
             continue

@@ -20,7 +20,7 @@ from orchestrator.calls.mcp.known_server import KnownServer
 from orchestrator.calls.mcp.lineage import Descent, Lineage, call_approved_by
 from orchestrator.calls.mcp.outcomes import approved_for_lost_state, lost_state_notice, not_run
 from orchestrator.calls.mcp.slots import Mark, Slot, Slots
-from orchestrator.calls.mcp.tool_names import strays_of_request
+from orchestrator.calls.mcp.tool_names import strays_of_request, with_shared_name
 from orchestrator.calls.provider import CallContext, Returned
 from orchestrator.core.events import DEFAULT_DISPLAY
 from orchestrator.core.items import Item, McpApprovalRequest, McpCall
@@ -90,6 +90,7 @@ class McpProvider:
         # The operator's own slips would tell a tenant of tools that are hidden from it.
         self.warnings = (self._server.warnings if self._is_operator else []) + strays.warnings
         self.warnings += [f"MCP server {self._label!r} {odd}." for odd in self._server.oddities]
+        tools = [with_shared_name(tool, self._label) for tool in tools]
         return [
             replace(tool, needs_approval=True) if self._spec.needs_approval(tool) else tool
             for tool in tools

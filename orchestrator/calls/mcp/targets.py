@@ -44,12 +44,17 @@ class Target(Struct, frozen=True):
     url: URL | None = None  # None for a command
     headers: Pairs = ()
     reach: Reach = Reach.ANY
+    prefixes: tuple[URL, ...] = ()  # if any, the rest of its host is out of bounds
 
     def __repr__(self) -> str:
         return f"Target(tenant={self.tenant!r}, configured={self.configured!r})"
 
     def config(self, settings: Settings) -> McpServerSettings:
         return _UNCONFIGURED if self.configured is None else settings.mcp_servers[self.configured]
+
+    def may_post_to(self, url: URL) -> bool:
+        """For a URL on the server's own origin, which the server has named."""
+        return not self.prefixes or any(_is_under(url, prefix) for prefix in self.prefixes)
 
     def request_headers(self) -> dict[str, str]:
         headers = dict(self.headers)
@@ -113,18 +118,25 @@ class Policy:
                 "The operator can allow it with --allow-mcp URL_PREFIX.",
                 param=f"{param}.server_url",
             )
-        return Target(tenant, None, url, _request_headers(spec, param), reach)
+        is_confined = reach is Reach.ANY and not (keyless and _is_loopback(url))
+        prefixes = tuple(self._allowed) if is_confined else ()
+        return Target(tenant, None, url, _request_headers(spec, param), reach, prefixes)
 
     def _reach(self, url: URL, keyless: bool) -> Reach | None:
         if any(_is_under(url, prefix) for prefix in self._allowed):
             return Reach.ANY
         host = url.raw_host or ""
         literal = is_address(host)
-        if keyless and (Reach.LOOPBACK.allows(host) if literal else host == "localhost"):
+        if keyless and _is_loopback(url):
             return Reach.LOOPBACK
         if (keyless or self._settings.allow_public_mcp) and url.scheme == "https":
             return Reach.PUBLIC if not literal or Reach.PUBLIC.allows(host) else None
         return None
+
+
+def _is_loopback(url: URL) -> bool:
+    host = url.raw_host or ""
+    return Reach.LOOPBACK.allows(host) if is_address(host) else host == "localhost"
 
 
 def _parse_url(text: str, param: str) -> URL:

@@ -1,22 +1,27 @@
-"""Allow lists and block lists, and the names in them that a server does not have.
+"""Tools' names: beside a server's label, and in allow lists and block lists.
 
-Such a name is a slip, or a tool that the server has dropped, and we cannot tell which. An error
-would end every conversation in the second case, so it is a warning. A slip in a block list would
-let the tool run, so whatever the name may stand for is held back too.
+A name that a server does not have is a slip, or a tool that it has dropped, and we cannot tell
+which. An error would end every conversation in the second case, so it is a warning. A slip in a
+block list would let the tool run, so whatever the name may stand for is held back too.
 """
 
 from __future__ import annotations
 
 import re
+import zlib
 from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 from unicodedata import normalize
 
-from orchestrator.core.tools import ApprovalFilters, McpTool, ToolFilter
+from msgspec.structs import replace
+
+from orchestrator.core.tools import ApprovalFilters, ListedTool, McpTool, ToolFilter
 from orchestrator.settings import McpServerSettings
 
+UNSAFE = re.compile(r"[^A-Za-z0-9_-]")  # in a name, for some engine or some format of calls
+_LONGEST_PAIR = 60  # leaves room for the `__` between them, and for a `_` after a clash
 _MOST_OF_A_REQUEST = 16  # names whose likeness is worked out, which is slow
 _LONGEST_NAME = 100
 
@@ -40,6 +45,16 @@ def allowed_by_both(first: list[str] | None, second: list[str] | None) -> list[s
         return second if first is None else first
     both = [name for name in first if matches(name, second)]
     return both + [name for name in second if matches(name, first) and name not in both]
+
+
+def with_shared_name(tool: ListedTool, label: str) -> ListedTool:
+    """Adds the name to use if another tool has this one's, where the label would make it unsafe."""
+    name = tool.offered_as or tool.name
+    if len(label) + len(name) <= _LONGEST_PAIR and label.isascii():
+        return tool
+    checksum = zlib.crc32(f"{label}\0{tool.name}".encode(errors="replace"))
+    start = f"{UNSAFE.sub('_', label[:16])}__{name}"[: _LONGEST_PAIR - 9]
+    return replace(tool, shared_as=f"{start}_{checksum:08x}")
 
 
 def strays_of_operator(label: str, config: McpServerSettings, names: Collection[str]) -> Strays:

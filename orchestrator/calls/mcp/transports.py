@@ -64,6 +64,10 @@ class NotSent(Exception):
     """The server cannot have seen the message."""
 
 
+class ForbiddenEndpoint(NotSent):
+    """The server asks for its messages at a URL that the policy does not allow."""
+
+
 class NoReply(MCPError):
     """The server may have acted on the message."""
 
@@ -405,6 +409,18 @@ class StreamableHttp(_HttpTransport):
 class LegacySse(_HttpTransport):
     """The transport of 2024: every reply comes on one stream, which first says where to post."""
 
+    def __init__(
+        self,
+        http: aiohttp.ClientSession,
+        cookies: Cookies,
+        url: URL,
+        headers: dict[str, str],
+        limit: int,
+        may_post_to: Callable[[URL], bool],
+    ) -> None:
+        super().__init__(http, cookies, url, headers, limit)
+        self._may_post_to = may_post_to
+
     async def _open(self) -> None:
         endpoint: asyncio.Future[URL] = asyncio.get_running_loop().create_future()
         self._start_listener(partial(self._listen, endpoint))
@@ -444,6 +460,11 @@ class LegacySse(_HttpTransport):
         with suppress(ValueError):
             url = self._url.join(URL(location))
             if url.origin() == self._url.origin():
+                if not self._may_post_to(url):
+                    raise ForbiddenEndpoint(
+                        "it takes its messages at a path that is not allowed. "
+                        "The operator can allow that with --allow-mcp URL_PREFIX"
+                    )
                 return url
         raise NoReply("it names an endpoint on another origin")
 
