@@ -37,7 +37,7 @@ from orchestrator.log.store import open_reader
 from tests.support.tenants import bearer
 
 _TASK_SECONDS = 90
-_TRACEBACK = re.compile(r'^Traceback|"exception":', re.MULTILINE)
+_TRACEBACK = re.compile(r'^Traceback(?:\n? .*)+|^.*"exception":.*', re.MULTILINE)
 
 
 def schedule(seed: int) -> Iterator[str]:
@@ -138,6 +138,8 @@ async def judge(world: World, record: Record) -> tuple[Counter[str], dict[str, i
     facts["calls that reached the MCP server"] = len(world.arrivals)
     facts["events that clients saw"] = sum(len(events) for _, events in seen)
     facts["whole replies that clients saw"] = len(record.replies)
+    tracebacks = _TRACEBACK.findall("".join(server.log.read_text() for server in world.servers))
+    print(*tracebacks[:5], sep="\n", file=sys.stderr)
     return facts, {
         "repeated dispatches": len(world.arrivals) - len(arrived),
         "dispatches missing from the log": (Counter(world.arrivals) - dispatched).total(),
@@ -155,9 +157,7 @@ async def judge(world: World, record: Record) -> tuple[Counter[str], dict[str, i
         "responses left running": facts.pop("responses in_progress", 0),
         "unreadable logs": facts.pop("unreadable", 0),
         "clients stuck": record.counts.pop("stuck", 0),
-        "tracebacks in the servers' logs": sum(
-            len(_TRACEBACK.findall(server.log.read_text())) for server in world.servers
-        ),
+        "tracebacks in the servers' logs": len(tracebacks),
     }
 
 

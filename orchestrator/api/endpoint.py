@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NotRequired, TypedDict, TypeVar
@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from orchestrator import clock
 from orchestrator.api.access import Access, authenticate
 from orchestrator.api.attempts import attempt_of, connection_of, is_clients_own, try_of
 from orchestrator.api.body import Json, read_json
@@ -25,7 +26,8 @@ from orchestrator.core.problems import Problem, server_fault
 from orchestrator.core.state import State
 from orchestrator.diagnostics import get_logger
 from orchestrator.intake.conversion import convert
-from orchestrator.intake.order import Attempt, Order
+from orchestrator.intake.order import Order
+from orchestrator.intake.retries import Refused
 from orchestrator.log.pool import asking_tenant
 from orchestrator.memory.budget import Share, current_share, is_large
 from orchestrator.memory.large_json import json_pieces
@@ -73,7 +75,7 @@ class Exchange:
     caller: Caller
     http: Request
     share: Share
-    next_try: Hashable = None  # of a request that was just turned away on this connection
+    refused: Refused | None = None  # the last request on this connection
     awaited: State | None = None  # a response whose reply is expected to reach the client
 
     @property
@@ -95,8 +97,9 @@ class Exchange:
         """
         headers = self.http.headers
         key = key or headers.get("idempotency-key")
-        only_refused = self.next_try is not None and self.next_try == await try_of(self.http)
-        attempt = Attempt() if only_refused else attempt_of(headers)
+        attempt = attempt_of(headers)
+        if self.refused and self.refused.next_try == await try_of(self.http):
+            attempt = replace(attempt, first_refused_at=self.refused.first_at)
         order = replace(order, idempotency_key=key, attempt=attempt)
         feed = await self.runtime.start(order)
         requested = feed.state.requested
@@ -184,9 +187,16 @@ def head_bytes(scope: Scope) -> int:
     return size
 
 
-async def _note_refusal(services: Services, http: Request, expected: Hashable) -> None:
-    if not attempt_of(http.headers).retries or (expected and expected == await try_of(http)):
-        services.retries.note_refusal(connection_of(http.scope), await try_of(http, later=1))
+async def _note_refusal(services: Services, http: Request, before: Refused | None) -> None:
+    if not attempt_of(http.headers).retries:
+        first_at = clock.now()
+    elif before and before.next_try == await try_of(http):
+        first_at = before.first_at
+    else:
+        return
+    next_try = await try_of(http, later=1)
+    if next_try:
+        services.retries.note_refusal(connection_of(http.scope), Refused(next_try, first_at))
 
 
 @dataclass(frozen=True)
@@ -208,7 +218,7 @@ class Endpoint:
         state = scope["app"].state
         services: Services = state.services
         http = Request(scope, receive)
-        next_try = services.retries.note_request(connection_of(scope))
+        refused = services.retries.note_request(connection_of(scope))
         tenant = None
         try:
             caller = await authenticate(http, services.keys, self.access)
@@ -219,7 +229,7 @@ class Endpoint:
             asking_tenant.set(tenant)
             share = services.capacity.enter(tenant, head_bytes(scope), urgent=self.urgent)
             counting = current_share.set(share)
-            exchange = Exchange(services, caller, http, share, next_try)
+            exchange = Exchange(services, caller, http, share, refused)
             replied = False
             try:
                 await self._answer(exchange, send)
@@ -233,7 +243,7 @@ class Endpoint:
             log_refusal(problem, self.method, self.path, tenant)
             reply = error_reply(problem, self.errors)
             if problem.status in (429, 503) and not problem.response_id and self.method == "POST":
-                await _note_refusal(services, http, next_try)
+                await _note_refusal(services, http, refused)
         except Exception:
             logger.exception("request failed", path=self.path)
             reply = error_reply(server_fault(), self.errors)

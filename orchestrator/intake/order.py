@@ -29,6 +29,7 @@ class Attempt(Struct, frozen=True):
 
     retries: int = 0  # how many have gone before this one
     timeout_ms: int = 600_000  # how long it waits for each
+    first_refused_at: int = 0  # when we turned its first try away, if we did
 
 
 class Order(Struct, frozen=True):

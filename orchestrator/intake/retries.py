@@ -9,8 +9,8 @@ that still runs is waited for. Then:
 
 A caller may also make the same request twice on purpose, and have to retry the second. So a reply
 counts as lost only if the retry comes when an SDK would send it, and not once the connection that
-carried the reply has carried another request. And a retry whose every earlier try we turned away
-has no attempt to look for.
+carried the reply has carried another request. And if we turned a retry's first try away,
+no attempt from before that is its own.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import anyio
@@ -58,13 +59,20 @@ def continuation_key(response_id: str) -> str:
     return f"continue:{response_id}"
 
 
+class Refused(NamedTuple):
+    """A request whose every try so far was turned away."""
+
+    next_try: Hashable
+    first_at: int
+
+
 class Retries:
     def __init__(self, store: Store, follower: Follower, max_run_seconds: float) -> None:
         self._longest_run_ms = int(max_run_seconds * 1000)
         self._store = store
         self._follower = follower
         self._last_replies: OrderedDict[Hashable, list[str]] = OrderedDict()  # marks, by connection
-        self._refusals: OrderedDict[Hashable, Hashable] = OrderedDict()  # next try, by connection
+        self._refusals: OrderedDict[Hashable, Refused] = OrderedDict()  # by connection
         self._newest: WeakValueDictionary[str, Journal] = WeakValueDictionary()  # by digest
         self._arrived: list[str] = []  # marks that are yet to be removed
         self._has_arrived = asyncio.Event()
@@ -97,7 +105,7 @@ class Retries:
 
     async def _find(self, digests: list[str], attempt: Attempt, now: int) -> list[Marked]:
         ended_since = now - _longest_wait(attempt)
-        begun_since = max(ended_since - self._longest_run_ms, 0)
+        begun_since = max(ended_since - self._longest_run_ms, attempt.first_refused_at)
         found = []
         for digest in digests:
             found += await earlier_attempts(self._store.database, digest, begun_since, ended_since)
@@ -159,16 +167,15 @@ class Retries:
         if self._last_replies.get(connection) == marks_of(requested):
             del self._last_replies[connection]
 
-    def note_refusal(self, connection: Hashable, next_try: Hashable) -> None:
-        """Every try at a request so far was turned away, and `next_try` describes the next."""
-        self._refusals[connection] = next_try
+    def note_refusal(self, connection: Hashable, refused: Refused) -> None:
+        self._refusals[connection] = refused
         if len(self._refusals) > _MOST_CONNECTIONS:
             self._refusals.popitem(last=False)
 
-    def note_request(self, connection: Hashable) -> Hashable:
+    def note_request(self, connection: Hashable) -> Refused | None:
         """A client uses a connection again only when it has read the last reply on it.
 
-        Returns the `next_try`, if that reply was a refusal.
+        Returns the refusal, if that reply was one.
         """
         marks = self._last_replies.pop(connection, None)
         if marks:

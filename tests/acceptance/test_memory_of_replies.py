@@ -1,6 +1,7 @@
 """An MCP server's replies count towards a process's memory while they arrive."""
 
 import asyncio
+import gc
 import json
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import pytest
 from aiohttp import web
 
 from orchestrator.testing import CHATML, Reply
-from tests.support.mcp_wire import Wire, serving
+from tests.support.mcp_server import ToolServer
+from tests.support.mcp_wire import Wire, serving, until
 from tests.support.processes import ServerProcess
 from tests.support.wire import call
 
@@ -57,3 +59,30 @@ async def test_many_large_replies_at_once_are_cut_to_what_there_is_room_for(
     assert int(status.partition("VmHWM:")[2].split()[0]) * 1024 < most
     outputs = [i["output"] for a in answers for i in a["output"] if i["type"] == "mcp_call"]
     assert len(outputs) == responses * width and all(o.startswith("xxxx") for o in outputs)
+
+
+@pytest.mark.parametrize("how", ["sse", "application/json", "text/event-stream"])
+async def test_a_reply_is_no_longer_counted_once_it_is_read_or_broken(serve, engine, how):
+    async def broken_reply(_):
+        stream = web.StreamResponse(headers={"content-type": how})
+        await stream.prepare(request := wire.request)
+        await stream.write(b"data: " * (how != "application/json") + b'{"a": "' + b"x" * MB)
+        await asyncio.sleep(0.1)
+        request.transport.close()
+        return stream
+
+    server, wire = serve(), Wire()
+    wire.on["tools/call"] = broken_reply
+    engine.says(call("big", size=MB) if how == "sse" else call("work"))
+    engine.says("Done.")
+    gc.disable()
+    try:
+        with ToolServer("sse") as tools:
+            async with serving(wire.handle) as port:
+                url = tools.url if how == "sse" else f"http://127.0.0.1:{port}/mcp"
+                offered = [tools.spec | {"server_url": url}]
+                await asyncio.to_thread(server.client.responses.create, input="Go", tools=offered)
+                assert tools.calls or wire.count("tools/call")
+                await until(lambda: server.services.capacity.bytes.used == 0)
+    finally:
+        gc.enable()

@@ -346,3 +346,21 @@ def test_another_requests_refusal_on_its_connection_does_not_make_a_retry_run_ag
     monkeypatch.setattr(server.services.capacity, "check_place", full_this_once)
     assert post("Pay Bob").status_code == 429
     assert (post("Pay Ada", **RETRY).json(), tools.calls) == (lost.json(), PAID)
+
+
+def test_a_refusal_whose_retry_went_elsewhere_hides_no_later_attempt(
+    serve, model, tools, monkeypatch
+):
+    model.go_on.set()
+    server, other = serve(), serve()
+    body = {"input": "Pay", "tools": [tools.spec]}
+
+    def full_this_once(_):
+        monkeypatch.undo()
+        raise Problem("Full.", status=429)
+
+    monkeypatch.setattr(server.services.capacity, "check_place", full_this_once)
+    assert server.http.post("/v1/responses", json=body).status_code == 429
+    lost = other.http.post("/v1/responses", json=body)
+    again = server.http.post("/v1/responses", json=body, headers=RETRY)
+    assert (again.json(), tools.calls) == (lost.json(), PAID)

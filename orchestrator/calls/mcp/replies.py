@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,15 +27,25 @@ _COPIES = 2  # as bytes, and parsed
 
 
 class Payload:
-    """One message. Past `limit`, or what there is memory for, its bytes are counted and dropped."""
+    """One message. Past `limit`, or what there is memory for, its bytes are counted and dropped.
+
+    It counts towards the process's memory until it is closed.
+    """
 
     def __init__(self, limit: int) -> None:
+        self._full_limit = limit
+        self._share: Share | None = None
+        self.close()
+
+    def close(self) -> None:
+        """Empty it. It may then take the next message."""
         self.size = 0
-        self.limit = limit
+        self.limit = self._full_limit
         self._kept = bytearray()
         self._tail = b""
         self._is_error = False
-        self._share: Share | None = None
+        if self._share:
+            self._share.resize(0)
 
     @property
     def is_cut(self) -> bool:
@@ -58,7 +67,6 @@ class Payload:
             if owner is None:
                 return
             self._share = owner.beside()
-            weakref.finalize(self, self._share.release)
         self._share.urgent = size <= _ORDINARY_BYTES
         try:
             self._share.grow(size * _COPIES - self._share.size)
@@ -120,18 +128,23 @@ class ResumableEvents:
         self.last_id = ""
         self.retry_seconds = 1.0
         self._limit = limit
-        self.restart()
+        self._data = Payload(limit)
+        self._given = self._data
+        self.close()
 
-    def restart(self) -> None:
-        """Drop an unfinished event."""
+    def close(self) -> None:
+        """The stream has ended. An unfinished event is dropped, and another stream may follow."""
+        self._given.close()
+        self._data.close()
         self._kind = "message"
-        self._id = self.last_id
+        self._id: str | None = None
         self._data = Payload(self._limit)
         self._line = b""
         self._in_data = False  # the rest of this line goes straight to `_data`
         self._after_return = False
 
     def feed(self, chunk: bytes) -> Iterator[tuple[str, Payload]]:
+        """Each payload is closed when the next is asked for."""
         if self._after_return:
             chunk = chunk.removeprefix(b"\n")
         self._after_return = chunk.endswith(b"\r")
@@ -150,11 +163,13 @@ class ResumableEvents:
             elif not in_data:
                 kind = self._kind
                 data = self._data
-                self.last_id = self._id
+                self.last_id = self.last_id if self._id is None else self._id
                 self._kind = "message"
                 self._data = Payload(self._limit)
                 if data.size:
+                    self._given = data
                     yield kind, data
+                    data.close()
 
     def _extend_line(self, text: bytes, ended: bool) -> None:
         if self._in_data:

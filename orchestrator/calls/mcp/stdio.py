@@ -12,7 +12,7 @@ import shutil
 import sys
 import threading
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Any
 
 import anyio
@@ -99,13 +99,13 @@ class Child:
     async def _read(self, process: Process, group: TaskGroup) -> None:
         assert process.stdout
         line = Payload(self._limit)
-        with self._inbox, suppress(*_CLOSED):
+        with self._inbox, closing(line), suppress(*_CLOSED):
             async for chunk in process.stdout:
                 *ends, rest = chunk.split(b"\n")
                 for end in ends:
                     line.add(end)
                     await self._take(line, group)
-                    line = Payload(self._limit)
+                    line.close()
                 line.add(rest)
             if line.size:
                 await self._take(line, group)
@@ -147,10 +147,10 @@ def _reply_at_end(line: str) -> JSONRPCMessage | None:
     if not start or line[: start.start()].rstrip().endswith((":", "=", ">", "<", "-")):
         return None
     data = line[start.start() :].encode()
-    rest = Payload(len(data))
-    rest.add(data)
-    replies = (m for m in messages_in(rest) if isinstance(m, JSONRPCResponse | JSONRPCError))
-    return next(replies, None)
+    with closing(Payload(len(data))) as rest:
+        rest.add(data)
+        messages = messages_in(rest)
+    return next((m for m in messages if isinstance(m, JSONRPCResponse | JSONRPCError)), None)
 
 
 async def _stop(process: Process) -> None:

@@ -16,7 +16,7 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from itertools import count
 from typing import Any, Self
@@ -305,8 +305,10 @@ class StreamableHttp(_HttpTransport):
             limit = MAX_LIST_BYTES if message.method == "tools/list" else self._limit
             start = await response.content.readany()
             if not _is_event_stream(response, start):
-                payload = await _read(response, limit, _MAX_REPLY_BYTES, start)
-                replies = messages_in(payload, message, is_body=True)
+                with closing(Payload(limit)) as payload:
+                    payload.add(start)
+                    await _read(response, payload, _MAX_REPLY_BYTES)
+                    replies = messages_in(payload, message, is_body=True)
                 for reply in replies:
                     if await self._pass_on(reply, message):
                         return
@@ -346,8 +348,7 @@ class StreamableHttp(_HttpTransport):
         start: bytes = b"",
     ) -> bool:
         """Read until `request` is answered (True) or the stream ends."""
-        events.restart()
-        with suppress(aiohttp.ClientError):
+        with closing(events), suppress(aiohttp.ClientError):
             chunk = start or await response.content.readany()
             while chunk:
                 if await self._pass_on_events(events.feed(chunk), request):
@@ -356,9 +357,10 @@ class StreamableHttp(_HttpTransport):
                 chunk = await response.content.readany()
             # The last event may lack its blank line. Half of one is not JSON, and is skipped.
             last_id = events.last_id
-            unended = [event for event in events.feed(b"\n\n") if not event[1].is_cut]
+            unended = (event for event in events.feed(b"\n\n") if not event[1].is_cut)
+            answered = bool(request) and await self._pass_on_events(unended, request)
             events.last_id = last_id
-            return bool(request) and await self._pass_on_events(unended, request)
+            return answered
         return False
 
     async def _pass_on_events(
@@ -445,8 +447,7 @@ class LegacySse(_HttpTransport):
                 async for chunk in response.content.iter_any():
                     for kind, payload in events.feed(chunk):
                         if kind != "endpoint":
-                            for message in messages_in(payload):
-                                await self._deliver(message)
+                            await self._deliver_all(payload)
                         elif not endpoint.done():
                             endpoint.set_result(self._on_same_origin(payload.text().strip()))
             raise OtherTransport("its event stream ended")
@@ -454,7 +455,13 @@ class LegacySse(_HttpTransport):
             if not endpoint.done():
                 endpoint.set_exception(error)
         finally:
+            events.close()
             self._inbox.close()
+
+    async def _deliver_all(self, payload: Payload) -> None:
+        """A call of its own, or an idle stream would hold its last message."""
+        for message in messages_in(payload):
+            await self._deliver(message)
 
     def _on_same_origin(self, location: str) -> URL:
         with suppress(ValueError):
@@ -490,23 +497,19 @@ def _with_other_slash(url: URL, response: aiohttp.ClientResponse) -> URL | None:
     return None
 
 
-async def _read(
-    response: aiohttp.ClientResponse, keep: int, stop_after: int, start: bytes = b""
-) -> Payload:
-    payload = Payload(keep)
-    payload.add(start)
+async def _read(response: aiohttp.ClientResponse, payload: Payload, stop_after: int) -> None:
     while payload.size <= stop_after and (chunk := await response.content.readany()):
         payload.add(chunk)
-    return payload
 
 
 async def _error_in(response: aiohttp.ClientResponse) -> ErrorData | None:
-    payload = await _read(response, _MAX_ERROR_BYTES, _MAX_ERROR_BYTES)
-    try:
-        error = payload.json()["error"]
-        return error_of(error) if error else None
-    except (ValueError, RecursionError, LookupError, TypeError):
-        return None
+    with closing(Payload(_MAX_ERROR_BYTES)) as payload:
+        await _read(response, payload, _MAX_ERROR_BYTES)
+        try:
+            error = payload.json()["error"]
+            return error_of(error) if error else None
+        except (ValueError, RecursionError, LookupError, TypeError):
+            return None
 
 
 async def _await_end(response: aiohttp.ClientResponse) -> None:
