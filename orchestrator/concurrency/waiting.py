@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -25,6 +26,12 @@ def is_interruption(error: BaseException) -> bool:
         task = asyncio.current_task()
         return task is None or task.cancelling() > 0
     return isinstance(error, KeyboardInterrupt | GeneratorExit)
+
+
+@cache
+def scope_type() -> type[anyio.CancelScope]:
+    """For hot paths: `anyio.CancelScope()` looks for the event loop's kind each time."""
+    return type(anyio.CancelScope())
 
 
 class _Attempt(Generic[T]):

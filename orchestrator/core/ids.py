@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 INPUT = 0xFFFF  # the generation number of items that a client wrote
 _ITEM_ID = re.compile(r"[a-z]{1,16}_[0-9a-f]{40,44}")
+_LONGEST_ID = 64
 _LOG_ID = re.compile(r"(resp|conv)_[0-9a-f]{32}")
 
 
@@ -33,11 +34,13 @@ def item_id(prefix: str, log_id: str, slot: str) -> str:
 
 def origin(item_id: str | None) -> Origin | None:
     """Read one of our item ids. Ids that clients made up give None."""
-    return _origin(item_id) if item_id and _ITEM_ID.fullmatch(item_id) else None
+    return _origin(item_id) if item_id and len(item_id) <= _LONGEST_ID else None
 
 
 @lru_cache(4096)  # each prompt of a session reads all of its ids again
-def _origin(item_id: str) -> Origin:
+def _origin(item_id: str) -> Origin | None:
+    if not _ITEM_ID.fullmatch(item_id):
+        return None
     digits = item_id.partition("_")[2]
     return Origin(digits[:32], int(digits[32:36], 16), int(digits[36:], 16))
 

@@ -13,7 +13,7 @@ from itertools import filterfalse
 from operator import mul
 from typing import Any
 
-from msgspec import Struct, StructMeta
+from msgspec import Struct, StructMeta, json
 
 from orchestrator.core.events import (
     CallParsed,
@@ -199,7 +199,9 @@ def output_bytes(events: Sequence[Event]) -> int:
                 size += sum(len(each.top_logprobs) + 2 for each in deltas.logprobs) * _LOGPROB_BYTES
         elif type(event) is CallReturned and _is_plain(event.content):
             size += 3 * len(event.content.output or "") + 4 * _OBJECT_BYTES
-        elif type(event) is CallReturned or type(event) is ToolsListed:
+        elif type(event) is ToolsListed:  # its objects are the pool's, which all responses share
+            size += _TEXT_COPIES * len(json.encode(event.content))
+        elif type(event) is CallReturned:
             weight = weigh(event.content)
             size += weight.held + 2 * weight.text
         elif type(event) is CallParsed:

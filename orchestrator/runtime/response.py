@@ -14,6 +14,7 @@ import anyio
 
 from orchestrator import clock
 from orchestrator.calls.provider import Provider
+from orchestrator.concurrency.waiting import scope_type
 from orchestrator.core import events as ev
 from orchestrator.core.access import Caller
 from orchestrator.core.changes import Change, Concluded
@@ -71,7 +72,7 @@ class RunningResponse:
 
     def interruptible(self) -> anyio.CancelScope:
         """The scope for a step of the loop that `interrupt` may cut short."""
-        self._step = anyio.CancelScope()
+        self._step = scope_type()()
         return self._step
 
     def interrupt(self) -> None:

@@ -58,6 +58,7 @@ from orchestrator.calls.mcp.transports import (
 )
 from orchestrator.calls.provider import CallContext, Returned
 from orchestrator.concurrency.tasks import Tasks
+from orchestrator.concurrency.waiting import scope_type
 from orchestrator.core.events import CallResult, Outcome
 from orchestrator.core.items import CallError, HttpError, ProtocolError
 from orchestrator.core.problems import Problem
@@ -501,7 +502,7 @@ class McpConnection:
 
 def _deadline_in(seconds: float) -> anyio.CancelScope:
     """For the path of a call, where `anyio.fail_after` would take a twentieth of the CPU."""
-    return anyio.CancelScope(deadline=asyncio.get_running_loop().time() + seconds)
+    return scope_type()(deadline=asyncio.get_running_loop().time() + seconds)
 
 
 def _first_cause(error: BaseException) -> BaseException:

@@ -93,6 +93,8 @@ class Lineage:
         return any(mark and mark.slot is slot and mark.calls == slot.calls for mark in marks)
 
     def approval_of(self, item_id: str) -> str | None:
+        if not self.state.requested.content.approvals:
+            return None
         origin = ids.origin(item_id)
         call = origin and self.state.calls.get(ids.slot(origin.generation, origin.position))
         return call.approval_id if call else None

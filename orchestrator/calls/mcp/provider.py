@@ -162,7 +162,10 @@ class McpProvider:
     def _own_slot(self) -> Slot:
         """A new one if another branch has taken the state. It has this response's credentials."""
         own = self._own or self._take(self._slot_of(None))
-        if self._lineage and not self._lineage.may_call(own):
+        last = self._descent.mark
+        made_last_call = last is not None and last.slot is own and last.calls == own.calls
+        is_ours = made_last_call and not own.user  # which saves a search of the history
+        if self._lineage and not is_ours and not self._lineage.may_call(own):
             self._slots.release(own)
             self._descent = Descent(lost=True)
             own = self._take(self._slot_of(self._lineage.user))
