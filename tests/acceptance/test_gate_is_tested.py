@@ -24,7 +24,7 @@ RULES = [
     ("gate", 'value in (None, [], "")', "False"),
     ("gate", "not tool.takes_arguments", "False"),
     ("gate", "elif tool is None:", "elif False:"),
-    ("gate", "name not in allowed", "False"),
+    ("gate", "tool.name not in allowed", "False"),
     ("gate", "not state.request.parallel_tool_calls", "False"),
     ("gate", "left <= 0", "False"),
     ("gate", "state.requested.rules.objects_only", "False"),
