@@ -40,17 +40,23 @@ def capped(tmp_path_factory):
             yield server
 
 
+def bytes_in(process, field):
+    return int((process / "status").read_text().partition(f"{field}:")[2].split()[0]) * 1024
+
+
 @pytest.fixture
 async def site(capped):
-    resource.prlimit(capped.process.pid, resource.RLIMIT_DATA, (CAP, 2 * CAP))
     process = Path(f"/proc/{capped.process.pid}")
+    # This cap, unlike a container's, also counts the heap that earlier tests have given back.
+    given_back = bytes_in(process, "VmData") - bytes_in(process, "RssAnon")
+    resource.prlimit(capped.process.pid, resource.RLIMIT_DATA, (CAP + given_back, 2 * CAP))
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(capped.url, connector=connector) as http:
         site = Site(http, capped.engine)
         yield site
         capped.engine.gate.set()
         await site.until_nothing_is_held()
-    peak = int((process / "status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    peak = bytes_in(process, "VmHWM")
     print(f"peak {peak // MB} MB")
     (process / "clear_refs").write_text("5")  # the next test has a peak of its own
     assert peak < CAP
