@@ -27,8 +27,9 @@ FULL = 32 * 1024 * 1024 - 1000
 EMOJI = "\N{GRINNING FACE}"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def capped(tmp_path_factory):
+    """A process for each test: the cap also counts heap that an earlier test gave back."""
     if not hasattr(resource, "prlimit"):
         pytest.skip("Only Linux can cap another process's memory.")
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
@@ -47,9 +48,7 @@ def bytes_in(process, field):
 @pytest.fixture
 async def site(capped):
     process = Path(f"/proc/{capped.process.pid}")
-    # This cap, unlike a container's, also counts the heap that earlier tests have given back.
-    given_back = bytes_in(process, "VmData") - bytes_in(process, "RssAnon")
-    resource.prlimit(capped.process.pid, resource.RLIMIT_DATA, (CAP + given_back, 2 * CAP))
+    resource.prlimit(capped.process.pid, resource.RLIMIT_DATA, (CAP, 2 * CAP))
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(capped.url, connector=connector) as http:
         site = Site(http, capped.engine)
@@ -58,7 +57,6 @@ async def site(capped):
         await site.until_nothing_is_held()
     peak = bytes_in(process, "VmHWM")
     print(f"peak {peak // MB} MB")
-    (process / "clear_refs").write_text("5")  # the next test has a peak of its own
     assert peak < CAP
     assert "MemoryError" not in capped.log.read_text()
 
