@@ -21,8 +21,8 @@ from orchestrator.core.problems import Problem
 from orchestrator.intake.order import Order
 from orchestrator.memory.budget import counting_for
 from orchestrator.runtime.feed import outcome
-from orchestrator.runtime.wiring import open_services
 from orchestrator.server.metrics import Metrics
+from orchestrator.services import open_services
 from orchestrator.settings import Settings
 from orchestrator.testing import CHATML, ScriptedEngine
 from tests.support.issuer import LoopbackIssuer, Signer

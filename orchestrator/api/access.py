@@ -14,7 +14,7 @@ from starlette.types import Scope
 from orchestrator.core.access import Caller, KeyRole
 from orchestrator.core.problems import Problem
 from orchestrator.log.api_keys import PREFIX
-from orchestrator.runtime.wiring import Services
+from orchestrator.services import Services
 
 Access = Literal["tenant", "audit", "usage", "metrics", "admin", "openapi", "public"]
 

@@ -35,7 +35,7 @@ from orchestrator.memory.large_json import json_pieces
 from orchestrator.memory.large_work import aside_if_large
 from orchestrator.runtime.facade import Runtime
 from orchestrator.runtime.feed import Feed
-from orchestrator.runtime.wiring import Services
+from orchestrator.services import Services
 
 logger = get_logger(__name__)
 T = TypeVar("T")

@@ -24,7 +24,7 @@ from orchestrator.core.access import Caller
 from orchestrator.core.ids import is_log_id
 from orchestrator.core.problems import Problem, not_found
 from orchestrator.log.reader import Logs
-from orchestrator.runtime.wiring import Services
+from orchestrator.services import Services
 
 
 class Audit:

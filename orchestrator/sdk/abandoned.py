@@ -10,7 +10,7 @@ from orchestrator.core.access import Caller
 from orchestrator.core.problems import Problem
 from orchestrator.log.leases import Leases
 from orchestrator.log.store import open_reader
-from orchestrator.runtime.wiring import Services, open_services
+from orchestrator.services import Services, open_services
 
 _CLOSING_SECONDS = 10
 

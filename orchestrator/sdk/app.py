@@ -18,12 +18,12 @@ from orchestrator.calls.context import Context
 from orchestrator.calls.python import call_users_function
 from orchestrator.config import load_settings, validated
 from orchestrator.core.problems import Problem
-from orchestrator.runtime.wiring import Services
 from orchestrator.sdk.arguments import AppArguments
 from orchestrator.sdk.definition import Definition
 from orchestrator.sdk.hosting import Host
 from orchestrator.sdk.served import served_agents
 from orchestrator.server.app import create_app
+from orchestrator.services import Services
 from orchestrator.settings import Settings
 
 if TYPE_CHECKING:

@@ -28,7 +28,6 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request, TextFormat, TextOptions
 from orchestrator.intake.conversion import check_storable
 from orchestrator.intake.order import Api, Order
-from orchestrator.runtime.tracing import current_traceparent
 from orchestrator.sdk.answers import Deciders
 from orchestrator.sdk.options import Deps, with_options
 from orchestrator.sdk.remote.settings import RemoteSettings, under_remote
@@ -37,6 +36,7 @@ from orchestrator.sdk.servers import MCPServer, with_servers
 from orchestrator.sdk.sub_agents import SubAgent, SubAgents, UnderOneLabel
 from orchestrator.sdk.team import Roster, RunningTeam
 from orchestrator.settings import EngineSettings, Settings
+from orchestrator.telemetry.tracing import current_traceparent
 
 Instructions = str | Callable[[Context[Deps]], str | Awaitable[str] | None]
 

@@ -18,13 +18,13 @@ import anyio
 from orchestrator.concurrency.threads import in_thread
 from orchestrator.concurrency.waiting import Work, together
 from orchestrator.core.problems import Problem
-from orchestrator.runtime.tracing import tracing
 from orchestrator.sdk.backend import Backend
 from orchestrator.sdk.remote.settings import RemoteSettings
 from orchestrator.settings import Settings
+from orchestrator.telemetry.tracing import tracing
 
 if TYPE_CHECKING:
-    from orchestrator.runtime.wiring import Services
+    from orchestrator.services import Services
 
 T = TypeVar("T")
 _CLOSE_SECONDS = 10
@@ -140,10 +140,10 @@ class Host:
     @asynccontextmanager
     async def _open_for_agents(self) -> AsyncIterator[Services]:
         # It takes most of a second to import, for which the caller's loop must not stall.
-        wiring = await in_thread(import_module, "orchestrator.runtime.wiring")
+        module = await in_thread(import_module, "orchestrator.services")
         async with (
             tracing(serves=False) as trace,
-            wiring.open_services(self.settings, observers=[trace]) as services,
+            module.open_services(self.settings, observers=[trace]) as services,
         ):
             yield services
 

@@ -26,11 +26,11 @@ from orchestrator.core.request import Request
 from orchestrator.core.state import State
 from orchestrator.core.tools import McpTool
 from orchestrator.intake.order import Order
-from orchestrator.runtime.wiring import Services
 from orchestrator.sdk.backend import Backend
 from orchestrator.sdk.definition import Definition
 from orchestrator.sdk.log import checked_filters
 from orchestrator.sdk.team import RunningTeam
+from orchestrator.services import Services
 
 if TYPE_CHECKING:
     from orchestrator.sdk.remote.services import RemoteServices

@@ -25,11 +25,11 @@ from orchestrator.api.sdk import routes as sdk
 from orchestrator.core.problems import Problem
 from orchestrator.diagnostics import get_logger
 from orchestrator.intake.roles import ServedAgent
-from orchestrator.runtime.tracing import tracing
-from orchestrator.runtime.wiring import open_services
 from orchestrator.server import metrics
 from orchestrator.server.cors import Cors
+from orchestrator.services import open_services
 from orchestrator.settings import Settings
+from orchestrator.telemetry.tracing import tracing
 
 logger = get_logger(__name__)
 

@@ -21,8 +21,8 @@ from orchestrator.concurrency.threads import in_thread
 from orchestrator.core import events as ev
 from orchestrator.core.access import Caller
 from orchestrator.core.state import State
-from orchestrator.runtime.wiring import Services
 from orchestrator.server.workers import METRICS_FOLDER
+from orchestrator.services import Services
 from orchestrator.settings import Settings
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

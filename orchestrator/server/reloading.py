@@ -21,8 +21,8 @@ from orchestrator.config import require_engine
 from orchestrator.core.problems import Problem
 from orchestrator.diagnostics import get_logger
 from orchestrator.models.replica_group import ReplicaGroup
-from orchestrator.runtime.wiring import Services
 from orchestrator.server.hangup import hung_up
+from orchestrator.services import Services
 from orchestrator.settings import EngineSettings, Settings
 
 logger = get_logger(__name__)

@@ -33,8 +33,8 @@ from orchestrator import (
     Tool,
     ToolError,
 )
-from orchestrator.runtime import tracing
 from orchestrator.safety import documents
+from orchestrator.telemetry import tracing
 from orchestrator.testing import Reply, scripted
 from tests.support.asgi import serving
 from tests.support.cuttable import Cuttable

@@ -37,7 +37,7 @@ from orchestrator.memory.large_json import LateJson
 from orchestrator.memory.large_work import aside, aside_if_large
 from orchestrator.memory.weights import weigh
 from orchestrator.runtime.feed import opening
-from orchestrator.runtime.wiring import Services
+from orchestrator.services import Services
 
 logger = get_logger(__name__)
 

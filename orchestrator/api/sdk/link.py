@@ -33,7 +33,7 @@ from orchestrator.intake.roles import agent_named
 from orchestrator.memory.budget import Share, counting_for
 from orchestrator.memory.large_work import aside_if_large
 from orchestrator.runtime.feed import LiveFeed
-from orchestrator.runtime.wiring import Services
+from orchestrator.services import Services
 
 logger = get_logger(__name__)
 _WATCH_SECONDS = 0.5

@@ -25,8 +25,8 @@ from orchestrator.intake.bounds import check_bounds
 from orchestrator.intake.checks import check_schemas
 from orchestrator.intake.conversion import convert
 from orchestrator.intake.order import Api, Order
-from orchestrator.runtime.wiring import Services
 from orchestrator.safety.schemas import without_stalling
+from orchestrator.services import Services
 from orchestrator.settings import Settings
 
 _SDK = Api("sdk", from_afar=True)

@@ -35,7 +35,7 @@ from orchestrator.intake.roles import agent_named
 from orchestrator.log.reader import Logs
 from orchestrator.models.routing import plan_route
 from orchestrator.runtime.feed import Feed, outcome
-from orchestrator.runtime.wiring import Services
+from orchestrator.services import Services
 
 __all__ = ["CANNOT_RERUN", "Fork", "Rerun", "compared", "first_generation", "on_record", "rerun"]
 

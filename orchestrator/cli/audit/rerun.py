@@ -136,7 +136,7 @@ async def _open(
     from orchestrator.core.access import Caller
     from orchestrator.core.ids import is_log_id
     from orchestrator.core.problems import not_found
-    from orchestrator.runtime.wiring import open_services
+    from orchestrator.services import open_services
 
     async with open_existing(settings):  # so that none is made
         require_engine(settings)

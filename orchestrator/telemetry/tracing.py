@@ -43,7 +43,7 @@ async def tracing(*, serves: bool) -> AsyncIterator[Observer]:
         try:
             provider = _global_provider() or own  # a program may set its own at any time
             if provider:
-                from orchestrator.runtime.spans import trace
+                from orchestrator.telemetry.spans import trace
 
                 trace(provider.get_tracer("orchestrator"), state, ended, caller)
         except Exception:  # a program's own span processor runs here, within our commit

@@ -1,0 +1,1 @@
+"""OpenTelemetry spans, made by an observer of committed events."""
