@@ -16,6 +16,8 @@ from orchestrator.calls.mcp.pool import McpPool
 from orchestrator.calls.providers import Providers
 from orchestrator.concurrency.tasks import Tasks, open_tasks
 from orchestrator.core.access import Caller
+from orchestrator.files.uploads import Uploads
+from orchestrator.files.wakeup import Wakeup
 from orchestrator.generation.pacer import Pacer
 from orchestrator.history.block_writer import BlockWriter
 from orchestrator.history.cache import HistoryCache
@@ -78,6 +80,7 @@ class Services:
     responses: StoredResponses
     conversations: Conversations
     sessions: Sessions
+    uploads: Uploads
     reader: Reader
     search_index: SearchIndex
     store: Store
@@ -112,6 +115,7 @@ async def open_services(
         keyring = keyring_for(settings, database)
         store = Store(database, keyring)
         await store.enrol_secret()
+        uploads = Uploads(database, settings, Wakeup())
         catalog = await stack.enter_async_context(Catalog(settings))
         listeners = await stack.enter_async_context(open_tasks())
         oauth = OAuthDesk(settings, OAuthValues(database, keyring), listeners)
@@ -258,6 +262,7 @@ async def open_services(
             responses=responses,
             conversations=conversations,
             sessions=sessions,
+            uploads=uploads,
             reader=reader,
             search_index=search_index,
             store=store,

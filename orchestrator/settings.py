@@ -546,6 +546,10 @@ class Settings(EngineSettings):
     max_body_bytes: PositiveInt = Field(
         default=32 * 1024 * 1024, description="The largest request body."
     )
+    max_file_bytes_per_tenant: PositiveInt = Field(
+        default=10 * 1024**3,
+        description="A tenant's stored files. Each counts again for each store that has it.",
+    )
     max_nesting: PositiveInt = Field(default=100, description="The deepest JSON in a request.")
     max_json_values: PositiveInt = Field(
         default=500_000, description="The most JSON values in a request."

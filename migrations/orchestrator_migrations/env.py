@@ -3,7 +3,7 @@
 from alembic import context
 from sqlalchemy import create_engine
 
-from orchestrator.log.schema import metadata
+from orchestrator.log.file_tables import metadata  # with the tables of both modules
 from orchestrator_migrations import VERSION_TABLE
 
 connection = context.config.attributes.get("connection")

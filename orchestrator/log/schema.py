@@ -34,7 +34,7 @@ Id = Text().with_variant(Text(collation="C"), "postgresql")
 UNERASED_CONVERSATION = "seq = 0 AND salt IS NOT NULL AND log_id < 'd'"
 
 
-def _partial(name: str, columns: str, where: str) -> Index:
+def partial_index(name: str, columns: str, where: str) -> Index:
     return Index(name, *columns.split(), postgresql_where=text(where), sqlite_where=text(where))
 
 
@@ -62,7 +62,7 @@ log_rows = Table(
     "log_rows",
     metadata,
     *_row_columns(),
-    _partial("conversations_unerased", "log_id", UNERASED_CONVERSATION),
+    partial_index("conversations_unerased", "log_id", UNERASED_CONVERSATION),
 )
 # A table of their own, since they are soon deleted, and would leave the other's index full of gaps.
 hot_rows = Table("hot_rows", metadata, *_row_columns())
@@ -124,7 +124,7 @@ responses = Table(
     Column("agent", Id),
     Column("called_by", Id),
     Column("owner", Id),  # the user who may read it, where `user_id` is whose usage it is
-    _partial("responses_by_owner", "tenant owner id", "owner IS NOT NULL"),
+    partial_index("responses_by_owner", "tenant owner id", "owner IS NOT NULL"),
     Index("responses_by_tenant", "tenant", "id"),
     Index(
         "responses_visible",
@@ -134,8 +134,8 @@ responses = Table(
         sqlite_where=text("visible = 1 AND erased_at IS NULL"),
     ),
     Index("responses_by_model", "model", "id"),
-    _partial("responses_not_completed", "status id", "status <> 'completed'"),
-    _partial("responses_running", "worker", "worker IS NOT NULL"),
+    partial_index("responses_not_completed", "status id", "status <> 'completed'"),
+    partial_index("responses_running", "worker", "worker IS NOT NULL"),
     Index(  # first responses are left out: their id finds them
         "responses_by_root",
         "root",
@@ -143,14 +143,14 @@ responses = Table(
         postgresql_where=text("root <> id"),
         sqlite_where=text("root <> id"),
     ),
-    _partial("responses_by_reply", "reply_digest created_at", "reply_digest IS NOT NULL"),
-    _partial("responses_by_resent_root", "resent_root id", "resent_root IS NOT NULL"),
-    _partial("responses_by_caller", "called_by", "called_by IS NOT NULL"),
-    _partial("responses_by_user", "user_id id", "user_id IS NOT NULL"),
-    _partial("responses_by_key", "key_id id", "key_id IS NOT NULL"),
-    _partial("responses_with_client_calls", "id", "ended_by = 'client_calls'"),
-    _partial("responses_erased", "erased_at", "erased_at IS NOT NULL"),
-    _partial("responses_erased_by_root", "root", "erased_at IS NOT NULL"),
+    partial_index("responses_by_reply", "reply_digest created_at", "reply_digest IS NOT NULL"),
+    partial_index("responses_by_resent_root", "resent_root id", "resent_root IS NOT NULL"),
+    partial_index("responses_by_caller", "called_by", "called_by IS NOT NULL"),
+    partial_index("responses_by_user", "user_id id", "user_id IS NOT NULL"),
+    partial_index("responses_by_key", "key_id id", "key_id IS NOT NULL"),
+    partial_index("responses_with_client_calls", "id", "ended_by = 'client_calls'"),
+    partial_index("responses_erased", "erased_at", "erased_at IS NOT NULL"),
+    partial_index("responses_erased_by_root", "root", "erased_at IS NOT NULL"),
 )
 
 SESSION = func.coalesce(responses.c.resent_root, responses.c.root)  # `Requested.session`, in SQL
@@ -173,9 +173,9 @@ search_entries = Table(  # see `search/index.py`
     Column("periods", Text, nullable=False),
     Column("terms", LargeBinary, nullable=False),  # see `search/terms.py`
     Index("search_entries_by_response", "response_id"),
-    _partial("search_entries_by_conversation", "conversation", "conversation IS NOT NULL"),
-    _partial("search_entries_by_follows", "follows", "follows IS NOT NULL"),
-    _partial("search_entries_provisional", "response_id", "provisional"),
+    partial_index("search_entries_by_conversation", "conversation", "conversation IS NOT NULL"),
+    partial_index("search_entries_by_follows", "follows", "follows IS NOT NULL"),
+    partial_index("search_entries_provisional", "response_id", "provisional"),
 )
 # What Postgres's index `search_entries_by_terms` holds. A query must spell it so, to use that.
 SEARCH_TERMS = func.orchestrator_search_terms(

@@ -18,6 +18,7 @@ from orchestrator.log import migrate
 from orchestrator.log.appender import WITHOUT_CONTENT, Appender, end_after
 from orchestrator.log.database import TIMEOUT_SECONDS, Database, data_folder
 from orchestrator.log.failures import DatabaseUnavailable, is_deadlock, is_text_conflict
+from orchestrator.log.file_tables import files, remove_files
 from orchestrator.log.keyring import Keyring, generated_secret
 from orchestrator.log.pool import as_own_work
 from orchestrator.log.reader import Reader
@@ -180,6 +181,7 @@ class Store:
                 await connection.execute(theirs.values(content=None, salt=None, size=None))
                 await release(self.database, connection, buried)
                 await remove_content(self.database, connection, buried)
+                await remove_files(connection, self.database.among(files.c.response_id, buried))
             await index_later_turns_again(self.database, connection, buried)
             roots = select(responses.c.root).where(self.database.among(responses.c.id, buried))
             await connection.execute(delete(history_blocks).where(history_blocks.c.root.in_(roots)))

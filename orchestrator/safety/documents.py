@@ -1,8 +1,9 @@
-"""The text of a file that a client or a tool sent, or a note on why it has none.
+"""The text of a file: PDF, Word, HTML, or plain text such as Markdown.
 
-A PDF is read by `pdf_program`. Clients resend their history, so the result is remembered. It is
-kept encrypted under the file's own hash: only whoever sends the file again can read it, and so
-erasing a response leaves nothing here to erase.
+`extract` is the one way to it, and has `reader_program` do the parsing. `read_document` is for a
+prompt, where a file that cannot be read becomes a note. Clients resend their history, so its result
+is remembered. That is kept encrypted under the file's own hash: only whoever sends the file again
+can read it, and so erasing a response leaves nothing here to erase.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import sys
 from collections import OrderedDict
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 import anyio
@@ -27,44 +29,63 @@ from orchestrator.core.notes import left_out
 from orchestrator.memory.budget import briefly, current_share, reserve
 from orchestrator.memory.large_work import aside_if_large
 from orchestrator.memory.weights import WIDEST
-from orchestrator.safety import pdf_program
+from orchestrator.safety import reader_program
 
 MAX_FILE_BYTES = 32 * 1024 * 1024
 MAX_TEXT_BYTES = 2 * 1024 * 1024
-PDF_MEMORY_BYTES = 384 * 1024 * 1024
-PDF_CPU_SECONDS = 10
-PDF_SECONDS = 30.0
-_PDFS_AT_ONCE = 2
+READER_MEMORY_BYTES = 384 * 1024 * 1024
+READER_CPU_SECONDS = 10
+READER_SECONDS = 30.0
+_READERS_AT_ONCE = 2
 _REMEMBERED_BYTES = 16 * 1024 * 1024
 _ENTRY_BYTES = 256
 _COPIES = 3  # of a file while it is decoded
 
-_CHARSET = re.compile(r"charset=\"?([\w-]+)", re.IGNORECASE)
+_CHARSET = re.compile(r"(?:charset|encoding)=[\"']?([\w-]+)", re.IGNORECASE)
+_LEGACY_CHARSETS = ("iso", "windows", "gb", "shift", "euc", "big5", "koi8", "latin", "cp")
+_HTML_START = re.compile(r"\s*(<\?xml[^>]*>\s*)?<(!doctype html|html)", re.IGNORECASE)
+_TEXT_NAMES = (".txt", ".md", ".markdown", ".csv", ".tsv", ".log", ".rst")
+_OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # also the wrapping of a newer file that has a password
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_TOO_LONG = "it is too long"
 _UNOPENED = {
-    pdf_program.LOCKED: "it needs a password",
-    pdf_program.DAMAGED: "it is damaged",
+    reader_program.LOCKED: "it is encrypted, and needs a password",
+    reader_program.DAMAGED: "it is damaged",
 }
 
 
-class _Unreadable(Exception):
-    """Its message says why, to the model."""
+class Unreadable(Exception):
+    """Its message says why, as in "it is damaged"."""
 
 
-class _PdfReader:
+class Unsupported(Unreadable):
+    """The file may be sound, but is of a kind that is not read."""
+
+
+class ReaderFailed(Unreadable):
+    """The cause is not in the file, so another try may succeed."""
+
+
+class Extracted(NamedTuple):
+    text: str
+    title: str = ""  # of HTML
+    cut: str | None = None  # why the text is not whole, if it is not
+
+
+class _Reader:
     def __init__(self) -> None:
-        self._turns = anyio.CapacityLimiter(_PDFS_AT_ONCE)
+        self.turns = anyio.CapacityLimiter(_READERS_AT_ONCE)
         self._known: OrderedDict[bytes, bytes] = OrderedDict()
         self._size = 0
 
-    async def text(self, data: bytes) -> str:
+    async def text(self, data: bytes, kind: str) -> str:
         share = current_share.get()
         # Each realm has its own entries, or a quick answer would tell what another has sent.
         key = await aside_if_large(partial(_key, data, share.realm if share else ""))
         text = self._recall(key)
         if text is None:
-            async with self._turns:
-                text = self._recall(key) or await _extract(data)
+            async with self.turns:
+                text = self._recall(key) or await _text_or_note(data, kind)
             self._remember(key, text)
         return text
 
@@ -87,7 +108,40 @@ class _PdfReader:
             self._size -= len(self._known.popitem(last=False)[1]) + _ENTRY_BYTES
 
 
-_reader: RunVar[_PdfReader] = RunVar("PDF reader")
+_readers: RunVar[_Reader] = RunVar("reader of files")
+
+
+def _reader() -> _Reader:
+    reader = _readers.get(None)
+    if reader is None:
+        reader = _Reader()
+        _readers.set(reader)
+    return reader
+
+
+async def extract(
+    data: bytes, name: str = "", media_type: str = "", *, web_page: bool = False, scale: int = 1
+) -> Extracted:
+    """It raises `Unreadable`. A `web_page` loses its menus and footer.
+
+    `scale` multiplies the limits on time and text, for work that no request waits for.
+    """
+    kind = _binary_kind(data, name, media_type)
+    if kind is None:
+        is_html = "html" in media_type.lower() or name.lower().endswith((".html", ".htm", ".xhtml"))
+        if is_html and not _CHARSET.search(media_type):
+            media_type = f"text/html; {data[:2048].decode('latin-1')}"  # it may name its charset
+        # Most of a page's bytes are not its text.
+        most = MAX_FILE_BYTES if is_html else MAX_TEXT_BYTES
+        plain = await aside_if_large(_plain_text, data, name, media_type, most * scale)
+        if not is_html and (
+            name.lower().endswith(_TEXT_NAMES) or not _HTML_START.match(plain.text)
+        ):
+            return plain
+        kind = "web page" if web_page else "html"
+        data = plain.text.encode()
+    async with _reader().turns:
+        return await _run_reader(data, kind, scale)
 
 
 async def read_document(content: str | bytes, name: str | None = None, media_type: str = "") -> str:
@@ -96,31 +150,52 @@ async def read_document(content: str | bytes, name: str | None = None, media_typ
     try:
         with briefly():
             reserve(len(content) * _COPIES)
-            text = await _text(content, media_type)
-    except _Unreadable as why:
+            text = await _text(content, name or "", media_type)
+    except Unreadable as why:
         return left_out(label, str(why))
     reserve(len(text) * (1 if text.isascii() else WIDEST))
     return f"[{label}:]\n{text}" if name else text
 
 
-async def _text(content: str | bytes, media_type: str) -> str:
+async def _text(content: str | bytes, name: str, media_type: str) -> str:
+    """HTML stays as it is: whoever puts it in a prompt may be asking about its tags."""
     if isinstance(content, str):
         if content.startswith("data:"):
             media_type = content[:200].partition(",")[0]
         content = await aside_if_large(partial(_decoded, content))
     if len(content) > MAX_FILE_BYTES:
-        raise _Unreadable(f"it is larger than {MAX_FILE_BYTES} bytes")
-    # The bytes decide, since clients often label a file application/octet-stream.
+        raise Unreadable(f"it is larger than {MAX_FILE_BYTES} bytes")
+    kind = _binary_kind(content, name, media_type)
+    if kind is None:
+        return _noting_cut(_plain_text(content, name, media_type, MAX_TEXT_BYTES))
+    return await _reader().text(content, kind)
+
+
+async def _text_or_note(data: bytes, kind: str) -> str:
+    """What depends on the file is returned, and so remembered. What may pass is raised."""
+    try:
+        return _noting_cut(await _run_reader(data, kind))
+    except ReaderFailed:
+        raise
+    except Unreadable as why:
+        return left_out("This PDF" if kind == "pdf" else "This document", str(why))
+
+
+def _binary_kind(data: bytes, name: str, media_type: str) -> str | None:
+    """The bytes decide, since clients often label a file application/octet-stream."""
     labelled = media_type.partition(";")[0].strip().lower().endswith("pdf")
-    if not (content.startswith(b"%PDF-") or (labelled and b"%PDF-" in content[:1024])):
-        if labelled:
-            raise _Unreadable("it is not a PDF, or is damaged")
-        return _plain_text(content, media_type)
-    reader = _reader.get(None)
-    if reader is None:
-        reader = _PdfReader()
-        _reader.set(reader)
-    return await reader.text(content)
+    named = name.lower().endswith(".pdf")
+    if data.startswith(b"%PDF-") or ((labelled or named) and b"%PDF-" in data[:1024]):
+        return "pdf"
+    if labelled and data:
+        raise Unreadable("it is not a PDF, or is damaged")
+    if data.startswith(b"PK") and b"word/document" in data:
+        return "word"
+    if data.startswith(_OLD_OFFICE):
+        if "EncryptedPackage".encode("utf-16-le") in data:
+            raise Unreadable(_UNOPENED[reader_program.LOCKED])
+        raise Unsupported("it is in an old format of Office. Save it as .docx or PDF")
+    return None
 
 
 def _decoded(content: str) -> bytes:
@@ -132,65 +207,69 @@ def _decoded(content: str) -> bytes:
         letters = content.encode("ascii").translate(_URL_SAFE, b"\r\n =")
         return binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
     except ValueError:
-        raise _Unreadable("its data is not valid base64") from None
+        raise Unreadable("its data is not valid base64") from None
 
 
 def _key(data: bytes, realm: str) -> bytes:
     return hashlib.sha256(hashlib.sha256(data).digest() + realm.encode()).digest()
 
 
-def _plain_text(data: bytes, media_type: str) -> str:
-    whole = len(data) <= MAX_TEXT_BYTES
+def _plain_text(data: bytes, name: str, media_type: str, most: int) -> Extracted:
+    whole = len(data) <= most
     encodings = ["utf-8-sig"]
     declared = _CHARSET.search(media_type)
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
-    elif declared and declared[1].lower().startswith(("iso", "windows", "gb", "shift", "euc")):
-        encodings.insert(0, declared[1])
-    elif "text/" in media_type:
+    elif declared and declared[1].lower().startswith(_LEGACY_CHARSETS):
+        encodings.insert(1 if data.startswith(codecs.BOM_UTF8) else 0, declared[1])
+    elif "text/" in media_type or name.lower().endswith(_TEXT_NAMES):
         encodings.append("cp1252")
     for encoding in encodings:
         with suppress(UnicodeError, LookupError):
-            text = codecs.getincrementaldecoder(encoding)().decode(data[:MAX_TEXT_BYTES], whole)
+            text = codecs.getincrementaldecoder(encoding)().decode(data[:most], whole)
             if not text:
-                raise _Unreadable("it is empty")
+                raise Unreadable("it is empty")
             if "\0" not in text:
-                return text if whole else _cut(text, "it is too long")
-    raise _Unreadable("only PDF and text files can be read")
+                return Extracted(text, cut=None if whole else _TOO_LONG)
+    raise Unsupported("only PDF, Word, HTML and text files can be read")
 
 
-async def _extract(data: bytes) -> str:
-    """What depends on the file is returned, and so remembered. What may pass is raised."""
-    limits = (PDF_MEMORY_BYTES, PDF_CPU_SECONDS, MAX_TEXT_BYTES)
-    command = [sys.executable, "-P", pdf_program.__file__, *map(str, limits)]
+async def _run_reader(data: bytes, kind: str, scale: int = 1) -> Extracted:
+    room = MAX_TEXT_BYTES * scale
+    memory = READER_MEMORY_BYTES * min(scale, 3)
+    limits = (memory, READER_CPU_SECONDS * scale, room)
+    command = [sys.executable, "-P", reader_program.__file__, kind, *map(str, limits)]
     # The server's environment holds its secrets.
     needed = ("PYTHONHOME", "LD_LIBRARY_PATH", "SYSTEMROOT")
     env = {name: os.environ[name] for name in needed if name in os.environ}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))  # however we were installed
     try:
-        with anyio.fail_after(PDF_SECONDS):
+        with anyio.fail_after(READER_SECONDS * scale):
             done = await anyio.run_process(
                 command, input=data, stderr=subprocess.DEVNULL, check=False, env=env
             )
     except TimeoutError:
-        raise _Unreadable("reading it took too long") from None
+        raise ReaderFailed("reading it took too long") from None
     except (OSError, anyio.BrokenResourceError):
-        raise _Unreadable("the PDF reader could not be run") from None
+        raise ReaderFailed("the program that reads files could not be run") from None
+    if done.returncode == reader_program.NOT_INSTALLED:
+        raise ReaderFailed('Word files need `pip install "responses-orchestrator[files]"`')
     pages = done.stdout.decode(errors="ignore").removesuffix("\f").split("\f")
+    title = pages.pop(0) if kind in ("html", "web page") else ""
     stopped = "reading it takes too much time or memory" if done.returncode else None
     if not any(map(str.strip, pages)):
-        why = _UNOPENED.get(done.returncode, stopped) or "it has no text, and may be a scan"
-        return left_out("This PDF", why)
+        empty = "it has no text, and may be a scan" if kind == "pdf" else "it has no text"
+        raise Unreadable(_UNOPENED.get(done.returncode, stopped) or empty)
     text = pages[0]
     if len(pages) > 1:
         text = "\n\n".join(
             f"[Page {number}]\n{page}" if page.strip() else f"[Page {number} has no text.]"
             for number, page in enumerate(pages, 1)
         )
-    if len(done.stdout) >= MAX_TEXT_BYTES:
-        stopped = "it is too long"
-    return _cut(text, stopped) if stopped else text
+    return Extracted(text, title, _TOO_LONG if len(done.stdout) >= room else stopped)
 
 
-def _cut(text: str, why: str) -> str:
-    return f"{text}\n{left_out('The rest of the file', why)}"
+def _noting_cut(extracted: Extracted) -> str:
+    if extracted.cut is None:
+        return extracted.text
+    return f"{extracted.text}\n{left_out('The rest of the file', extracted.cut)}"

@@ -64,7 +64,7 @@ def test_a_files_text_reaches_the_model(server, engine, api, in_result):
         (REPORT[:40], "application/pdf", "it is damaged"),
         (b"<html>", "application/pdf", "it is not a PDF"),
         ("not base64!", "application/pdf", "not valid base64"),
-        (b"PK\x03\x04\0\0", "application/zip", "only PDF and text files"),
+        (b"PK\x03\x04\0\0", "application/zip", "only PDF, Word"),
         (REPORT, "application/octet-stream", "Sales rose."),
         ("Größe".encode("utf-16"), "text/plain", "Größe"),
         ("Größe".encode("cp1252"), "text/plain", "Größe"),
@@ -89,8 +89,8 @@ def test_a_resent_pdf_is_read_once(serve, engine, monkeypatch):
     [
         ("safety.documents.MAX_FILE_BYTES", 100, "larger than 100 bytes"),
         ("safety.documents.MAX_TEXT_BYTES", 5, "Sales\n[The rest of the file was left out"),
-        ("safety.documents.PDF_SECONDS", 0, "reading it took too long"),
-        ("safety.documents.PDF_MEMORY_BYTES", 2**20, "too much time or memory"),
+        ("safety.documents.READER_SECONDS", 0, "reading it took too long"),
+        ("safety.documents.READER_MEMORY_BYTES", 2**20, "too much time or memory"),
         ("intake.media.MEDIA_SECONDS", 0, "files took too long"),
     ],
 )

@@ -72,7 +72,7 @@ class Chart(BaseModel):
         ({"chart": File(PNG)}, '{"chart":"[attachment 1]"}', 1),
         (Chart(title="Sales", png=PNG), '{"title":"Sales","png":"[attachment 1]"}', 1),
         (File(b"a,b", name="t.csv"), "[The file 't.csv':]\na,b", 0),
-        (b"\xff\x00", "[A file was left out: only PDF and text files can be read.]", 0),
+        (b"\xff\x00", "[A file was left out: only PDF, Word, HTML and text files can be read.]", 0),
     ],
     ids=["bytes", "list", "dict", "model", "text", "neither"],
 )

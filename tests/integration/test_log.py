@@ -63,7 +63,7 @@ def begin(writer, number=0, listener=None, **fields):
 async def test_the_migration_makes_the_declared_schema(reader):
     def differences(connection):
         def is_declared(_, name, *rest):
-            return name != "search_entries_by_terms"  # only Postgres has it
+            return name not in ("search_entries_by_terms", "file_chunks_by_terms")  # Postgres alone
 
         options = {"version_table": VERSION_TABLE, "include_object": is_declared}
         return compare_metadata(MigrationContext.configure(connection, opts=options), metadata)

@@ -102,7 +102,7 @@ RESULTS = [
     ),
     (
         {"content": [resource(blob=encoded(b"\0\1")), OK]},
-        "[The file 'file:///a' was left out: only PDF and text files can be read.]\nok",
+        "[The file 'file:///a' was left out: only PDF, Word, HTML and text files can be read.]\nok",
         [],
     ),
 ]

@@ -1,7 +1,7 @@
 """Small PDF files, written by hand."""
 
 
-def pdf(*pages):
+def pdf(*pages, encrypted=False):
     """One page for each text, which may be empty."""
     kids = " ".join(f"{4 + 2 * n} 0 R" for n in range(len(pages)))
     objects = [
@@ -21,7 +21,8 @@ def pdf(*pages):
     for number, body in enumerate(objects, 1):
         table += f"{len(file):010} 00000 n \n"
         file += f"{number} 0 obj\n{body}\nendobj\n"
-    trailer = (
-        f"trailer\n<< /Size {len(objects) + 1} /Root 1 0 R >>\nstartxref\n{len(file)}\n%%EOF\n"
-    )
+    key = f"<{'ab' * 32}>"  # which the empty password does not open
+    lock = f"/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O {key} /U {key} >> /ID [<01> <01>]"
+    about = f"/Size {len(objects) + 1} /Root 1 0 R {lock if encrypted else ''}"
+    trailer = f"trailer\n<< {about} >>\nstartxref\n{len(file)}\n%%EOF\n"
     return (file + table + trailer).encode()
