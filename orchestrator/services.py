@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from orchestrator.calls.guards.policy import GuardPolicy
+from orchestrator.calls.hosted.catalog import HostedTools
 from orchestrator.calls.mcp.oauth.desk import OAuthDesk
 from orchestrator.calls.mcp.pool import McpPool
 from orchestrator.calls.providers import Providers
@@ -119,7 +120,8 @@ async def open_services(
         catalog = await stack.enter_async_context(Catalog(settings))
         listeners = await stack.enter_async_context(open_tasks())
         oauth = OAuthDesk(settings, OAuthValues(database, keyring), listeners)
-        providers = Providers(await stack.enter_async_context(McpPool(settings, oauth)))
+        pool = await stack.enter_async_context(McpPool(settings, oauth))
+        providers = Providers(pool, HostedTools({}))
         for_chores = database.reserve()
         leases = Leases(for_chores, settings.lease_seconds)
         for_lease = Leases(database.reserve(), settings.lease_seconds)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
+from orchestrator.calls.hosted.catalog import HostedTools
+from orchestrator.calls.hosted.provider import HostedProvider, SessionSoFar
 from orchestrator.calls.mcp.pool import McpPool
 from orchestrator.calls.mcp.provider import McpProvider
 from orchestrator.calls.provider import Provider, SignInNeeded
@@ -12,12 +14,13 @@ from orchestrator.concurrency.waiting import together
 from orchestrator.core.access import Caller
 from orchestrator.core.items import Compaction, Item
 from orchestrator.core.state import State
-from orchestrator.core.tools import ListedTool, McpTool, ToolSpec
+from orchestrator.core.tools import HostedTool, ListedTool, McpTool, ToolSpec
 from orchestrator.settings import Settings
 
 
 class Providers:
-    def __init__(self, pool: McpPool) -> None:
+    def __init__(self, pool: McpPool, hosted: HostedTools) -> None:
+        self.hosted = hosted
         self._pool = pool
 
     def prepare(self, settings: Settings) -> Callable[[], None]:
@@ -33,10 +36,16 @@ class Providers:
     ) -> dict[str, Provider]:
         """By label, with no I/O yet. Those that are `given` take the place of a tool's own."""
         providers = dict(given)
+        session = None
         for index, tool in enumerate(tools):
             if isinstance(tool, McpTool) and tool.server_label not in given:
                 key = own_servers.get(tool.server_label)
                 providers[tool.server_label] = self.for_tool(tool, caller, f"tools[{index}]", key)
+            elif isinstance(tool, HostedTool) and tool.kind not in given:
+                session = session or SessionSoFar()
+                providers[tool.kind] = self.hosted.provider(
+                    tool, caller, session, f"tools[{index}]"
+                )
         return providers
 
     def for_tool(
@@ -62,7 +71,7 @@ class Providers:
 def join_session(providers: Mapping[str, Provider], state: State, past: Sequence[Item]) -> None:
     """Lead a response to the state that its ancestors' calls have left."""
     for provider in providers.values():
-        if isinstance(provider, McpProvider):
+        if isinstance(provider, McpProvider | HostedProvider):
             provider.join_session(state, past)
 
 

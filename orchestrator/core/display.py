@@ -1,13 +1,14 @@
 """Which items show a provider's tools and calls, and the calls that a client runs.
 
 A provider names its display when a response begins, and that name is logged. The fold asks the
-display for items, and so knows no kind of provider. To show calls as a new kind of item, add the
-item to `items` and a display to `DISPLAYS`.
+display for items, and so knows no kind of provider. To show calls in a new way, add a display to
+`DISPLAYS`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Literal
 
 from msgspec import UNSET, Struct, json
@@ -32,17 +33,16 @@ from orchestrator.core.items import (
 )
 from orchestrator.core.resending import approval_notice
 from orchestrator.core.state import CallState, State
-from orchestrator.core.tools import ListedTool
+from orchestrator.core.tools import HostedKind, ListedTool
 
 CallStatus = Literal["in_progress", "calling", "completed", "failed", "incomplete"]
 
 
 class Display(Struct, frozen=True):
-    """Both functions take the response's id first."""
-
-    # Then a slot, the provider's label and its tools. None: the list is not shown.
+    # It takes the response's id, a slot, the provider's label and its tools. None: it is not shown.
     listing: Callable[[str, str, str, Sequence[ListedTool]], Item | None]
-    call: Callable[[str, CallState, CallStatus, CallResult], Item]
+    call: Callable[[State, CallState, CallStatus, CallResult], Item]
+    prefix: str = McpCall.prefix  # of the ids of its calls' items
 
 
 def _tool_list(response_id: str, slot: str, label: str, tools: Sequence[ListedTool]) -> Item:
@@ -54,9 +54,9 @@ def _tool_list(response_id: str, slot: str, label: str, tools: Sequence[ListedTo
     return McpListTools(id=item_id, server_label=label, tools=entries)
 
 
-def _tool_call(response_id: str, call: CallState, status: CallStatus, result: CallResult) -> Item:
+def _tool_call(state: State, call: CallState, status: CallStatus, result: CallResult) -> McpCall:
     return McpCall(
-        id=ids.item_id(McpCall.prefix, response_id, call.slot),
+        id=call_item_id(state, call.ruling.server, call.slot),
         server_label=call.ruling.server,
         name=call.text.name,
         arguments=call.text.arguments,
@@ -69,15 +69,35 @@ def _tool_call(response_id: str, call: CallState, status: CallStatus, result: Ca
     )
 
 
+def _hosted_call(
+    kind: HostedKind, state: State, call: CallState, status: CallStatus, result: CallResult
+) -> Item:
+    listed = state.listed.get(call.ruling.server)
+    container_id = listed[0].container_id if listed else None
+    item = _tool_call(state, call, status, result)
+    return replace(item, hosted=kind, container_id=container_id or UNSET)
+
+
+def _hosted(kind: HostedKind, prefix: str) -> Display:
+    return Display(lambda *_: None, partial(_hosted_call, kind), prefix)
+
+
 DISPLAYS = {
     DEFAULT_DISPLAY: Display(_tool_list, _tool_call),
     HANDOFF: Display(lambda *_: None, _tool_call),
+    "web_search": _hosted("web_search", "ws"),
+    "file_search": _hosted("file_search", "fs"),
+    "code_interpreter": _hosted("code_interpreter", "ci"),
 }
 
 
 def display_of(state: State, label: str) -> Display:
     """A call that names no known tool has no provider, and is shown in the default way."""
     return DISPLAYS[state.providers.get(label, DEFAULT_DISPLAY)]
+
+
+def call_item_id(state: State, label: str, slot: str) -> str:
+    return ids.item_id(display_of(state, label).prefix, state.id, slot)
 
 
 def approval_request(state: State, call: CallState) -> McpApprovalRequest:

@@ -329,7 +329,7 @@ def _take_verdict(state: State, event: ev.BatchJudged, changes: list[Change]) ->
 def _call_item(
     state: State, call: CallState, status: CallStatus, result: ev.CallResult = _NO_RESULT
 ) -> Item:
-    return display_of(state, call.ruling.server).call(state.id, call, status, result)
+    return display_of(state, call.ruling.server).call(state, call, status, result)
 
 
 def _add_unsent_call(state: State, call: CallState, changes: list[Change]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from msgspec import UNSET, Struct, UnsetType, field, json
 
 from orchestrator.core.notes import left_out
-from orchestrator.core.tools import ClientToolSpec, Schema, ToolToggle
+from orchestrator.core.tools import ClientToolSpec, HostedKind, Schema, ToolToggle
 
 Status = Literal["in_progress", "completed", "incomplete"]
 
@@ -382,7 +382,8 @@ class McpCall(_Item, tag="mcp_call", frozen=True, kw_only=True, omit_defaults=Fa
     """A server call and its result. Status `incomplete` means that the gate refused it.
 
     Status `calling` means that it is suspended. A later item shows it resumed.
-    A call to a tool that no server offers has the label "".
+    A call to a tool that no server offers has the label "". Each API shows one of a `hosted` tool
+    in a shape of its own.
     """
 
     prefix = "mcp"
@@ -395,6 +396,8 @@ class McpCall(_Item, tag="mcp_call", frozen=True, kw_only=True, omit_defaults=Fa
     status: Literal["in_progress", "calling", "completed", "incomplete", "failed"] | None = None
     images: list[str] | UnsetType = UNSET  # data URLs
     notice: str | UnsetType = UNSET  # ours, which the model reads after the result
+    hosted: HostedKind | UnsetType = UNSET
+    container_id: str | UnsetType = UNSET
 
     @property
     def result_text(self) -> str | None:

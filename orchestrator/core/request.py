@@ -10,7 +10,14 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from orchestrator.core.items import Item, Message
-from orchestrator.core.tools import McpTool, Schema, ToolSpec, ToolType
+from orchestrator.core.tools import (
+    HostedTool,
+    McpTool,
+    Schema,
+    ServerToolSpec,
+    ToolSpec,
+    ToolType,
+)
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Prefill = Literal["text", "reasoning"]  # what the last assistant message leaves open
@@ -131,8 +138,12 @@ class Request(_Part, frozen=True, kw_only=True):
 
     @property
     def servers(self) -> list[McpTool]:
-        """The tools that name a provider, where the others are the client's own."""
         return [tool for tool in self.tools if isinstance(tool, McpTool)]
+
+    @property
+    def server_tools(self) -> list[ServerToolSpec]:
+        """The tools that name a provider, where the others are the client's own."""
+        return [tool for tool in self.tools if isinstance(tool, McpTool | HostedTool)]
 
     @property
     def wants_logprobs(self) -> bool:

@@ -91,5 +91,6 @@ def suspension_id(item: Item) -> str | None:
 
 def resumed_calls(items: list[Item]) -> set[str]:
     """The ids of the suspended calls that a later one of these items has taken up."""
-    links = (item.approval_request_id or "" for item in items if type(item) is McpCall)
-    return {ids.call_asking(link) for link in links if ids.is_question(link)}
+    calls = [item for item in items if type(item) is McpCall]
+    links = {call.approval_request_id for call in calls if call.approval_request_id}
+    return {call.id for call in calls if call.id and suspension_id(call) in links}

@@ -35,6 +35,7 @@ _SELECTED_AS = {
     **{kind: kind for kind in ("tool_search", "shell", "local_shell", "apply_patch")},
     **dict.fromkeys(("computer", "computer_use", "computer_use_preview"), "computer"),
 }
+_HOSTED = ("web_search", "file_search", "code_interpreter")  # each is its provider's label
 NO_PARAMETERS: Schema = {"type": "object", "properties": {}}
 _FREE_TEXT: Schema = {
     "type": "object",
@@ -221,6 +222,8 @@ def _selector(entry: ToolChoice) -> _Selector:
         return _SELECTED_AS[entry.type], None, None
     if entry.type == "namespace":
         return entry.type, entry.name, None
+    if entry.type in _HOSTED:
+        return "server", entry.type, None
     if entry.names_provider:
         return "server", entry.server_label, entry.name
     return entry.type, entry.namespace, entry.name

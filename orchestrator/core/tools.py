@@ -8,7 +8,9 @@ from msgspec import Struct
 
 Schema = dict[str, Any]
 ActionKind = Literal["shell", "local_shell", "apply_patch", "computer", "computer_use_preview"]
-ToolType = Literal["function", "custom", "mcp", "namespace", "tool_search", ActionKind]
+HostedKind = Literal["web_search", "file_search", "code_interpreter", "tool_search"]
+ToolType = Literal["function", "custom", "mcp", "namespace", ActionKind, HostedKind]
+OPEN_PAGE = "open_page"  # web search's second function. Every other is named as its hosted tool
 
 
 class _Tool(Struct, tag_field="type", frozen=True, kw_only=True, omit_defaults=True):
@@ -132,6 +134,47 @@ class McpTool(_Tool, tag="mcp", frozen=True, kw_only=True):
         return not (rule.never and rule.never != ToolFilter() and rule.never.matches(tool))
 
 
+class HostedTool(_Tool, frozen=True, kw_only=True):
+    """One that this server runs itself. Its kind is also its provider's label and display."""
+
+    kind: ClassVar[HostedKind]
+
+
+class DomainFilters(Struct, frozen=True, omit_defaults=True):
+    allowed_domains: list[str] | None = None
+    blocked_domains: list[str] | None = None
+
+
+class WebSearchTool(HostedTool, tag="web_search", frozen=True, kw_only=True):
+    kind = "web_search"
+    filters: DomainFilters | None = None
+    search_context_size: Literal["low", "medium", "high"] | None = None
+    user_location: dict[str, str | None] | None = None
+    external_web_access: bool | None = None
+    max_uses: int | None = None
+
+
+class FileSearchTool(HostedTool, tag="file_search", frozen=True, kw_only=True):
+    kind = "file_search"
+    vector_store_ids: list[str]
+    max_num_results: int | None = None
+    filters: dict[str, Any] | None = None
+    ranking_options: dict[str, Any] | None = None
+
+
+class AutoContainer(Struct, tag_field="type", tag="auto", frozen=True, omit_defaults=True):
+    file_ids: list[str] | None = None
+    memory_limit: Literal["1g", "4g", "16g", "64g"] | None = None
+    network_policy: dict[str, Any] | None = None
+
+
+class CodeInterpreterTool(
+    HostedTool, tag="code_interpreter", frozen=True, kw_only=True, omit_defaults=False
+):
+    kind = "code_interpreter"
+    container: str | AutoContainer = AutoContainer()
+
+
 ClientToolSpec = (
     FunctionTool
     | CustomTool
@@ -143,7 +186,14 @@ ClientToolSpec = (
     | ComputerTool
     | ComputerPreviewTool
 )
-ToolSpec = ClientToolSpec | McpTool
+HostedToolSpec = WebSearchTool | FileSearchTool | CodeInterpreterTool
+ServerToolSpec = McpTool | HostedToolSpec
+ToolSpec = ClientToolSpec | ServerToolSpec
+
+
+def label_of(tool: ServerToolSpec) -> str:
+    """Of the provider that runs it."""
+    return tool.server_label if isinstance(tool, McpTool) else tool.kind
 
 
 class ToolToggle(Struct, frozen=True, omit_defaults=True):
@@ -171,3 +221,4 @@ class ListedTool(Struct, frozen=True, omit_defaults=True):
     shared_as: str | None = None  # the same, for its name with the server's label in front
     dormant: bool = False  # it is not offered yet: see `calls/links.py`
     server_instructions: str | None = None  # for all of its server's tools. The first has them
+    container_id: str | None = None  # where its code runs, which each call's item says

@@ -28,10 +28,10 @@ from orchestrator.intake.checks import (
     check_outputs,
     check_priority,
     check_schemas,
-    check_some_tool_runs,
 )
 from orchestrator.intake.credentials import Credentials, redacted
 from orchestrator.intake.form_answers import with_checked_answers
+from orchestrator.intake.hosted_tools import check_some_tool_runs, with_tools_that_run
 from orchestrator.intake.idempotency import with_digests
 from orchestrator.intake.inputs import Inputs
 from orchestrator.intake.order import Api, CheckAnswer, Order, Team
@@ -127,6 +127,8 @@ class Admission:
     async def admit(self, order: Order, earlier: Requested | None = None) -> Admitted:
         """`earlier` is an attempt at the same request, which this one continues."""
         await aside_if_large(check_bounds, order.request)
+        if order.request.tools and not order.is_agents:  # an agent's author wants to be told
+            order = with_tools_that_run(order, self._providers.hosted)
         if not (order.team or order.served_as):
             try:
                 return await self._admit(order, order, earlier)
@@ -257,7 +259,7 @@ class Admission:
             rules=self._rules(
                 order.api,
                 request.reasoning.summary is not None,
-                order.context is not None and not order.plain,
+                order.is_agents,
             ),
             providers=displays_of(providers) if providers else {},
             guards=guards.facts if guards else {},
@@ -312,7 +314,7 @@ class Admission:
         if request.previous_response_id is not None:
             check_outputs(items, past.items)
         if order.ignored_tools:
-            check_some_tool_runs(order, chain(past.items, items))
+            check_some_tool_runs(order, chain(past.items, items), self._providers.hosted)
         labels = None if order.called_off else providers  # it calls none of them
         verified = Verified([], [])
         if order.purpose == "respond":

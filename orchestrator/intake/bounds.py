@@ -19,11 +19,13 @@ from orchestrator.core.request import ContextManagement, ReasoningOptions, Reque
 from orchestrator.core.tools import (
     ApprovalFilters,
     CustomTool,
+    DomainFilters,
     FunctionTool,
     McpTool,
     NamespaceTool,
     ToolFilter,
     ToolSpec,
+    WebSearchTool,
 )
 from orchestrator.intake.conversion import convert
 
@@ -83,6 +85,10 @@ class _ServerBounds(Struct):
     server_label: Name
 
 
+class _WebSearchBounds(Struct):
+    max_uses: Positive | None
+
+
 # For each stored type, those of its fields that are bounded. Only they are read a second time.
 BOUNDS: dict[type, type[Struct]] = {
     Request: RequestBounds,
@@ -92,9 +98,10 @@ BOUNDS: dict[type, type[Struct]] = {
     CustomTool: _ToolBounds,
     NamespaceTool: _ToolBounds,
     McpTool: _ServerBounds,
+    WebSearchTool: _WebSearchBounds,
 }
 # These take no unknown field: a misspelt key in a filter would otherwise match every tool.
-CLOSED = (ToolFilter, ApprovalFilters)
+CLOSED = (ToolFilter, ApprovalFilters, DomainFilters)
 _NO_REASONING = ReasoningOptions()
 _WITH_TOOLS = (AdditionalTools, ToolSearchOutput)
 
@@ -126,10 +133,11 @@ def check_label(label: object) -> None:
         ) from None
 
 
-def check_filter_keys(server: dict[str, Any], at: str) -> None:
-    """It takes an `mcp` tool's JSON, since converting that drops unknown keys."""
-    _check_keys(server.get("allowed_tools"), ToolFilter, f"{at}.allowed_tools")
-    rule = server.get("require_approval")
+def check_filter_keys(tool: dict[str, Any], at: str) -> None:
+    """It takes a tool's JSON, since converting that drops unknown keys."""
+    _check_keys(tool.get("filters"), DomainFilters, f"{at}.filters")
+    _check_keys(tool.get("allowed_tools"), ToolFilter, f"{at}.allowed_tools")
+    rule = tool.get("require_approval")
     _check_keys(rule, ApprovalFilters, f"{at}.require_approval")
     if isinstance(rule, dict):
         for when, chosen in rule.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from itertools import chain
 
 from msgspec import json
@@ -16,8 +15,15 @@ from orchestrator.core.items import (
 )
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
-from orchestrator.core.toolbox import Toolbox, flat_name
-from orchestrator.core.tools import FunctionTool, McpTool, NamespaceTool, Schema
+from orchestrator.core.toolbox import flat_name
+from orchestrator.core.tools import (
+    FunctionTool,
+    HostedTool,
+    McpTool,
+    NamespaceTool,
+    Schema,
+    label_of,
+)
 from orchestrator.intake.bounds import declared_tools
 from orchestrator.intake.order import Order
 from orchestrator.models.model import Model
@@ -42,10 +48,12 @@ def check_options(order: Order) -> None:
         raise Problem(why, code="missing_required_parameter", param="text.format.schema")
     names = set()
     for index, tool in enumerate(request.tools):
-        name = tool.server_label if isinstance(tool, McpTool) else getattr(tool, "name", "")
-        keys = [(isinstance(tool, McpTool), isinstance(tool, NamespaceTool), name)]
+        if isinstance(tool, McpTool | HostedTool):
+            keys = [(True, False, label_of(tool))]
+        else:
+            keys = [(False, isinstance(tool, NamespaceTool), getattr(tool, "name", ""))]
         if isinstance(tool, NamespaceTool):  # the model knows its tools by their flat names
-            keys += [(False, False, flat_name(name, member.name)) for member in tool.tools]
+            keys += [(False, False, flat_name(tool.name, member.name)) for member in tool.tools]
         for key in keys:
             if key in names:
                 raise Problem(f"Two tools are named {key[2]!r}.", param=f"tools[{index}]")
@@ -64,25 +72,6 @@ def check_priority(order: Order, model: Model) -> None:
     else:
         return
     raise Problem(why, code="unsupported_parameter", param="priority")
-
-
-def check_some_tool_runs(order: Order, history: Iterable[Item]) -> None:
-    """With no tool left the model would make up a result, which a client shows as the tool's."""
-    request = order.request
-    if order.purpose != "respond" or request.tool_choice == "none":
-        return
-    if not (request.servers or order.providers or Toolbox(request, history, {}).tools):
-        param = order.api.hosted_tools if request.tool_choice == "auto" else "tool_choice"
-        raise only_hosted_tools(order.ignored_tools, param)
-
-
-def only_hosted_tools(kinds: Iterable[str], param: str) -> Problem:
-    names = ", ".join(dict.fromkeys(kinds))[:200]
-    why = (
-        f"The only tools offered are hosted ones, which cannot run here: {names}. Offer a function "
-        "or an MCP server that does the same, or leave them out for an answer without tools."
-    )
-    return Problem(why, code="unsupported_parameter", param=param)
 
 
 def check_outputs(items: list[Item], past: list[Item]) -> None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from orchestrator.calls.mcp.redaction import is_token
 from orchestrator.core.access import Caller
 from orchestrator.core.request import Request
-from orchestrator.core.tools import McpTool
+from orchestrator.core.tools import McpTool, ToolSpec
 from orchestrator.log.keyring import Keyring
 
 REDACTED = "<redacted>"
@@ -21,6 +21,9 @@ class Credentials(Struct, frozen=True):
 
     caller: Caller
     servers: list[McpTool]
+
+    def in_tools_of(self, logged: Request) -> list[ToolSpec]:
+        return [*(tool for tool in logged.tools if not isinstance(tool, McpTool)), *self.servers]
 
     def encrypt(self, keyring: Keyring, response_id: str) -> bytes:
         return keyring.encrypt(json.encode(self), response_id.encode())

@@ -79,6 +79,7 @@ class Order(Struct, frozen=True):
     own_servers: Mapping[str, str] = {}  # a served agent's, each by label with its settings' key
     called_by: str | None = None
     called_off: bool = False  # it only records that a run which was at rest is cancelled
+    only_counted: bool = False  # its prompt's tokens are, and nothing runs
     delegated: bool = False  # it is a sub-agent's
     # With it the key is durable: it is held whatever becomes of the response, and a repeat has to
     # match only this.
@@ -93,6 +94,10 @@ class Order(Struct, frozen=True):
     check_answer: CheckAnswer | None = None
     observer: Callable[[State, list[Event], Caller], None] | None = None  # of each commit
     held: Session | None = None  # the parent, where a connection holds its unstored history
+
+    @property
+    def is_agents(self) -> bool:
+        return self.context is not None and not self.plain
 
     def __post_init__(self) -> None:
         """Here, so that every way in and every later step agree on who the user is."""

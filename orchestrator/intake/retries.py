@@ -48,7 +48,8 @@ _GATHER_SECONDS = 0.1  # less than an SDK's shortest back-off
 def identity_of(order: Order) -> bytes | None:
     """What a request and its retries have in common. None if running it twice does no harm."""
     request = order.request
-    if order.attempt is None or not (request.servers or request.conversation or order.served_as):
+    has_effects = request.server_tools or request.conversation or order.served_as
+    if order.attempt is None or not has_effects:
         return None
     caller = order.caller
     who = [caller.realm, caller.key_id, order.idempotency_key]

@@ -28,7 +28,6 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 from orchestrator.core.resending import is_output, last_replies
 from orchestrator.core.state import State
-from orchestrator.core.tools import McpTool
 from orchestrator.history.chain import Chain, Responses
 from orchestrator.history.sessions import Sessions, shown_members, still_running
 from orchestrator.intake.credentials import Credentials, redacted
@@ -185,8 +184,7 @@ class Roles:
         if served is None:
             raise AgentNotServed
         asked = state.requested.content.asked or Request()
-        tools = [tool for tool in asked.tools if not isinstance(tool, McpTool)]
-        asked = replace(asked, tools=[*tools, *credentials.servers])
+        asked = replace(asked, tools=credentials.in_tools_of(asked))
         team = await served.team_for(credentials.caller, asked)
         if state.agent not in team.names:
             raise AgentNotServed

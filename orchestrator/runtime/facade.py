@@ -77,7 +77,7 @@ class Runtime:
         return await self._launcher.holder_of(order)
 
     async def count_tokens(self, order: Order) -> int:
-        return await prompt_tokens(await self._admission.admit(self._roles.recognised(order)))
+        return await prompt_tokens(self._admission, self._roles.recognised(order))
 
     async def cancel(self, response_id: str, caller: Caller) -> State:
         """Stop a response, wherever it runs, and wait for its end."""

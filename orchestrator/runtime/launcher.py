@@ -208,7 +208,8 @@ class Takeover:
                     team = order.team
                     check_answer = order.check_answer
                 else:
-                    providers = self.providers.for_tools(credentials.servers, caller, {})
+                    tools = credentials.in_tools_of(state.request)
+                    providers = self.providers.for_tools(tools, caller, {})
                     guards = self.policy.guards_for((), None, caller)
                 check_none_missing(state, guards)
                 items = await self.sessions.before(requested, caller)

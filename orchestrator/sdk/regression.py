@@ -24,7 +24,6 @@ from orchestrator.calls.context import Context
 from orchestrator.core.access import Caller
 from orchestrator.core.request import Request
 from orchestrator.core.state import State
-from orchestrator.core.tools import McpTool
 from orchestrator.intake.order import Order
 from orchestrator.sdk.backend import Backend
 from orchestrator.sdk.definition import Definition
@@ -53,7 +52,7 @@ def regression_of(
         first = original.requested
         context = Context(deps, first.user, first.tenant)
         asked = first.content.asked or Request()
-        clients = Request(tools=[tool for tool in asked.tools if not isinstance(tool, McpTool)])
+        clients = Request(tools=[tool for tool in asked.tools if tool not in asked.server_tools])
         order = await definition.own_order(context, definition.roster)
         caller = replace(order.caller, user=None)  # a fork is not counted against the user
         team = RunningTeam(definition.roster, context, (), clients)

@@ -29,6 +29,7 @@ from orchestrator.core.problems import Problem, not_found
 from orchestrator.core.request import Request
 from orchestrator.core.spending import Spending, is_out_of_tokens, total_usage
 from orchestrator.core.state import State
+from orchestrator.core.tools import label_of
 from orchestrator.history.chain import Chain
 from orchestrator.intake.conversion import check_storable
 from orchestrator.intake.order import Order
@@ -311,7 +312,7 @@ class Run:
             order = await order.team.order(last.agent, order, midway=True)
         elif began and began != order.agent:
             raise Problem(f"{last.id} is a run of the agent {began!r}. Resume it with that one.")
-        offered = {server.server_label for server in order.request.servers}
+        offered = set(map(label_of, order.request.server_tools))
         for call in last.calls.values():
             label = call.ruling.server
             if label in offered or not (call.digest or call.suspended):

@@ -27,7 +27,7 @@ def allowing(*tools):
         ("messages", MESSAGES),
         ("messages", MESSAGES | {"tool_choice": {"type": "tool", "name": "web_search"}}),
         ("chat/completions", CHAT),
-        ("responses", {"input": "Hi", "tools": [SEARCH, {"type": "file_search"}]}),
+        ("responses", {"input": "Hi", "tools": [SEARCH, {"type": "image_generation"}]}),
         ("responses", {"input": [added(SEARCH), HI]}),
         ("responses", {"input": "Hi", "tools": [SEARCH, NOTE], "tool_choice": allowing(SEARCH)}),
     ],

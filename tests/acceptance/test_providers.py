@@ -37,8 +37,8 @@ class Dictionary:
         self.released = True
 
 
-def definition(response_id, call, status, result):
-    item_id = ids.item_id("def", response_id, call.slot)
+def definition(state, call, status, result):
+    item_id = ids.item_id("def", state.id, call.slot)
     return FunctionCallOutput(id=item_id, output=result.output or status)
 
 

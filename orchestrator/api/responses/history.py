@@ -16,6 +16,7 @@ from msgspec.structs import FieldInfo, replace
 
 from orchestrator.api.body import Json, unsupported, without_nulls
 from orchestrator.api.parts import as_json, as_list, as_text, named, read_parts, read_result
+from orchestrator.api.responses.hosted import CALL_TYPES, read_call
 from orchestrator.api.responses.tools import read_tool_update, tidy_tools
 from orchestrator.api.roles import read_message
 from orchestrator.core import items as it
@@ -27,8 +28,7 @@ _KINDS: dict[Any, type[it.Item]] = {kind.__struct_config__.tag: kind for kind in
 _EXACT = ("mcp_approval_request", "mcp_approval_response", "additional_tools")
 # Records of a vendor's own work, which its answer then used, and marks that only it can read.
 _LEFT_OUT = {
-    *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
-    *("clock_call", "clock_call_output", "program", "program_output"),
+    *("image_generation_call", "clock_call", "clock_call_output", "program", "program_output"),
     *("video_metadata_call", "video_metadata_call_output"),
     *("video_read_call", "video_read_call_output"),
     *("multi_agent_call", "multi_agent_call_output"),
@@ -120,6 +120,8 @@ def _read(item: Json, at: str, ignored: list[str]) -> list[it.Item]:
         elif kind == "item_reference" and type(item.get("id")) is not str:
             raise Problem("An item_reference needs an `id`.", param=f"{at}.id")
         return [_salvaged(item, _KINDS[kind], at)]
+    if kind in CALL_TYPES:
+        return read_call(item)
     if kind in _LEFT_OUT:
         return []
     if kind == "configuration_update":

@@ -7,8 +7,9 @@ from typing import Annotated, Literal, TypedDict
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from orchestrator.api.responses.hosted import EVERYTHING, ShownItem, as_shown
 from orchestrator.api.responses.view import ResponseObject, response_object
-from orchestrator.core.items import AdditionalTools, Item, ToolSearchCall, ToolSearchOutput
+from orchestrator.core.items import AdditionalTools, Item, McpCall, ToolSearchCall, ToolSearchOutput
 from orchestrator.core.problems import not_found
 from orchestrator.core.state import State
 
@@ -31,7 +32,7 @@ class ResponsePage(_Page):
 
 
 class ItemPage(_Page):
-    data: list[Item]
+    data: list[ShownItem]
 
 
 def response_list(states: list[State], *, has_more: bool) -> ResponsePage:
@@ -44,8 +45,10 @@ def response_list(states: list[State], *, has_more: bool) -> ResponsePage:
     }
 
 
-def as_listed(item: Item) -> Item:
+def as_listed(item: Item) -> ShownItem:
     """Clients leave these fields out of what they send, and require them in what they read."""
+    if type(item) is McpCall and item.hosted:
+        return as_shown(item, EVERYTHING)
     if isinstance(item, ToolSearchCall | ToolSearchOutput):
         item = replace(item, execution=item.execution or "client")
     elif isinstance(item, AdditionalTools):

@@ -10,14 +10,14 @@ from orchestrator.api.body import Json, unsupported
 from orchestrator.api.options import last_message, read_options
 from orchestrator.api.responses.harmony import earlier_items
 from orchestrator.api.responses.history import read_history
-from orchestrator.api.responses.tools import is_hosted, obey_updates, tidy_tools
+from orchestrator.api.responses.tools import is_hosted, obey_updates, our_kind, tidy_tools
 from orchestrator.api.table.fields import RESPONSES_FIELDS
 from orchestrator.core.items import Item, user_message
 from orchestrator.core.request import Request
-from orchestrator.core.tools import McpTool
+from orchestrator.core.tools import McpTool, WebSearchTool
 from orchestrator.intake.bounds import check_filter_keys, check_item_bounds
-from orchestrator.intake.checks import only_hosted_tools
 from orchestrator.intake.conversion import convert
+from orchestrator.intake.hosted_tools import only_hosted_tools
 
 
 def read_request(body: Json) -> tuple[Request, list[str]]:
@@ -43,7 +43,7 @@ def read_request(body: Json) -> tuple[Request, list[str]]:
         body["tool_choice"] = _tidy_choice(body["tool_choice"])
     request = convert(body, Request)
     for index, tool in enumerate(request.tools):
-        if type(tool) is McpTool:
+        if type(tool) is McpTool or type(tool) is WebSearchTool:
             check_filter_keys(body["tools"][index], f"tools[{index}]")
     unfinished = last.get("status") in ("in_progress", "incomplete") and not last.get("abandoned")
     request = options.apply(request, prefill=unfinished)
@@ -59,11 +59,20 @@ def read_items(given: Any, at: str) -> list[Item]:
 
 
 def _tidy_choice(choice: Json) -> Json:
-    if choice.get("type") != "tool_search" and is_hosted(choice):
+    choice = _by_our_type(choice)
+    if _cannot_run(choice):
         raise unsupported("tool_choice", f"The hosted tool {choice['type']!r} cannot run here.")
     if isinstance(choice.get("tools"), list):
-        kept = [t for t in choice["tools"] if t == {"type": "tool_search"} or not is_hosted(t)]
+        kept = [tool for tool in map(_by_our_type, choice["tools"]) if not _cannot_run(tool)]
         if choice["tools"] and not kept:
             raise only_hosted_tools((tool["type"] for tool in choice["tools"]), "tool_choice")
         return choice | {"tools": kept}
     return choice
+
+
+def _by_our_type(named: Json) -> Json:
+    return {"type": our_kind(named)} if our_kind(named) else named
+
+
+def _cannot_run(named: Any) -> bool:
+    return is_hosted(named) and named["type"] != "tool_search" and not our_kind(named)

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 from orchestrator.api.body import Json
 from orchestrator.api.endpoint import Endpoint, Exchange, TokenCount, json_reply
 from orchestrator.api.reply import Reply
+from orchestrator.api.responses.hosted import ShownItem
 from orchestrator.api.responses.paging import (
     ItemPage,
     Paging,
@@ -31,7 +32,7 @@ from orchestrator.api.responses.view import (
     usage_object,
 )
 from orchestrator.core.compaction import compacted
-from orchestrator.core.items import Compaction, Item
+from orchestrator.core.items import Compaction
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 from orchestrator.core.state import with_ids
@@ -51,7 +52,7 @@ class CompactedResponse(TypedDict):
     id: str
     object: Literal["response.compaction"]
     created_at: int
-    output: list[Item]
+    output: list[ShownItem]
     usage: ResponseUsage
 
 

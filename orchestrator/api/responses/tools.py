@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
@@ -22,6 +23,7 @@ HOSTED_TOOLS = (
     "video_read",
     "programmatic_tool_calling",
 )
+_OURS = ("web_search", "file_search", "code_interpreter")  # each may have a date after it
 _MCP_KEYS = {*McpTool.__struct_fields__, "type", "defer_loading", "allowed_callers"}
 
 
@@ -48,12 +50,22 @@ def is_hosted(tool: Any) -> bool:
     return isinstance(kind, str) and kind.startswith(HOSTED_TOOLS)
 
 
+def our_kind(tool: Any) -> str | None:
+    """If it is a hosted tool that this server has: its type, without a version."""
+    kind = type_of(tool)
+    return next(filter(kind.startswith, _OURS)) if kind.startswith(_OURS) else None
+
+
 def tidy_tools(tools: list[Any], at: str, ignored: list[str]) -> list[Any]:
     kept = []
     for index, tool in enumerate(tools):
         if is_hosted(tool):
-            ignored.append(tool["type"])
-            continue
+            kind = our_kind(tool)
+            if kind is None:
+                ignored.append(tool["type"])
+            if kind is None or at != "tools":  # `obey_updates` has moved those of items there
+                continue
+            tool = tool | {"type": kind}
         if isinstance(tool, dict):
             if type(tool.get("function")) is dict:  # as Chat Completions spells it
                 tool = {"type": "function", **tool["function"], **tool}
@@ -95,20 +107,30 @@ def read_tool_update(given: Any, at: str, ignored: list[str]) -> AdditionalTools
 
 
 def obey_updates(items: list[Any], body: Json) -> None:
-    """Put into a request's own fields what its `configuration_update` items have changed."""
+    """Put into a request's own fields what its items have changed, or have added for us to run."""
     for item in items:
-        if type(item) is not dict or item.get("type") != "configuration_update":
+        kind = item.get("type") if type(item) is dict else None
+        if kind == "additional_tools":
+            _add_server_tools(filter(our_kind, as_list(item.get("tools"))), body)
+        if kind != "configuration_update":
             continue
         for field in ("reasoning", "text"):
             if type(item.get(field)) is dict and type(body.get(field, {})) is dict:
                 body[field] = body.get(field, {}) | without_nulls(item[field])
         update = item.get("tools") or {}
-        for entry in [*(update.get("replace") or ()), *(update.get("add") or ())]:
-            server = _definition(entry)
-            tools = as_list(body.get("tools"))
-            labels = [tool.get("server_label") for tool in tools if type_of(tool) == "mcp"]
-            if type_of(server) == "mcp" and server.get("server_label") not in labels:
-                body["tools"] = [*tools, server]
+        entries = [*(update.get("replace") or ()), *(update.get("add") or ())]
+        _add_server_tools(map(_definition, entries), body)
+
+
+def _add_server_tools(added: Iterable[Any], body: Json) -> None:
+    for tool in added:
+        tools = as_list(body.get("tools"))
+        if _server_name(tool) not in (None, *map(_server_name, tools)):
+            body["tools"] = [*tools, tool]
+
+
+def _server_name(tool: Any) -> object:
+    return ("mcp", tool.get("server_label")) if type_of(tool) == "mcp" else our_kind(tool)
 
 
 def _definition(entry: Json) -> Any:
@@ -116,7 +138,9 @@ def _definition(entry: Json) -> Any:
 
 
 def _toggle(tool: Any, at: str, *, enabled: bool) -> list[ToolToggle]:
-    if type_of(tool) != "tool_search" and is_hosted(tool):
+    if our_kind(tool):
+        tool = {"type": our_kind(tool)}
+    elif type_of(tool) != "tool_search" and is_hosted(tool):
         return []
     named = convert(tool, _ToolReference, at)
     return [ToolToggle(enabled, named.type, named.name, named.namespace, named.server_label)]

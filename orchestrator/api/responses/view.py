@@ -15,6 +15,13 @@ from msgspec.structs import replace
 from orchestrator.api.body import Json
 from orchestrator.api.endpoint import Cause
 from orchestrator.api.extras import beside, extras_of
+from orchestrator.api.responses.hosted import (
+    CodeInterpreterCall,
+    HostedCall,
+    ShownItem,
+    as_shown,
+    opening_events,
+)
 from orchestrator.core.changes import (
     Began,
     Change,
@@ -45,7 +52,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request, ToolChoice
 from orchestrator.core.spending import shown_usage
 from orchestrator.core.state import State
-from orchestrator.core.tools import McpTool, ToolSpec
+from orchestrator.core.tools import McpTool, ToolSpec, label_of
 
 _encode_lines = json.Encoder().encode_lines
 _encode = json.Encoder().encode
@@ -79,7 +86,7 @@ class ResponseObject(TypedDict):
     error: Cause | None
     incomplete_details: dict[str, str] | None
     model: str
-    output: list[Item]
+    output: list[ShownItem]
     usage: ResponseUsage | None
     previous_response_id: str | None
     conversation: dict[str, str] | None
@@ -168,11 +175,13 @@ def _as_asked(requested: Requested) -> Request:
 
 def response_object(state: State) -> ResponseObject:
     response = begun_object(state.rerouted or state.requested, state.status)
-    response["output"] = state.items()
+    items = state.items()
     if state.request.extensions.hides_reasoning:
-        response["output"] = [item for item in response["output"] if type(item) is not Reasoning]
+        items = [item for item in items if type(item) is not Reasoning]
     if state.requested.rules.shows_summary:
-        response["output"] = list(map(_with_summary, response["output"]))
+        items = list(map(_with_summary, items))
+    include = state.request.include
+    response["output"] = [as_shown(item, include) for item in items] if state.listings else [*items]
     if state.warnings:
         response["warnings"] = state.warnings
     ended = state.ended
@@ -206,7 +215,7 @@ def _tools(requested: Requested) -> list[ToolSpec]:
     request = _as_asked(requested)
     if requested.served_as or not requested.providers:
         return request.tools
-    named = {tool.server_label for tool in request.servers}
+    named = set(map(label_of, request.server_tools))
     unnamed = [label for label in requested.providers if label not in named]
     given = [McpTool(server_label=label, require_approval="never") for label in unnamed]
     return [*given, *request.tools]
@@ -249,6 +258,7 @@ class ResponsesView:
         self._reasoning = "reasoning" if spec else "reasoning_text"
         self._shows_summary = state.requested.rules.shows_summary
         self._hides_reasoning = state.request.extensions.hides_reasoning
+        self._include = state.request.include
         self._hidden: list[int] = []  # output indexes
 
     def whole(self) -> ResponseObject:
@@ -268,9 +278,9 @@ class ResponsesView:
                     else:
                         self._text_grew(change)
                 case ItemOpened():
-                    self._item_opened(change.index, change.item)
+                    self._item_opened(change.index, as_shown(change.item, ()))
                 case ItemClosed():
-                    self._item_closed(change.index, change.item)
+                    self._item_closed(change.index, as_shown(change.item, self._include))
                 case Began():
                     self._began(changes)
                 case ModelChanged():
@@ -353,7 +363,7 @@ class ResponsesView:
             self._frames.append(form % (self._next, _encode(delta)))
             self._next += 1
 
-    def _item_opened(self, index: int, item: Item) -> None:
+    def _item_opened(self, index: int, item: ShownItem) -> None:
         emit = self._emit
         where = {"item_id": item.id, "output_index": index}
         emit("output_item.added", output_index=index, item=_emptied(item))
@@ -382,8 +392,11 @@ class ResponsesView:
                     emit("shell_call_command.added", **place, command="")
                     emit("shell_call_command.delta", **place, delta=command)
                     emit("shell_call_command.done", **place, command=command)
+            case _ if isinstance(item, HostedCall):
+                for name, fields in opening_events(item):
+                    emit(name, **where, **fields)
 
-    def _item_closed(self, index: int, item: Item) -> None:
+    def _item_closed(self, index: int, item: ShownItem) -> None:
         emit = self._emit
         where = {"item_id": item.id, "output_index": index}
         match item:
@@ -420,6 +433,8 @@ class ResponsesView:
                 )
             case CustomToolCall():
                 emit("custom_tool_call_input.done", **where, input=item.input)
+            case _ if isinstance(item, HostedCall) and item.status == "completed":
+                emit(f"{item.__struct_config__.tag}.completed", **where)
         emit("output_item.done", output_index=index, item=item)
 
 
@@ -430,7 +445,7 @@ def _with_summary(item: Item) -> Item:
     return item
 
 
-def _emptied(item: Item) -> Item:
+def _emptied(item: ShownItem) -> ShownItem:
     """An item as it is announced, before the events that fill it."""
     match item:
         case McpCall():
@@ -441,6 +456,8 @@ def _emptied(item: Item) -> Item:
             return replace(item, input="", status="in_progress")
         case McpListTools():
             return replace(item, tools=[])
+        case CodeInterpreterCall():
+            return replace(item, code="")
         case ShellCall():
             return replace(item, action=item.action | {"commands": []}, status="in_progress")
         case ActionCall():

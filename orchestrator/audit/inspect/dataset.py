@@ -35,6 +35,7 @@ from orchestrator.core.problems import Problem, not_found
 from orchestrator.core.request import Request
 from orchestrator.core.state import Generation, State
 from orchestrator.core.toolbox import Toolbox
+from orchestrator.core.tools import label_of
 from orchestrator.log.reader import Reader
 from orchestrator.log.schema import SESSION, responses
 from orchestrator.memory.budget import briefly
@@ -204,7 +205,7 @@ def _turn_of(state: State, before: _Turn | None) -> _Turn:
 def _declared(request: Request) -> frozenset[str]:
     """The names of its tools, and the labels of its servers."""
     names = (getattr(tool, "name", "") for tool in request.tools)
-    return frozenset([*names, *(spec.server_label for spec in request.servers)])
+    return frozenset([*names, *map(label_of, request.server_tools)])
 
 
 def _hands_off(state: State, generation: Generation) -> bool:

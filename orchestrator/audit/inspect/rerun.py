@@ -27,6 +27,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 from orchestrator.core.resending import leading_instructions
 from orchestrator.core.state import State
+from orchestrator.core.tools import HostedTool
 from orchestrator.core.trust import for_another_prompt, token_prompt, without_transfer
 from orchestrator.intake.conversion import check_storable
 from orchestrator.intake.credentials import REDACTED
@@ -200,7 +201,8 @@ def _live_providers(
                 f"{why} Re-run without live tools.", code=CANNOT_RERUN, param="live_tools"
             )
         live[label] = services.providers.for_tool(spec, caller, "live_tools")
-    return live
+    hosted = [tool for tool in original.request.tools if isinstance(tool, HostedTool)]
+    return live | services.providers.for_tools(hosted, caller, {})
 
 
 def _model_that_answered(state: State, generation: int) -> str:

@@ -289,7 +289,7 @@ def _call(seq: int, at: int, state: State, call: CallState) -> st.CallStep:
     result = call.returned or call.received
     if result and call.index is not None:
         status: CallStatus = "completed" if result.outcome == "ok" else "failed"
-        item = display_of(state, call.ruling.server).call(state.id, call, status, result.content)
+        item = display_of(state, call.ruling.server).call(state, call, status, result.content)
         step.result = describe(item).result or ""
         step.notice = result.content.notice
         step.ended_at = result.at

@@ -24,7 +24,7 @@ from orchestrator.calls.guards.chain import Checked, Guards, Subject, can_review
 from orchestrator.concurrency.waiting import together
 from orchestrator.core import events as ev
 from orchestrator.core import gate, ids
-from orchestrator.core.items import McpCall
+from orchestrator.core.display import call_item_id
 from orchestrator.core.state import State
 from orchestrator.core.toolbox import Choice, Toolbox
 from orchestrator.safety.schemas import violation, without_stalling
@@ -183,7 +183,9 @@ class HeldOutput:
         call = verdict.content.calls[position]
         slot = ids.slot(len(state.generations), position)
         ours = ruling.action != "hand_back"
-        call_id = ids.item_id(McpCall.prefix if ours else "call", state.id, slot)
+        call_id = ids.item_id("call", state.id, slot)
+        if ours:
+            call_id = call_item_id(state, ruling.server, slot)
         arguments = gate.as_input(call.arguments) if ruling.kind == "custom" else call.arguments
         return await self._guards.check_call(
             slot,

@@ -1,0 +1,45 @@
+"""Which hosted tools this process can run, and their providers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from orchestrator.calls.hosted.provider import SessionSoFar
+from orchestrator.calls.provider import Provider
+from orchestrator.core.access import Caller
+from orchestrator.core.problems import Problem
+from orchestrator.core.tools import HostedKind, HostedTool
+
+
+class Host(Protocol):
+    """What a process keeps for one kind of hosted tool."""
+
+    def provider(self, tool: Any, caller: Caller, session: SessionSoFar, param: str) -> Provider:
+        """With no I/O. Raises a 400 that names `param` for an option that it cannot obey."""
+
+
+class HostedTools:
+    def __init__(self, hosts: Mapping[HostedKind, Callable[[], Host | str]]) -> None:
+        """Each of `hosts` is called at its tool's first use. A text says why that cannot run."""
+        self._makers = hosts
+        self._hosts: dict[HostedKind, Host | str] = {}
+
+    def obstacle(self, kind: HostedKind) -> str | None:
+        host = self._host(kind)
+        return host if isinstance(host, str) else None
+
+    def provider(
+        self, tool: HostedTool, caller: Caller, session: SessionSoFar, param: str
+    ) -> Provider:
+        host = self._host(tool.kind)
+        if isinstance(host, str):
+            why = f"The hosted tool {tool.kind!r} cannot run here. {host}"
+            raise Problem(why, code="unsupported_parameter", param=param)
+        return host.provider(tool, caller, session, param)
+
+    def _host(self, kind: HostedKind) -> Host | str:
+        if kind not in self._hosts:
+            make = self._makers.get(kind)
+            self._hosts[kind] = make() if make else "This server does not have it."
+        return self._hosts[kind]
