@@ -15,6 +15,7 @@ from msgspec import DecodeError, Struct, field, json
 from orchestrator.core.items import Item, McpCall
 
 NOTHING_FOUND = "Nothing was found."
+HOW_TO_CITE = "After each statement that you take from a result, cite its `source`, as in [S1]."
 _SEARCHES = ("web_search", "file_search")
 _LONGEST_ESCAPE = len(r"\u0000")
 
