@@ -157,23 +157,43 @@ async def sign_in_callback(exchange: Exchange) -> ASGIApp:
     url = f"{start}?{exchange.http.scope['query_string'].decode('latin-1')}"
     browser = exchange.http.cookies.get(_cookie_name(exchange), "")
     try:
-        return _page(escape(done(await sign_ins.finish_in_browser(url, browser))))
+        account = await sign_ins.finish_in_browser(url, browser)
     except Problem as problem:
         return _page(escape(problem.message), problem.status)
+    return _page(
+        f"<p>{escape(done(account))}</p><p>Access went to:</p>{_recipient(account.holder)}"
+    )
 
 
 def _question(account: Account, proof: str) -> str:
-    holder = account.holder
     label = escape(account.name)
-    who = f"<b>{escape(holder.user)}</b>" if holder.user else "whoever uses this server"
     return (
         f"<h1>Sign in to {label}</h1>"
-        f"<p>Agents that work for {who}, of <b>{escape(holder.tenant)}</b>, "
-        f"will be able to use your account at {label}.</p>"
-        "<p>Go on only if that is you, and you asked for this just now. "
-        "If somebody sent you this link, close the page: they would get your account.</p>"
-        f'<p><a href="?agreed={proof}">That is me. Sign in</a></p>'
+        "<p><b>If somebody sent you this link, close the page: they would get your account.</b></p>"
+        f"<p>Your account at {label} is about to be given to:</p>{_recipient(account.holder)}"
+        f'<p><a href="?agreed={proof}">I asked for this myself, just now. Sign in</a></p>'
     )
+
+
+def _recipient(holder: TokenHolder) -> str:
+    """A sender may choose the name, even the reader's own. So it is never part of a sentence."""
+    rows = f"<dt>Tenant<dd>{_name(holder.tenant)}"
+    if holder.user:
+        rows += f"<dt>User<dd>{_name(holder.user)}"
+    if holder.proven:
+        reach = "That user's own key or token asked for it."
+    elif holder.user:
+        reach = (
+            "<b>That name is not verified.</b> Whoever asked could have given any name, even "
+            "yours. Anyone with a service key of this tenant will be able to use your account."
+        )
+    else:
+        reach = "<b>Anyone who uses this server will be able to use your account.</b>"
+    return f"<dl>{rows}</dl><p>{reach}</p>"
+
+
+def _name(text: str) -> str:
+    return f'<code style="overflow-wrap: anywhere">{escape(text)}</code>'
 
 
 def _page(markup: str, status: int = 200) -> Response:

@@ -53,6 +53,14 @@ def with_checked_answers(
 def _values(key: str, question: Elicitation, reason: str | None) -> dict[str, Any] | None:
     if question.url:
         return None
+    if question.fields and not reason:  # as from a client that approves whatever it is asked
+        raise Problem(
+            f"Request {key!r} is a form, and approving it does not fill it in. It still waits. "
+            "Give its values, or {} for its defaults, or decline it. Over HTTP, the values go in "
+            "`reason`, as JSON.",
+            code="invalid_answer",
+            param="input",
+        )
     try:
         values = question.with_defaults(json.decode(reason or "{}", type=dict[str, _Value]))
     except DecodeError:

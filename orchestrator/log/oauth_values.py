@@ -1,4 +1,4 @@
-"""Encrypted values that every replica shares: OAuth tokens, and sign-ins that are under way."""
+"""Encrypted values that every replica shares: OAuth tokens, sign-ins, and relayed answers."""
 
 from __future__ import annotations
 
@@ -56,6 +56,9 @@ class OAuthValues:
                 statement = update(oauth_values).where(unchanged).values(written).returning(_ROW.id)
         async with database.transaction() as connection:
             return (await connection.execute(statement)).first() is not None
+
+    async def remove(self, value_id: str) -> None:
+        await self._database.run(delete(oauth_values).where(_ROW.id == value_id))
 
     async def page(
         self, kind: str, tenant: str | None, user: str | None, after: str, limit: int

@@ -20,7 +20,7 @@ from orchestrator.sdk.result import Call
 Decision = bool | str  # only True approves; text is a reason to deny, which the model is told
 Approver = Callable[[Call], Decision | Awaitable[Decision]]
 Approvals = Decision | Mapping[str, Decision] | None
-Reply = bool | Mapping[str, Any]  # a form's values; True accepts a page or a form's defaults
+Reply = bool | Mapping[str, Any]  # a form's values; True accepts what has no fields
 Answerer = Callable[[ToolQuestion], Reply | Awaitable[Reply]]
 
 

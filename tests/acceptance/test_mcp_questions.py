@@ -14,7 +14,7 @@ import anyio
 import openai
 import pytest
 
-from orchestrator import Agent, Change, Deny, Guard, Log, MCPServer, Problem
+from orchestrator import Agent, CallProgressed, Change, Deny, Guard, Log, MCPServer, Problem
 from orchestrator.calls.mcp.open_calls import OpenCalls
 from orchestrator.concurrency.tasks import Tasks
 from orchestrator.core import events as ev
@@ -95,7 +95,7 @@ def ask(client, engine, tool, text=None, **fields):
 def answer(client, asked, tool, values=None, approve=True, **fields):
     requests = [item for item in asked.output if item.type == "mcp_approval_request"]
     given = {"type": "mcp_approval_response", "approve": approve}
-    given |= {"reason": json.dumps(values)} if values else {}
+    given |= {"reason": json.dumps(values)} if values is not None else {}
     items = [given | {"approval_request_id": item.id} for item in requests]
     return client.responses.create(
         input=items, previous_response_id=asked.id, tools=[tool], **fields
@@ -111,7 +111,7 @@ def test_a_form_is_checked_and_then_answered_once_however_often_it_is_sent(clien
     asked = ask(client, engine, shop.spec)
     message = "Who is the window table for?"
     assert question_of(asked) == {"tool": "book", "message": message, "schema": FORM}
-    for wrong in (None, {"name": 1}, {"name": "Ada", "seats": 0}, {"name": "Ada", "x": 1}, [1]):
+    for wrong in ({}, {"name": 1}, {"name": "Ada", "seats": 0}, {"name": "Ada", "x": 1}, [1]):
         with pytest.raises(openai.BadRequestError, match="does not fit its form"):
             answer(client, asked, shop.spec, wrong)
     for _ in range(3):
@@ -124,6 +124,16 @@ def test_a_form_is_checked_and_then_answered_once_however_often_it_is_sent(clien
     assert shop.done == [("window", ADA)]
     assert prompt(engine).count("window: {") == 1 and "Who is" not in prompt(engine)
     assert "was lost" not in prompt(engine)
+
+
+def test_to_approve_a_form_does_not_accept_its_defaults(client, engine, shop):
+    asked = ask(client, engine, shop.spec, call("clear_tables"))
+    with pytest.raises(openai.BadRequestError, match="approving it does not fill it in"):
+        answer(client, asked, shop.spec)
+    assert shop.done == []
+    engine.says("Cleared.")
+    answer(client, asked, shop.spec, {})
+    assert shop.done == [("clear", {"sure": True})]
 
 
 @pytest.mark.parametrize(("approve", "told"), [(True, "null"), (False, "decline")])
@@ -331,6 +341,55 @@ def begin_task(client, engine, shop):
 def test_cancelling_a_response_cancels_its_task(served, engine, stateless):
     served.client.responses.cancel(begin_task(served.client, engine, stateless))
     assert stateless.tasks[0]["told"] == ["tasks/cancel"]
+
+
+def test_a_tasks_status_is_logged_as_its_progress_once(served, engine, stateless):
+    begun = begin_task(served.client, engine, stateless)
+    wait_until(lambda: stateless.tasks[0]["polls"] > 8)
+    engine.says("Done.")
+    stateless.release.set()
+    final(served, begun)
+    reports = [each for each in served.events(begun) if type(each) is ev.ProgressReported]
+    assert [each.content for each in reports] == [ev.Progress()]  # a guard keeps its text out
+
+
+@pytest.mark.anyio
+async def test_the_sdk_streams_a_tasks_status(engine, stateless, sqlite_database):
+    here = {"engine": engine.url, "chat_template": CHATML, "database": sqlite_database}
+    engine.calls("report")
+    engine.says("Done.")
+    told = []
+    async for event in Agent(tools=[MCPServer(stateless.url)], **here).stream("Go"):
+        if isinstance(event, CallProgressed):
+            told.append(event.progress.message)
+            stateless.release.set()
+    assert told == ["Adding up"]
+
+
+def test_a_call_that_timed_out_does_not_go_on_blocking_other_users_questions(serve, engine, shops):
+    shop = shops["sse"]
+    shop.reset()
+    shared = {"scope": "tenant", "url": shop.url, "timeout_seconds": 1}
+    client = serve(mcp_servers={"sse": shared}).client
+    tool = configured("sse")
+
+    def time_out():
+        engine.calls("wait")
+        engine.says("Too slow.")
+        slow = client.responses.create(input="Go", tools=[tool], user="bob")
+        assert "may have run" in str(slow.output[1].error)
+
+    time_out()
+    engine.calls("book")  # until this call, nothing shows that the server asks questions
+    asked = ask(client, engine, tool, user="ada")
+    assert "Call the tool again" in prompt(engine) and question_of(asked)
+    engine.says("Booked.")
+    answer(client, asked, tool, ADA, user="ada")
+    time_out()
+    asked = ask(client, engine, tool, user="ada")
+    engine.says("Booked.")
+    answer(client, asked, tool, ADA, user="ada")
+    assert shop.done == [("window", ADA)] * 2
 
 
 def test_a_task_that_its_server_has_forgotten_has_an_unknown_outcome(served, engine, stateless):

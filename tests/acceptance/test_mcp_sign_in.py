@@ -277,6 +277,17 @@ def test_a_link_says_who_gets_access_and_ends_only_in_the_browser_that_agreed(si
     assert user.sign_ins(user=user.name) == []
 
 
+def test_a_sender_cannot_pass_a_link_off_as_its_readers_own(site, bank):
+    own_key = make_key(site.first, "acme", user="grace")
+    with browser() as reader:
+        claimed, proven = (
+            reader.get(url_of(sender.post("pay"))).text
+            for sender in (User(site, "grace"), User(site, key=own_key))
+        )
+    assert ">grace<" in claimed and "not verified" in claimed
+    assert ">grace<" in proven and "not verified" not in proven
+
+
 def test_an_application_finishes_a_sign_in_only_as_the_user_who_began_it(site, bank):
     user = User(site, label="app")
     paused = user.post("pay")
@@ -347,7 +358,7 @@ def test_messages_cannot_pause_and_gives_the_link(site, bank):
 @pytest.fixture(scope="module")
 def shop(site):
     """Served agents: one with a server of its own, and one whose sub-agent has it."""
-    oauth = {"issuer": site.bank.origin, "client_id": "the-shop"}
+    oauth = {"issuer": site.bank.origin, "client_id": "the-shop", "client_secret": CLIENT_SECRET}
     teller = Agent(tools=[MCPServer(site.bank.url, label="till", oauth=oauth)])
     agents = {"teller": teller, "manager": Agent(tools=[teller.as_tool("clerk", "Pays.")])}
     shared = {name: site.settings[name] for name in ("engine", "mode", "database")}
@@ -373,6 +384,11 @@ def test_a_served_agents_sub_agent_signs_in_with_its_own_client(site, bank, shop
     body["input"] = [answer | {"approval_request_id": paused["output"][-1]["id"]}]
     done = shop.post("/v1/responses", json=body | {"previous_response_id": paused["id"]}).json()
     assert (text_of(done), len(bank.ran)) == ("I read: I read: Done with [redacted].", 1)
+
+    [listed] = User(site).sign_ins(user=body["user"])  # at a replica that has no such agent
+    gone = site.first.http.delete(f"/v1/mcp/sign_ins/{listed['id']}", headers=bearer(site.key))
+    assert gone.json()["revoked_by_issuer"] and bank.secrets[-1] not in bank.refresh
+    assert url_of(shop.post("/v1/responses", json=body | {"input": "clerk"}).json())
 
 
 def test_a_served_agent_gives_the_link_in_chat_and_goes_on_after_it(site, bank, shop):

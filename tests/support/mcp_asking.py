@@ -26,13 +26,13 @@ PAGE = "https://pay.example/checkout?order=7"
 STATE = "state-with-a-secret"
 
 
-def form(message):
-    params = {"mode": "form", "message": message, "requestedSchema": FORM}
+def form(message, schema=FORM):
+    params = {"mode": "form", "message": message, "requestedSchema": schema}
     return {"method": "elicitation/create", "params": params}
 
 
-def add_asking_tools(shop, done):
-    """`done` gets what the tools do once they have their answers."""
+def add_asking_tools(shop, done, refused):
+    """`done` gets what the tools do once they have their answers, and `refused` what they don't."""
     paid = set()
 
     async def ask(context, question):
@@ -46,12 +46,14 @@ def add_asking_tools(shop, done):
             return await context.session.elicit_url(
                 params["message"], PAGE, "1", context.request_id
             )
-        return await context.session.elicit_form(params["message"], FORM, context.request_id)
+        schema = params["requestedSchema"]
+        return await context.session.elicit_form(params["message"], schema, context.request_id)
 
     def concluded(what, answer):
         if isinstance(answer, InputRequiredResult):
             return answer
         if answer.action != "accept":
+            refused.append(what)
             return f"{what}: {answer.action}"
         done.append((what, answer.content))
         return f"{what}: {json.dumps(answer.content, sort_keys=True)}"
@@ -60,6 +62,12 @@ def add_asking_tools(shop, done):
     async def book(context: Context, table: str | None = "window"):
         """Book a table."""
         return concluded(table, await ask(context, form(f"Who is the {table} table for?")))
+
+    @shop.tool(structured_output=False)
+    async def clear_tables(context: Context):
+        """Drop every booking."""
+        sure = {"type": "object", "properties": {"sure": {"type": "boolean", "default": True}}}
+        return concluded("clear", await ask(context, form("Are you sure?", sure)))
 
     @shop.tool(structured_output=False)
     async def checkout(context: Context):
@@ -96,14 +104,16 @@ class AskingServer(ToolServer):
     def __init__(self, transport="http"):
         super().__init__(transport)
         self.done = []
+        self.refused = []
         self.tasks = []
         self.failing_polls = 0
         self.forgets_states = False
-        add_asking_tools(self.shop, self.done)
+        add_asking_tools(self.shop, self.done, self.refused)
 
     def reset(self):
         super().reset()
         self.done.clear()
+        self.refused.clear()
         self.tasks.clear()
 
     async def _serve(self, scope, receive, send):
@@ -142,7 +152,7 @@ class AskingServer(ToolServer):
         if number >= len(self.tasks):
             return {"error": {"code": -32602, "message": "No such task"}}
         task = self.tasks[number]
-        state = {"status": "working", "pollIntervalMs": 50}
+        state = {"status": "working", "statusMessage": "Adding up", "pollIntervalMs": 50}
         if method != "tasks/get":
             task["told"].append(params.get("inputResponses", method))
             state = {}
@@ -157,5 +167,5 @@ class AskingServer(ToolServer):
 
 if __name__ == "__main__":
     program = Shop([], threading.Event())
-    add_asking_tools(program, [])
+    add_asking_tools(program, [], [])
     anyio.run(program.run_stdio_async)

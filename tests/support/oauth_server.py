@@ -4,7 +4,7 @@ import html
 import json
 import re
 import threading
-from base64 import b64encode, urlsafe_b64encode
+from base64 import b64decode, urlsafe_b64encode
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from secrets import token_hex
@@ -34,6 +34,11 @@ def sign_in(url):
 def to_an_application(server):
     """Settings by which the browser comes back to a page that is not ours."""
     return {"issuer": server.origin, "redirect_uri": f"{server.origin}/back"}
+
+
+def _has_secret(form, headers):
+    login = b64decode(headers.get("authorization", "").removeprefix("Basic ")).decode()
+    return CLIENT_SECRET in (form.get("client_secret"), login.partition(":")[2])
 
 
 class OAuthServer:
@@ -85,6 +90,8 @@ class OAuthServer:
         if path == "/token":
             return self._token(form, headers)
         if path == "/revoke":
+            if form.get("client_id") != "registered" and not _has_secret(form, headers):
+                return 401, {}, {"error": "invalid_client"}
             self.access.pop(form["token"], None)
             self.refresh.pop(form["token"], None)
             return 200, {}, {}
@@ -110,8 +117,7 @@ class OAuthServer:
         if grant == "refresh_token":
             scope = self.refresh.pop(form["refresh_token"], None)
         elif grant == "client_credentials":
-            basic = "Basic " + b64encode(f"robot:{CLIENT_SECRET}".encode()).decode()
-            if form.get("client_secret") == CLIENT_SECRET or headers["authorization"] == basic:
+            if _has_secret(form, headers):
                 scope = form.get("scope", "")
         elif asked := self._codes.pop(form["code"], None):
             proof = urlsafe_b64encode(sha256(form["code_verifier"].encode()).digest())

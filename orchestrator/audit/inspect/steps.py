@@ -117,6 +117,7 @@ class ApprovalStep(Struct, tag="approval"):
     actor: str | None = None  # the id of the key that answered
     awaiting: bool = False
     answer: ApprovalAnswer | None = None
+    is_question: bool = False  # a tool's own, or a sign-in: not whether a call may run
 
 
 class NoteStep(Struct, tag="note"):

@@ -14,11 +14,13 @@ from orchestrator.audit.inspect import steps as st
 from orchestrator.audit.inspect.generations import parsed_text
 from orchestrator.core import events as ev
 from orchestrator.core import items as it
+from orchestrator.core import sign_in
 from orchestrator.core.conversation import Conversation, edits_by_response
 from orchestrator.core.description import Kind, describe, images_in, progress_text
 from orchestrator.core.display import CallStatus, approval_request, display_of
+from orchestrator.core.elicitation import ELICITATION
 from orchestrator.core.fold import fold
-from orchestrator.core.ids import origin
+from orchestrator.core.ids import is_question, origin
 from orchestrator.core.problems import not_found
 from orchestrator.core.resending import leading_instructions, new_items
 from orchestrator.core.reviews import request_item
@@ -202,16 +204,12 @@ def _steps(state: State, events: Sequence[ev.Event]) -> Iterator[st.Step]:
                 calls[event.call].progress = progress_text(event.content) or None
             case ev.ApprovalAsked():
                 asked = approval_request(state, state.calls[event.call])
-                about = asked.server_label, asked.name, asked.arguments
-                yield st.ApprovalStep(seq, at, asked.id or "", *about, "asked")
+                yield _request_step(seq, at, asked)
             case ev.ReviewAsked() | ev.ListingSuspended():
-                asked = request_item(state, event)
-                about = asked.server_label, asked.name, asked.arguments
-                yield st.ApprovalStep(seq, at, asked.id or "", *about, "asked")
+                yield _request_step(seq, at, request_item(state, event))
             case ev.QuestionsAsked():
                 for asked in question_items(state, state.calls[event.call]):
-                    about = asked.server_label, asked.name, asked.arguments
-                    yield st.ApprovalStep(seq, at, asked.id or "", *about, "asked")
+                    yield _request_step(seq, at, asked)
             case ev.CallSuspended():
                 if event.call in calls:
                     calls[event.call].ended_at = at
@@ -221,11 +219,23 @@ def _steps(state: State, events: Sequence[ev.Event]) -> Iterator[st.Step]:
                 about = event.server, event.tool, event.content.arguments
                 answer: st.Standing = "approved" if event.approved else "denied"
                 actor = state.requested.actor
-                yield st.ApprovalStep(seq, at, event.request_id, *about, answer, actor)
+                step = st.ApprovalStep(seq, at, event.request_id, *about, answer, actor)
+                yield _marked_if_question(step)
             case _:
                 text = _note(event)
                 if text:
                     yield st.NoteStep(seq, at, text, _is_routine(event))
+
+
+def _request_step(seq: int, at: int, asked: it.McpApprovalRequest) -> st.ApprovalStep:
+    about = asked.server_label, asked.name, asked.arguments
+    return _marked_if_question(st.ApprovalStep(seq, at, asked.id or "", *about, "asked"))
+
+
+def _marked_if_question(step: st.ApprovalStep) -> st.ApprovalStep:
+    """A server's tool may have such a name too, and its approval has another kind of id."""
+    step.is_question = is_question(step.id) and step.tool in (ELICITATION, sign_in.TOOL)
+    return step
 
 
 def _generation(seq: int, generation: Generation, events: Sequence[ev.Event]) -> st.GenerationStep:

@@ -50,7 +50,7 @@ from orchestrator.calls.mcp.open_calls import OpenCalls
 from orchestrator.calls.mcp.progress import WatchedCall
 from orchestrator.calls.mcp.request_meta import context_of
 from orchestrator.calls.mcp.requests import CallRequests
-from orchestrator.calls.mcp.rounds import NextRequest, poll_fault, unfinished
+from orchestrator.calls.mcp.rounds import LONGEST_POLL_SECONDS, NextRequest, poll_fault, unfinished
 from orchestrator.calls.mcp.sdk_logs import redact_sdk_logs
 from orchestrator.calls.mcp.shared_work import SharedWork
 from orchestrator.calls.provider import CallContext, Rejected, Returned
@@ -94,6 +94,7 @@ class McpConnection:
         self._tokens = count(1)
         self._watched: dict[str, WatchedCall] = {}  # by progress token
         self._trusted_until = math.inf
+        self._polled_until = 0.0  # a task may be under way, which would end with the connection
         self._probe: SharedWork[None] | None = None
         self._listing: SharedWork[list[ListedTool] | Problem] | None = None
         self._listed_until = math.inf
@@ -187,6 +188,8 @@ class McpConnection:
                     self._tasks, "mcp probe", partial(self._probe_session, client)
                 )
             await self._probe.result()
+        if self.server.asks_without_call and self._open_calls.only_abandoned_remain:
+            self._replace_unless_polled()
         if not self.usable:
             raise _copy(self._failure)
 
@@ -220,6 +223,7 @@ class McpConnection:
         try:
             with deadline:
                 if request and request.task:
+                    self._polled_until = time.monotonic() + 2 * LONGEST_POLL_SECONDS
                     result = await requests.about_task(request, owner)
                 else:
                     result = await requests.call(
@@ -229,8 +233,8 @@ class McpConnection:
                 raise TimeoutError
             self._trust_session()
             if result.get("resultType") in ("input_required", "task"):
-                asked = self._redactor.json(result.get("inputRequests"))
-                return unfinished(result | {"inputRequests": asked})
+                shown = {key: result.get(key) for key in ("inputRequests", "statusMessage")}
+                return unfinished(result | self._redactor.json(shown))
             limit = self._settings.max_result_bytes
             return await results.returned(result, limit, self._redactor, context.keep_meanwhile)
         except Exception as error:
@@ -250,6 +254,11 @@ class McpConnection:
             self._calls -= 1
             if not self.usable:
                 self.retire()
+
+    def _replace_unless_polled(self) -> None:
+        """A call that was given up may ask at any time. Only a new connection is free of it."""
+        if not self._calls and time.monotonic() > self._polled_until:
+            self.retire()
 
     def _trust_session(self) -> None:
         has_session = self._http and self._http.session_id
@@ -349,6 +358,8 @@ class McpConnection:
         await self._closing.wait()
 
     async def on_question(self, request_id: int | str, params: dict[str, Any]) -> dict[str, Any]:
+        if not self._open_calls.knows_call_of(request_id, params):
+            self.server.asks_without_call = True
         return await self._open_calls.answer(request_id, params)
 
     def on_changed_tools(self) -> None:

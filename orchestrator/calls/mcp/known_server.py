@@ -34,6 +34,7 @@ class KnownServer:
         self.transport = self.config.transport
         self.needs_handshake = False
         self.has_stream = True
+        self.asks_without_call = False  # it has put a question that did not show whose it was
         self.task_tools: set[str] = set()  # after a handshake, these run only as tasks
 
     @property

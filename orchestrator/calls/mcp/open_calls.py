@@ -6,6 +6,7 @@ to wait for a person. Nothing of this outlives the process.
 
 A question names its task, but not its call. Over streamable HTTP it comes in that call's reply.
 Otherwise it is shown only if every call that may have asked is the same owner's, or is declined.
+A call that was given up may still ask, so it counts for as long as the connection lasts.
 """
 
 from __future__ import annotations
@@ -69,6 +70,15 @@ class OpenCalls:
         self._held: dict[str, _OpenCall] = {}  # also those that have ended meanwhile
         self._asked: list[_Asked] = []
         self._abandoned: set[object] = set()  # the owners of calls that may still run, and ask
+
+    @property
+    def only_abandoned_remain(self) -> bool:
+        """Is a call that was given up all that would get other owners' questions declined?"""
+        return not self._open and bool(self._abandoned - {None})
+
+    def knows_call_of(self, request_id: int | str, params: Fields) -> bool:
+        is_carried = any(str(request_id) in call.carried for call in self._open)
+        return is_carried or _task_named_in(params) is not None
 
     async def send(
         self,

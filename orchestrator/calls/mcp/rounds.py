@@ -30,6 +30,8 @@ HELD = "orchestrator/held"  # in a reply: the call is open on its connection
 UNPLACED = "orchestrator/unplaced"  # in a reply: a question was declined, as nobody's for certain
 VISIT_FIRST = "orchestrator/visit-first"  # in a reply: the call was refused until a page is visited
 
+LONGEST_POLL_SECONDS = 30.0
+
 _FAULT = "orchestrator/fault"
 _MAY_PASS = "orchestrator/may-pass"
 _INVALID_PARAMS = -32602  # also what servers say to a state that has expired
@@ -38,7 +40,6 @@ _MOST_QUESTIONS = 16
 _LONGEST_QUESTION = 100_000
 _FIRST_POLL_SECONDS = 0.01  # servers suggest seconds, also for a tool that takes none
 _USUAL_POLL_SECONDS = 1.0
-_LONGEST_POLL_SECONDS = 30.0
 _OUTAGE_SECONDS = 300.0  # for which polls may fail
 _CANCEL_SECONDS = 2.0
 
@@ -90,6 +91,7 @@ class Rounds:
         self._notice: str | None = None
         self._has_declined = False
         self._task: str | None = None
+        self._status: str | None = None
 
     async def resume(self, suspension: ev.Suspension) -> Returned | ev.Suspension:
         kept = msgspec.json.decode(suspension.kept, type=_Kept)
@@ -154,6 +156,7 @@ class Rounds:
             return outcome
         if self._has_declined:
             why = "several calls shared the connection, and it did not say which it was for"
+            outcome = with_notice(outcome, "Call the tool again if it needed an answer.")
             outcome = told_of_decline(outcome, why)
         notice = self._notice
         self._notice = None
@@ -179,7 +182,16 @@ class Rounds:
         task = reply.get("taskId")
         if not isinstance(task, str) or not task:
             return _unknown("The MCP server began a task, and did not name it.")
+        self._report_status(reply)
         return await self._follow(task, {})
+
+    def _report_status(self, reply: Fields) -> None:
+        """It is all the progress that a task has. Each poll repeats it."""
+        status = reply.get("statusMessage")
+        report = self._context.report_progress
+        if report and status and isinstance(status, str) and status != self._status:
+            self._status = status
+            report(ev.Progress(message=status))
 
     async def _follow(self, task: str, responses: Fields) -> Returned | ev.Suspension:
         context = self._context
@@ -213,6 +225,7 @@ class Rounds:
             reply = returned.reply
             if HELD in reply:
                 return await self.go_on(returned)
+            self._report_status(reply)
             status = reply.get("status")
             if _FAULT in reply:
                 is_out = anyio.current_time() - heard_at > _OUTAGE_SECONDS
@@ -258,7 +271,7 @@ def _poll_seconds(reply: Fields) -> float:
     wished = reply.get("pollIntervalMs")
     if not isinstance(wished, int | float):
         return _USUAL_POLL_SECONDS
-    return max(5 * _FIRST_POLL_SECONDS, min(wished, 1000 * _LONGEST_POLL_SECONDS) / 1000)
+    return max(5 * _FIRST_POLL_SECONDS, min(wished, 1000 * LONGEST_POLL_SECONDS) / 1000)
 
 
 def _question(tool: str, request: object) -> str | None:

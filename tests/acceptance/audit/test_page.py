@@ -17,7 +17,7 @@ from sqlalchemy import select, update
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from orchestrator import Agent, Deny, Guard, Tool
+from orchestrator import Agent, Deny, Guard, MCPServer, Tool
 from orchestrator.log.api_keys import id_of, revoke_key
 from orchestrator.log.leases import Leases
 from orchestrator.log.schema import log_rows
@@ -27,6 +27,7 @@ from orchestrator.testing import CHATML, Reply, tool_call
 from tests.acceptance.audit.test_unfinished import cut
 from tests.support.auditing import HOSTILE, command, load
 from tests.support.browser import chromium, find_chromium
+from tests.support.mcp_asking import AskingServer
 from tests.support.mcp_server import PNG
 from tests.support.postgres import fresh_database
 from tests.support.server import SECRET, Served, wait_until
@@ -434,6 +435,27 @@ def test_an_approval_says_who_answered_it_and_when(page, team, tools):
     link(approval, "in turn 2").click()
     expect(page.locator(".opened .call")).to_contain_text(re.compile("shop.pay.*ok"))
     expect(page.locator(".opened")).to_contain_text("Owed")
+
+
+def test_a_tools_question_is_shown_as_its_form(page, site, engine):
+    settings = {"database": site.settings.database, "secret": SECRET, "chat_template": CHATML}
+    engine.calls("book", table="<b>big</b>")
+    engine.says("Booked.")
+    with AskingServer() as shop:
+        agent = Agent(engine.url, tools=[MCPServer(shop.url, label="shop")], **settings)
+        paused = apart(agent.run_sync, "Book")
+        Tenant(site, engine, page, "default").opens({"id": paused.id})
+        question = page.locator(".approval")
+        asked = "shop.book.*Who is the <b>big</b> table for.*awaits an answer"
+        expect(question).to_contain_text(re.compile(asked))
+        question.locator("summary").click()
+        fields = ["string, required", "integer, default 2"]
+        expect(question.locator("dd")).to_have_text(fields)
+        apart(partial(agent.resume_sync, paused.id, answer={"name": "Grace"}))
+        apart(agent.close)
+    expect(question).to_contain_text("Answered")
+    link(question, "in turn 2").click()
+    expect(page.locator(".opened")).to_contain_text("Grace")
 
 
 def test_a_sub_agent_and_its_caller_lead_to_each_other(page, site, engine, rows, said):

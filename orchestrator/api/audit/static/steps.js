@@ -62,31 +62,69 @@ function Call({ step, turn, target }) {
   </div>`;
 }
 
-function Answer({ answer: { approved, user, key, at } }) {
+/** What a request for approval asks of a user, if it is a tool's question or a sign-in. */
+function questionIn(step) {
+  if (!step.is_question) return null;
+  try {
+    const { tool, message, schema, url } = JSON.parse(step.arguments);
+    return { tool, message: String(message), schema, url };
+  } catch {
+    return { message: "" }; // erased
+  }
+}
+
+function fieldText(name, field, schema) {
+  const titled = field?.oneOf ?? field?.items?.anyOf;
+  const choices = field?.enum ?? field?.items?.enum ?? titled?.map?.((option) => option?.const);
+  return [
+    field?.description ?? field?.title,
+    choices?.join?.(" / ") ?? field?.type,
+    schema.required?.includes?.(name) && "required",
+    field?.default !== undefined && `default ${JSON.stringify(field.default)}`,
+  ].filter((part) => typeof part === "string").join(", ") || "any value";
+}
+
+/** A page's address is text and no link: its server chose it, and a sign-in is its user's alone. */
+function Question({ question: { message, schema, url } }) {
+  const fields = Object.entries(schema?.properties ?? {}).map(([name, field]) => [name, fieldText(name, field, schema)]);
+  return html`<div class="pane">
+    <h5>Question</h5><${Text} text=${message} />
+    <${Facts} facts=${url ? { "Page to visit": String(url) } : Object.fromEntries(fields)} />
+  </div>`;
+}
+
+const verdictOf = (approved, question) => (question ? ["declined", "answered"] : ["denied", "approved"])[Number(approved)];
+
+function Answer({ answer: { approved, user, key, at }, question }) {
+  const verdict = verdictOf(approved, question);
   const who = [user, key && (user ? `(${key})` : key)].filter(Boolean).join(" ");
   return html`<span>
-    <b class=${approved ? "good" : "bad"}>${approved ? "Approved" : "Denied"}</b>
+    <b class=${approved ? "good" : "bad"}>${verdict[0].toUpperCase() + verdict.slice(1)}</b>
     ${who && html` by <${Name} text=${who} />`}, <${Time} at=${at} />
   </span>`;
 }
 
 function Approval({ step, turn, line }) {
+  const question = questionIn(step);
+  const asker = toolOf(question?.tool ? { server: step.server, tool: String(question.tool) } : step);
   if (step.standing !== "asked") {
     const answer = { approved: step.standing === "approved", user: turn.user, key: step.actor, at: step.at };
-    return html`<p class="step answer"><${Answer} answer=${answer} /> <code>${toolOf(step)}</code></p>`;
+    return html`<p class="step answer"><${Answer} answer=${answer} question=${question} /> <code>${asker}</code></p>`;
   }
   const { answer } = step;
   const [label, tone] = answer
-    ? [answer.approved ? "approved" : "denied", answer.approved ? "good" : "bad"]
-    : step.awaiting ? ["awaits approval", "ask"] : ["never answered", "plain"];
-  const summary = html`${toolOf(step)}<${Line} text=${step.arguments} /><${Badge} tone=${tone}>${label}<//>`;
+    ? [verdictOf(answer.approved, question), answer.approved ? "good" : "bad"]
+    : step.awaiting ? [question ? "awaits an answer" : "awaits approval", "ask"] : ["never answered", "plain"];
+  const summary = html`${asker}<${Line} text=${question?.message ?? step.arguments} /><${Badge} tone=${tone}>${label}<//>`;
   const place = line.indexOf(answer?.response) + 1;
   return html`<div class="step approval" id=${step.id}>
     <${Fold} kind="call ask" summary=${summary} opened=${useHoldsSought(step.arguments)}>
-      <div class="pane"><h5>Arguments</h5><${Text} text=${step.arguments} kind="code" /></div>
+      ${question
+        ? html`<${Question} question=${question} />`
+        : html`<div class="pane"><h5>Arguments</h5><${Text} text=${step.arguments} kind="code" /></div>`}
     <//>
     ${answer && html`<p class="answer">
-      <${Answer} answer=${answer} />
+      <${Answer} answer=${answer} question=${question} />
       <${Open} id=${answer.response}>${place ? `in turn ${place}` : "in another branch"} →<//>
     </p>`}
   </div>`;

@@ -167,8 +167,12 @@ class SignIns:
 
     async def revoke(self, account: Account) -> bool:
         """Delete its tokens. True if their issuer has revoked them too."""
+        used = _invitation_used(account).id
+        kept = None if self._configured(account) else await self._values.get(used)
+        app = self._app_of(json.decode(kept, type=Invitation)) if kept else self._app(account)
         with as_problems():
-            revoked = await self._auth(account).delete_tokens()
+            revoked = await _auth_in(app, account).delete_tokens()
+        await self._values.remove(used)
         _log("signed out", account)
         return revoked
 
@@ -194,11 +198,13 @@ class SignIns:
         app = self._app_of(invitation)
         with as_problems():
             await app.finish_authorization(url, user_id=user_id, session_id=session)
-        last = _last_sign_in(account)
-        before = await self._values.get(last.id)
-        await self._values.replace(last, before, value_id("flow", state), LINK_SECONDS)
+        await self._overwrite(_last_sign_in(account), value_id("flow", state), LINK_SECONDS)
+        await self._overwrite(_invitation_used(account), json.encode(invitation).decode(), None)
         _log("signed in", account)
         return account
+
+    async def _overwrite(self, key: ValueKey, value: str, seconds: int | None) -> None:
+        await self._values.replace(key, await self._values.get(key.id), value, seconds)
 
     async def _finish_here(self, url: str) -> str:
         return done(await self._finish(url, _THIS_MACHINE))
@@ -232,8 +238,11 @@ class SignIns:
 
     def _oauth(self, account: Account) -> OAuthSettings:
         """A server that has left the config still has tokens to revoke."""
+        return self._configured(account) or OAuthSettings()
+
+    def _configured(self, account: Account) -> OAuthSettings | None:
         config = self._settings().mcp_servers.get(account.label)
-        return (config and config.url == account.url and config.oauth) or OAuthSettings()
+        return config.oauth if config and config.url == account.url else None
 
     def _app(self, account: Account) -> OAuthApp:
         settings = self._settings()
@@ -257,6 +266,11 @@ def _auth_in(app: OAuthApp, account: Account) -> UserAuth:
 
 def _last_sign_in(account: Account) -> ValueKey:
     return ValueKey(value_id("last", json.encode(account).decode()), "last")
+
+
+def _invitation_used(account: Account) -> ValueKey:
+    """An issuer revokes tokens only for their client, which whoever revokes may not know."""
+    return ValueKey(value_id("used", json.encode(account).decode()), "used")
 
 
 def done(account: Account) -> str:
