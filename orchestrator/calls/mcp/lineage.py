@@ -19,6 +19,7 @@ from orchestrator.calls.mcp.known_server import KnownServer
 from orchestrator.calls.mcp.outcomes import is_void
 from orchestrator.calls.mcp.slots import Clue, Mark, Slot, Slots
 from orchestrator.core import ids
+from orchestrator.core.display import display_of
 from orchestrator.core.items import (
     Compaction,
     ExecutionError,
@@ -155,7 +156,8 @@ class Lineage:
             if call.ruling.server == self._label and (returned or call.dispatched):
                 maker = (returned and returned.recorded_in) or state.id
                 ran = not returned or returned.outcome != "not_run"
-                yield Clue(self._label, ids.item_id(McpCall.prefix, maker, call.slot), ran)
+                prefix = display_of(state, self._label).prefix
+                yield Clue(self._label, ids.item_id(prefix, maker, call.slot), ran)
 
 
 def call_approved_by(approval_id: str) -> str:

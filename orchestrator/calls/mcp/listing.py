@@ -17,7 +17,7 @@ from orchestrator.calls.mcp.faults import HttpStatus, NoReply
 from orchestrator.calls.mcp.known_server import KnownServer
 from orchestrator.calls.mcp.replies import MAX_LIST_BYTES
 from orchestrator.calls.mcp.reply_repair import ONLY_AS_TASK
-from orchestrator.calls.mcp.tool_names import permits, strays_of_operator
+from orchestrator.calls.mcp.tool_names import needs_approval, permits, strays_of_operator
 from orchestrator.config import suggestion
 from orchestrator.core.problems import Problem
 from orchestrator.core.safe_names import safe_names_for
@@ -141,14 +141,9 @@ class _ToolList:
             input_schema=redactor.json(tool.input_schema),
             description=tool.description and redactor.text(tool.description),
             read_only=bool(tool.annotations and tool.annotations.read_only_hint),
-            needs_approval=_asks(config, tool.name),
+            needs_approval=needs_approval(config, tool.name),
             repeatable=tool.name in config.repeatable,
         )
-
-
-def _asks(config: McpServerSettings, name: str) -> bool:
-    asks = config.require_approval
-    return asks if isinstance(asks, bool) else name in asks
 
 
 def _with_safe_names(tools: list[ListedTool], names: Collection[str]) -> list[ListedTool]:

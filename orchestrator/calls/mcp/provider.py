@@ -34,6 +34,7 @@ from orchestrator.core.items import Item, McpApprovalRequest, McpCall
 from orchestrator.core.problems import Problem
 from orchestrator.core.state import State
 from orchestrator.core.tools import ListedTool, McpTool
+from orchestrator.settings import McpServerSettings
 
 if TYPE_CHECKING:
     from orchestrator.calls.mcp.connection import McpConnection
@@ -70,6 +71,10 @@ class McpProvider:
         self._descent = Descent()
         self._own: Slot | None = None
         self._common: Slot | None = None
+
+    @property
+    def config(self) -> McpServerSettings:
+        return self._server.config
 
     def join_session(self, state: State, past: Sequence[Item]) -> None:
         """Take up the state that the response's history has left. Without this, it has its own."""

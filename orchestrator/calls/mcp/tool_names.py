@@ -40,6 +40,11 @@ def permits(config: McpServerSettings, name: str) -> bool:
     return (allowed is None or matches(name, allowed)) and not matches(name, config.blocked_tools)
 
 
+def needs_approval(config: McpServerSettings, name: str) -> bool:
+    asks = config.require_approval
+    return asks if isinstance(asks, bool) else name in asks
+
+
 def allowed_by_both(first: list[str] | None, second: list[str] | None) -> list[str] | None:
     if first is None or second is None:
         return second if first is None else first
