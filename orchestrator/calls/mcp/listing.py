@@ -120,7 +120,8 @@ class _ToolList:
         tools = _with_safe_names(offered, self.names)
         may_read = permits(server.config, READER.name) and READER.name not in strays.held_back
         if self._has_resources and may_read:
-            tools.append(replace(READER, needs_approval=_asks(server.config, READER.name)))
+            asks = needs_approval(server.config, READER.name)
+            tools.append(replace(READER, needs_approval=asks))
         return tools
 
     def _instructions_to_use(self) -> str | None:
