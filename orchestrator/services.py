@@ -15,6 +15,7 @@ from orchestrator.calls.hosted.catalog import HostedTools
 from orchestrator.calls.mcp.oauth.desk import OAuthDesk
 from orchestrator.calls.mcp.pool import McpPool
 from orchestrator.calls.providers import Providers
+from orchestrator.calls.withdrawal import Withdrawal
 from orchestrator.concurrency.tasks import Tasks, open_tasks
 from orchestrator.core.access import Caller
 from orchestrator.files.uploads import Uploads
@@ -216,6 +217,7 @@ async def open_services(
                 responses,
                 sessions,
                 eraser,
+                Withdrawal(providers, store, reader),
                 settings.lease_seconds,
             ),
             Readiness(worker, writer, recovery, catalog, tasks),

@@ -53,7 +53,7 @@ from orchestrator.core.display import approval_request, listed_labels
 from orchestrator.core.items import Item
 from orchestrator.core.problems import Problem
 from orchestrator.core.state import CallState
-from orchestrator.core.suspension import checkpoint_of, origin_of, resumes_task
+from orchestrator.core.suspension import checkpoint_of, origin_of, resumes_work
 from orchestrator.core.toolbox import Choice, Toolbox
 from orchestrator.log.follower import Follower
 from orchestrator.log.journal import Journal
@@ -461,7 +461,7 @@ class Pipeline:
         self._close(call, Returned("not_run", results.not_sent(f"Not run. {why}")))
 
     def _close(self, call: CallState, returned: Returned) -> None:
-        if returned.outcome == "not_run" and (call.slot in self._resent or resumes_task(call)):
+        if returned.outcome == "not_run" and (call.slot in self._resent or resumes_work(call)):
             why = "The call was interrupted, and could not be sent again."
             returned = Returned("unknown", results.outcome_unknown(why))
         self._log(ev.CallReturned, call, returned)

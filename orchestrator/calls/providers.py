@@ -12,6 +12,7 @@ from orchestrator.calls.mcp.provider import McpProvider
 from orchestrator.calls.provider import Provider, SignInNeeded
 from orchestrator.concurrency.waiting import together
 from orchestrator.core.access import Caller
+from orchestrator.core.events import Suspension
 from orchestrator.core.items import Compaction, Item
 from orchestrator.core.state import State
 from orchestrator.core.tools import HostedTool, ListedTool, McpTool, ToolSpec
@@ -62,6 +63,10 @@ class Providers:
         summary = state.output[-1] if state.output else None
         if isinstance(summary, Compaction):
             self._pool.note_summary(summary, [*past, *state.request.input, *state.output[:-1]])
+
+    async def withdraw(self, suspension: Suspension, tenant: str, keyless: bool) -> None:
+        """Nobody will resume this call, so its server can stop."""
+        await self._pool.withdraw(suspension.kept, tenant, keyless)
 
     def end_state_of(self, response_ids: Collection[str]) -> None:
         """These responses were erased, so what their calls left in a server goes too."""

@@ -17,7 +17,7 @@ from orchestrator.core import events as ev
 from orchestrator.core.compaction import tokens_since_summary
 from orchestrator.core.items import Item
 from orchestrator.core.state import CallState, Generation, State
-from orchestrator.core.suspension import checkpoint_of, is_resumable, put_aside, resumes_task
+from orchestrator.core.suspension import checkpoint_of, is_resumable, put_aside, resumes_work
 from orchestrator.core.toolbox import Choice, Toolbox
 
 MEDIA_REFUSED = "media_refused"  # the code of a failed generation
@@ -105,7 +105,7 @@ def decide(
         if halt and not state.called_off and (goes_on or is_resumable(state, call)):
             return Record(put_aside(call, now))
         may_repeat = goes_on or (call.dispatched and call.dispatched.repeatable)
-        is_sent = call.dispatched or call.checkpoint or (halt and resumes_task(call))
+        is_sent = call.dispatched or call.checkpoint or (halt and resumes_work(call))
         if is_sent and (halt or not may_repeat):
             return Record(outcome_unknown(call.slot, now, "The call was interrupted."))
         if halt:

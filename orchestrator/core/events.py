@@ -156,6 +156,7 @@ class Suspension(_Record, frozen=True):
     answers: list[Answer] = []
     held: ResultReceived | None = None  # the tool has run, and its result is under review
     polls: bool = False  # its work goes on elsewhere, so resuming it is safe to repeat
+    is_open: bool = False  # its tool is running, and waits for the answers
 
 
 class Resumption(_Record, frozen=True):

@@ -41,9 +41,14 @@ def delegating_calls(state: State) -> list[str]:
     return [ids.item_id(McpCall.prefix, state.id, c.slot) for c in calls if is_resumable(state, c)]
 
 
-def resumes_task(call: CallState) -> bool:
-    """Then its work has begun, whatever this response does."""
-    return call.resumed is not None and call.resumed.content.suspension.polls
+def suspended_calls(state: State) -> list[CallState]:
+    return [call for call in state.calls.values() if call.suspended]
+
+
+def resumes_work(call: CallState) -> bool:
+    """Then its tool has begun, whatever this response does."""
+    suspension = call.resumed.content.suspension if call.resumed else None
+    return suspension is not None and (suspension.polls or suspension.is_open)
 
 
 def checkpoint_of(call: CallState) -> ev.Suspension | None:

@@ -118,6 +118,9 @@ class Store:
         found = await self.database.run(HOLDER, {"key": key})
         return found[0].response_id if found else None
 
+    async def is_claimed(self, key: str) -> bool:
+        return bool(await self.database.run(select(claims.c.key).where(claims.c.key == key)))
+
     async def release_claim(self, key: str, response_id: str) -> None:
         mine = (claims.c.key == key) & (claims.c.response_id == response_id)
         await self.database.run(delete(claims).where(mine))

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import anyio
 
+from orchestrator.calls.withdrawal import Withdrawal
 from orchestrator.core.access import Caller
 from orchestrator.core.conversation import Conversation
 from orchestrator.core.problems import Problem
 from orchestrator.core.state import State
-from orchestrator.core.suspension import delegating_calls
+from orchestrator.core.suspension import delegating_calls, suspended_calls
 from orchestrator.history.erasure import Eraser
 from orchestrator.history.responses import StoredResponses
 from orchestrator.history.sessions import Sessions
@@ -29,12 +30,13 @@ class Cancellation:
     responses: StoredResponses
     sessions: Sessions
     eraser: Eraser
+    withdrawal: Withdrawal
     lease_seconds: float
 
     async def cancel(self, response_id: str, caller: Caller) -> State:
         feed = await self.responses.follow(response_id, caller)
         if feed.state.ended:
-            return feed.state
+            return await self.withdrawal.after_cancel(feed.state)
         await self.leases.request_cancel(response_id)
         if response_id in self.worker.running:
             self.worker.running[response_id].stop("cancel")
@@ -42,7 +44,7 @@ class Cancellation:
         with anyio.move_on_after(2 * self.lease_seconds + 5):
             while await feed.read():
                 pass
-            return feed.state
+            return await self.withdrawal.after_cancel(feed.state)
         why = f"Response {response_id} is marked as cancelled, but has not ended yet."
         raise Problem(why, status=503, code="cancel_pending", retry_after=1)
 
@@ -107,5 +109,6 @@ class Cancellation:
                 if portion is None:
                     return calls
                 for key, stored in portion.items():
-                    state = stored.state if stored.state.ended else await self.cancel(key, caller)
+                    is_over = stored.state.ended and not suspended_calls(stored.state)
+                    state = stored.state if is_over else await self.cancel(key, caller)
                     calls += delegating_calls(state)

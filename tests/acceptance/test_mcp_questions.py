@@ -15,6 +15,7 @@ import openai
 import pytest
 
 from orchestrator import Agent, CallProgressed, Change, Deny, Guard, Log, MCPServer, Problem
+from orchestrator.calls.mcp import relay
 from orchestrator.calls.mcp.open_calls import OpenCalls
 from orchestrator.concurrency.tasks import Tasks
 from orchestrator.core import events as ev
@@ -310,14 +311,98 @@ def test_a_null_argument_reaches_a_program_that_asks(serve, engine):
     assert "the None table" in question_of(asked)["message"]
 
 
-def test_a_held_call_is_not_sent_again_by_another_process(served, serve, client, engine, shops):
+@pytest.fixture(params=["sqlite", "postgres"])
+def replicas(request, serve):
+    database = request.getfixturevalue(f"{request.param}_database")
+    return [serve(database=database) for _ in range(2)]
+
+
+def test_an_open_call_gets_its_answers_from_another_replica_once(replicas, engine, shops):
+    first, second = replicas
     shop = shops["session"]
     shop.reset()
-    asked = ask(client, engine, shop.spec)
-    engine.says("Unsure.")
-    other = serve(database=served.settings.database)
-    done = answer(other.client, asked, shop.spec, ADA)
-    assert "may have run" in str(done.output[0].error) and len(shop.calls) == 1
+    asked = ask(first.client, engine, shop.spec, call("book_and_wait"))
+    asked = answer(second.client, asked, shop.spec, ADA)
+    assert question_of(asked)["message"] == "Who comes next?"
+    engine.says("Booked.")
+    engine.says("Booked.")
+    for replica in (second, first):
+        assert answer(replica.client, asked, shop.spec, ADA).output[0].output.startswith("next: {")
+    assert (len(shop.calls), shop.done) == (1, [("first", ADA), ("next", ADA)])
+    assert report_of(second).findings == []
+
+
+def test_a_cancel_on_another_replica_reaches_an_open_call(serve, engine, shops):
+    first = serve()
+    second = serve(database=first.settings.database).client
+    shop = shops["session"]
+    shop.reset()
+    second.responses.cancel(ask(first.client, engine, shop.spec).id)
+    wait_until(lambda: shop.refused == ["window"])
+    asked = ask(first.client, engine, shop.spec, call("book_and_wait"))
+    asked = answer(second, asked, shop.spec, ADA)
+    running = answer(second, asked, shop.spec, {"name": "late"}, background=True)
+    wait_until(lambda: len(shop.done) == 2)
+    assert "may have run" in str(second.responses.cancel(running.id).output[0].error)
+    wait_until(lambda: shop.refused == ["window", "cancelled"])
+
+
+def test_after_a_kill_an_open_call_has_an_unknown_outcome_and_is_not_sent_again(
+    serve, engine, shops, postgres_database, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(relay, "TAKING_SECONDS", 0.5)
+    shop = shops["session"]
+    shop.reset()
+    settings = {"engine": engine.url, "mode": "chat", "database": postgres_database}
+    with ServerProcess(tmp_path / "server.log", **settings) as doomed:
+        asked = ask(doomed.ready().client, engine, shop.spec)
+        doomed.kill()
+    successor = serve(**settings)
+    for _ in range(2):
+        engine.says("Unsure.")
+        done = answer(successor.client, asked, shop.spec, ADA)
+        assert "may have run" in str(done.output[0].error)
+    assert (len(shop.calls), shop.done) == (1, [])
+    assert report_of(successor).findings == []
+
+
+@pytest.mark.parametrize("where", ["in its process", "after a restart", "with its conversation"])
+def test_erasing_a_paused_response_cancels_its_task(serve, engine, stateless, where):
+    server = serve()
+    spec = stateless.spec | ({"authorization": "the-token"} if where == "in its process" else {})
+    talk = server.client.conversations.create().id
+    asked = ask(server.client, engine, spec, call("report", asks=True), conversation=talk)
+    if where == "after a restart":
+        server.stop()
+        server = serve()
+    if where == "with its conversation":
+        server.client.conversations.delete(talk)
+    else:
+        server.client.responses.delete(asked.id)
+    assert stateless.tasks[0]["told"] == ["tasks/cancel"]
+    assert ("authorization" in stateless.headers) == ("authorization" in spec)
+
+
+def test_a_task_that_was_resumed_is_not_cancelled_with_the_response_that_paused(
+    served, engine, stateless
+):
+    asked = ask(served.client, engine, stateless.spec, call("report", asks=True))
+    running = answer(served.client, asked, stateless.spec, ADA, background=True)
+    wait_until(lambda: stateless.tasks[0]["told"])
+    served.client.responses.cancel(asked.id)
+    engine.says("Done.")
+    stateless.release.set()
+    assert final(served, running.id)["output"][0]["output"] == "the report"
+    assert "tasks/cancel" not in stateless.tasks[0]["told"]
+
+
+def test_erasing_a_paused_response_declines_its_open_question(client, engine, shops):
+    shop = shops["sse"]
+    shop.reset()
+    client.responses.delete(ask(client, engine, configured("sse"), user="ada").id)
+    assert shop.refused == ["window"]
+    client.responses.delete(ask(client, engine, configured("sse"), user="bob").id)
+    assert shop.refused == ["window", "window"]
 
 
 def test_a_task_is_polled_through_faults_and_may_ask(client, engine, stateless):
@@ -497,6 +582,27 @@ async def test_a_run_is_cancelled_while_its_tool_and_its_task_ask(where, engine,
     assert (cancelled.status, cancelled.questions, stateless.done) == ("cancelled", [], [])
     book, report = cancelled.calls
     assert "Not run" in book.error and "may have run" in report.error
+    assert set(stateless.tasks[0]["told"]) == {"tasks/cancel"}
+
+
+@pytest.mark.anyio
+async def test_cancelling_a_run_declines_the_question_of_an_open_call(where, engine, shops):
+    shop = shops["session"]
+    shop.reset()
+    async with Agent(tools=[MCPServer(shop.url)], **where) as agent:
+        engine.calls("book")
+        cancelled = await agent.cancel((await agent.run("Go")).id)
+        assert shop.refused == ["window"] and "may have run" in cancelled.calls[0].error
+
+
+@pytest.mark.anyio
+async def test_cancelling_a_run_cancels_its_sub_agents_task(where, engine, stateless):
+    clerk = Agent(tools=[MCPServer(stateless.url)], **where)
+    lead = Agent(tools=[clerk.as_tool("clerk", "")], **where)
+    engine.calls("clerk", input="Report")
+    engine.calls("report", asks=True)
+    await lead.cancel((await lead.run("Go")).id)
+    assert stateless.tasks[0]["told"] == ["tasks/cancel"]
 
 
 @pytest.mark.anyio

@@ -31,7 +31,7 @@ from tests.support.oauth_server import (
 )
 from tests.support.postgres import free_port, fresh_database
 from tests.support.processes import ServerProcess
-from tests.support.server import SECRET, Served
+from tests.support.server import SECRET, Served, wait_until
 from tests.support.storage import report_of
 from tests.support.tenants import bearer, everything_stored, make_key
 
@@ -235,6 +235,23 @@ def test_a_task_that_outlasts_its_token_is_polled_with_a_new_one(site, bank):
     assert text_of(response) == "I read: Done with [redacted]."
     assert (bank.grants[-1], len(bank.ran)) == ("refresh_token", 1)
     assert sending(site, response) == [ev.Dispatched, ev.CallReturned]
+
+
+def test_erasing_cancels_a_task_with_its_users_token_after_its_replica_has_gone(site, bank):
+    user = User(site).signed_in()
+    bank.expires_during_a_task = True
+    bank.tasks_end = False
+    with Served(**site.settings, drain_seconds=0.01) as leaving, ThreadPoolExecutor() as threads:
+        body = {"input": "pay", "tools": [user.tool], "user": user.name}
+        body["conversation"] = leaving.http.post(
+            "/v1/conversations", json={}, headers=user.headers
+        ).json()["id"]
+        threads.submit(leaving.http.post, "/v1/responses", json=body, headers=user.headers)
+        wait_until(lambda: "refresh_token" in bank.grants)
+        leaving.stop()
+    assert bank.cancelled == []
+    site.first.http.delete(f"/v1/conversations/{body['conversation']}", headers=user.headers)
+    assert [token in bank.access for token in bank.cancelled] == [True]
 
 
 def test_a_call_that_lacks_a_scope_is_left_for_the_model_to_make_again(site, bank):

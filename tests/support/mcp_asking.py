@@ -70,6 +70,19 @@ def add_asking_tools(shop, done, refused):
         return concluded("clear", await ask(context, form("Are you sure?", sure)))
 
     @shop.tool(structured_output=False)
+    async def book_and_wait(context: Context):
+        """After a handshake: ask twice, and then wait to be cancelled if told to."""
+        concluded("first", await ask(context, form("Who comes first?")))
+        answer = await ask(context, form("Who comes next?"))
+        result = concluded("next", answer)
+        if answer.content and answer.content["name"] == "late":
+            try:
+                await anyio.sleep_forever()
+            finally:
+                refused.append("cancelled")
+        return result
+
+    @shop.tool(structured_output=False)
     async def checkout(context: Context):
         """Pay on a web page."""
         params = {"mode": "url", "message": "Pay here", "url": PAGE}
@@ -125,6 +138,7 @@ class AskingServer(ToolServer):
         is_ours = method.startswith("tasks/") or headers.get(b"mcp-name") == b"report"
         if not (is_ours or (self.forgets_states and method == "tools/call")):
             return await super()._serve(scope, receive, send)
+        self.headers = {name.decode(): value.decode() for name, value in headers.items()}
         body = b""
         while (part := await receive()).get("more_body"):
             body += part["body"]

@@ -62,6 +62,8 @@ class OAuthServer:
         self.refuses_calls = False
         self.expires_between_rounds = False
         self.expires_during_a_task = False
+        self.tasks_end = True
+        self.cancelled = []  # the token with which each task was cancelled
         self.before_refusing = lambda: None
 
     def __enter__(self):
@@ -157,7 +159,11 @@ class OAuthServer:
                 self.access.clear()
                 reply = {"result": {"resultType": "task", "taskId": "slow", "status": "working"}}
         elif method == "tasks/get":
-            reply = {"result": {"taskId": "slow", "status": "completed"}}
+            status = "completed" if self.tasks_end else "working"
+            reply = {"result": {"taskId": "slow", "status": status}}
+        elif method == "tasks/cancel":
+            self.cancelled.append(token)
+            reply = {"result": {"taskId": "slow", "status": "cancelled"}}
         elif method == "tasks/result":
             reply = {"result": {"content": [{"type": "text", "text": f"Done with {token}."}]}}
         elif method != "tools/list":

@@ -12,7 +12,9 @@ from orchestrator.audit.damage import DAMAGE
 from orchestrator.audit.inspect.matches import Match
 from orchestrator.audit.inspect.selection import IS_FORK, Tag, has_tag, in_sessions, visible_to
 from orchestrator.core.access import Caller
+from orchestrator.core.elicitation import elicitation_in
 from orchestrator.core.events import Requested
+from orchestrator.core.ids import is_question
 from orchestrator.core.passages import headline
 from orchestrator.core.resending import is_output
 from orchestrator.log.reader import Reader
@@ -190,6 +192,9 @@ def _first_and_last(row: Row) -> tuple[str, str]:
     last = headline(items)
     for answer in requested.content.approvals[-1:]:
         last = f"{'Approve' if answer.approved else 'Deny'} {answer.tool} {answer.arguments}"
+        question = elicitation_in(answer.tool, answer.arguments)
+        if question and is_question(answer.request_id):
+            last = f"{'Answer' if answer.approved else 'Decline'}: {question.message}"
     replied = next((index for index, item in enumerate(items) if is_output(item)), None)
     first = headline(items[:replied]) or last
     return first[:_PREVIEW_CHARACTERS], last[:_PREVIEW_CHARACTERS]

@@ -17,6 +17,7 @@ from contextlib import suppress
 from copy import copy
 from functools import partial
 from itertools import count
+from secrets import token_hex
 from typing import Any
 
 import anyio
@@ -50,7 +51,13 @@ from orchestrator.calls.mcp.open_calls import OpenCalls
 from orchestrator.calls.mcp.progress import WatchedCall
 from orchestrator.calls.mcp.request_meta import context_of
 from orchestrator.calls.mcp.requests import CallRequests
-from orchestrator.calls.mcp.rounds import LONGEST_POLL_SECONDS, NextRequest, poll_fault, unfinished
+from orchestrator.calls.mcp.rounds import (
+    LONGEST_POLL_SECONDS,
+    CallPlace,
+    NextRequest,
+    poll_fault,
+    unfinished,
+)
 from orchestrator.calls.mcp.sdk_logs import redact_sdk_logs
 from orchestrator.calls.mcp.shared_work import SharedWork
 from orchestrator.calls.provider import CallContext, Rejected, Returned
@@ -64,11 +71,16 @@ CONNECT_SECONDS = 30.0  # to connect, and again to list, unless the server has i
 PROBE_SECONDS = 5.0
 
 _TIMEOUTS_WITH_PROGRESS = 10
+_TELLING_SECONDS = 2.0
 _TRUST_SECONDS = 2  # how long a reply shows that the server still knows our session
 
 
 class McpConnection:
-    def __init__(self, server: KnownServer, settings: Settings, sockets: McpSockets) -> None:
+    def __init__(
+        self, server: KnownServer, settings: Settings, sockets: McpSockets, process: str | None
+    ) -> None:
+        self.id = token_hex(8)
+        self._process = process
         self.usable = True
         self.has_called = False
         self.has_own_tools = False  # its list has changed, perhaps for this session alone
@@ -115,6 +127,15 @@ class McpConnection:
     @property
     def is_open(self) -> bool:
         return self.usable and self._client is not None
+
+    @property
+    def can_send(self) -> bool:
+        """Also while it retires."""
+        return self._requests is not None
+
+    @property
+    def holds_calls(self) -> bool:
+        return self._open_calls.holds_calls
 
     @property
     def keeps_state(self) -> bool:
@@ -234,7 +255,7 @@ class McpConnection:
             self._trust_session()
             if result.get("resultType") in ("input_required", "task"):
                 shown = {key: result.get(key) for key in ("inputRequests", "statusMessage")}
-                return unfinished(result | self._redactor.json(shown))
+                return unfinished(result | self._redactor.json(shown), self._place())
             limit = self._settings.max_result_bytes
             return await results.returned(result, limit, self._redactor, context.keep_meanwhile)
         except Exception as error:
@@ -254,6 +275,28 @@ class McpConnection:
             self._calls -= 1
             if not self.usable:
                 self.retire()
+
+    async def withdraw(self, held: str | None, task: str | None) -> bool:
+        """Cancel a paused call's task, and decline its open questions. False if that failed."""
+        requests = self._requests
+        assert requests
+        is_told = task is None
+        if task:
+            with anyio.move_on_after(_TELLING_SECONDS), suppress(Exception):
+                await requests.about_task(NextRequest("tasks/cancel", task=task), None)
+                is_told = True
+        if held:
+            with anyio.move_on_after(_TELLING_SECONDS):
+                await self._open_calls.decline(held)
+        return is_told
+
+    def _place(self) -> CallPlace:
+        target = self.server.target
+        is_bare = not (target.headers or target.holder or self.server.has_secrets)
+        url = str(target.url) if target.url and is_bare else None
+        return CallPlace(
+            self.id, self._process, target.configured, target.holder, url, target.url_digest
+        )
 
     def _replace_unless_polled(self) -> None:
         """A call that was given up may ask at any time. Only a new connection is free of it."""

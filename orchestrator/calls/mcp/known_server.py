@@ -17,7 +17,9 @@ class KnownServer:
     def __init__(self, target: Target, settings: Settings) -> None:
         self.target = target
         self.config = target.config(settings)
-        self.redactor = Redactor(target.secrets(settings))
+        secrets = list(target.secrets(settings))
+        self.redactor = Redactor(secrets)
+        self.has_secrets = bool(secrets or (target.url and target.url.raw_query_string))
         self.headers = target.request_headers()  # replaced, never changed
         self._token: str | None = None
         self.is_process = target.url is None

@@ -2,7 +2,7 @@
 
 There a server asks while its call is open, and the answer has to go back on the same connection.
 So such a call runs in a task of the connection's, and is *held* there while its response has ended
-to wait for a person. Nothing of this outlives the process.
+to wait for a person. Nothing of this outlives the process, and others reach it through `relay`.
 
 A question names its task, but not its call. Over streamable HTTP it comes in that call's reply.
 Otherwise it is shown only if every call that may have asked is the same owner's, or is declined.
@@ -14,6 +14,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from secrets import token_hex
 
@@ -76,6 +77,11 @@ class OpenCalls:
         """Is a call that was given up all that would get other owners' questions declined?"""
         return not self._open and bool(self._abandoned - {None})
 
+    @property
+    def holds_calls(self) -> bool:
+        now = asyncio.get_running_loop().time()
+        return any(call.scope.deadline > now for call in self._held.values())
+
     def knows_call_of(self, request_id: int | str, params: Fields) -> bool:
         is_carried = any(str(request_id) in call.carried for call in self._open)
         return is_carried or _task_named_in(params) is not None
@@ -123,6 +129,19 @@ class OpenCalls:
             if asked.shown_by is call and asked.key in responses and not asked.answer.done():
                 asked.answer.set_result(responses[asked.key])
         return await self._wait(call)
+
+    async def decline(self, state: str) -> None:
+        """Nobody will answer a held call. It is cancelled if it does not end soon by itself."""
+        call = self._held.get(state)
+        if call is None:
+            return
+        try:
+            with suppress(Exception):  # whatever it ends with, nobody waits for that
+                reply = await self.resume(state, dict.fromkeys(self._requests_of(call), _DECLINE))
+                if HELD in reply and self._held.get(reply["requestState"]) is call:
+                    del self._held[reply["requestState"]]
+        finally:
+            call.scope.cancel()
 
     async def answer(self, request_id: int | str, params: Fields) -> Fields:
         """For the SDK's callback, which is cancelled if the server stops waiting."""

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Self
 from weakref import WeakValueDictionary
 
 import anyio
+from msgspec import DecodeError, json
 from msgspec.structs import replace
 
 from orchestrator.calls.mcp.known_server import KnownServer
@@ -22,7 +23,9 @@ from orchestrator.calls.mcp.lineage import note_summary
 from orchestrator.calls.mcp.oauth.desk import OAuthDesk
 from orchestrator.calls.mcp.oauth.holders import holder_for
 from orchestrator.calls.mcp.oauth.provider import OAuthProvider
+from orchestrator.calls.mcp.paused_calls import PausedCalls
 from orchestrator.calls.mcp.provider import McpProvider
+from orchestrator.calls.mcp.rounds import CallPlace, KeptCall
 from orchestrator.calls.mcp.slots import Slot, Slots
 from orchestrator.calls.mcp.targets import Policy, Target
 from orchestrator.concurrency.tasks import open_tasks
@@ -57,6 +60,8 @@ class McpPool:
     async def __aenter__(self) -> Self:
         self._exits.push_async_callback(self._close_sockets)
         self._tasks = await self._exits.enter_async_context(open_tasks())
+        values = self._oauth.values if self._oauth else None
+        self._paused = PausedCalls(self._connections, values, self._tasks)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -86,13 +91,48 @@ class McpPool:
         """
         named = replace(spec, server_label=key) if key else spec
         target = self._policy.target(named, tenant, keyless=keyless, param=param)
-        provider: Callable[..., McpProvider] = McpProvider
         config = target.config(self._settings)
         if config.oauth:
             if not (self._oauth and caller):
                 why = "Its tokens are kept in the database, so set it up in the server's config."
                 raise Problem(f"MCP server {spec.server_label!r} uses OAuth. {why}", param=param)
             target = replace(target, holder=holder_for(caller, spec.server_label, config).id)
+        return self._provider(spec, target, tenant, keyless)
+
+    async def withdraw(self, kept: str, tenant: str, keyless: bool) -> None:
+        """Nobody will resume the call that was suspended with this."""
+        try:
+            call = json.decode(kept, type=KeptCall)
+        except DecodeError:  # it waits for a sign-in, or is another provider's
+            return
+        held = call.state if call.is_held else None
+        if call.place is None or not (held or call.task):
+            return
+        if await self._paused.withdraw(call.place, held, call.task) or not call.task:
+            return
+        target = self._target_at(call.place, tenant, keyless)
+        if target:
+            provider = self._provider(McpTool(server_label=""), target, tenant, keyless)
+            try:
+                await provider.cancel_task(call.task)
+            finally:
+                provider.release()
+
+    def _target_at(self, place: CallPlace, tenant: str, keyless: bool) -> Target | None:
+        """Under today's config and policy. A new process of a program would know of no task."""
+        by_label = McpTool(server_label=place.configured or "")
+        for spec in (by_label, McpTool(server_label="", server_url=place.url)):
+            with suppress(Problem):
+                target = self._policy.target(spec, tenant, keyless=keyless, param="tools")
+                has_oauth = target.config(self._settings).oauth is not None
+                is_same = target.url_digest == place.url_digest and has_oauth == bool(place.holder)
+                if target.url and is_same:
+                    return replace(target, holder=place.holder)
+        return None
+
+    def _provider(self, spec: McpTool, target: Target, tenant: str, keyless: bool) -> McpProvider:
+        provider: Callable[..., McpProvider] = McpProvider
+        if self._oauth and target.holder:
             provider = partial(OAuthProvider, self._oauth)
         known = self._known.get(target)
         if known is None:
@@ -104,6 +144,7 @@ class McpPool:
             tenant,
             self._slots,
             self._connect,
+            self._paused,
             approval_seconds=self._settings.mcp_approval_seconds,
             is_operator=keyless,
         )
@@ -180,7 +221,10 @@ class McpPool:
 
         self._sockets = self._sockets or McpSockets()
         self._new_connection = partial(
-            McpConnection, settings=self._settings, sockets=self._sockets
+            McpConnection,
+            settings=self._settings,
+            sockets=self._sockets,
+            process=self._paused.process,
         )
 
     async def _run(self, connection: McpConnection, opener: Share | None) -> None:

@@ -11,7 +11,6 @@ call, unless the common one has served no call and can be handed over.
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
@@ -25,6 +24,7 @@ from orchestrator.calls.mcp.outcomes import (
     not_run,
     way_in,
 )
+from orchestrator.calls.mcp.paused_calls import PausedCalls
 from orchestrator.calls.mcp.rounds import NextRequest, Rounds, Unfinished
 from orchestrator.calls.mcp.slots import Mark, Slot, Slots
 from orchestrator.calls.mcp.tool_names import strays_of_request, with_shared_name
@@ -53,6 +53,7 @@ class McpProvider:
         tenant: str,
         slots: Slots,
         connect: Callable[[Slot], Awaitable[McpConnection]],
+        paused: PausedCalls,
         *,
         approval_seconds: float,
         is_operator: bool,
@@ -66,6 +67,7 @@ class McpProvider:
         self._tenant = tenant
         self._slots = slots
         self._connect = connect
+        self._paused = paused
         self._approval_seconds = approval_seconds
         self._lineage: Lineage | None = None
         self._descent = Descent()
@@ -118,8 +120,17 @@ class McpProvider:
             return await self._rounds(name, arguments, context).go_on(returned)
         return returned
 
+    async def cancel_task(self, task: str) -> None:
+        request = NextRequest("tasks/cancel", task=task)
+        await self._send("", {}, CallContext("", self._tenant), request)
+
     def _rounds(self, name: str, arguments: dict[str, Any], context: CallContext) -> Rounds:
-        send = partial(self._send, name, arguments, context)
+        async def send(request: NextRequest | None) -> Returned:
+            place = request.place if request and request.is_held else None
+            if request and place and self._paused.is_elsewhere(place):
+                return await self._paused.answer(place, request, context)
+            return await self._send(name, arguments, context, request)
+
         return Rounds(send, self._label, name, context, self._server.task_seconds)
 
     async def _send(
@@ -160,6 +171,8 @@ class McpProvider:
             owner = (self._tenant, user) if user else self._as_owner
         cookies = None if connection is own.connection else own.cookies
         returned = await connection.call(name, arguments, context, cookies, request, owner)
+        if isinstance(returned, Unfinished) and connection.holds_calls:
+            self._paused.note_held()
         if cookies and own.holders:
             self._slots.take_place(own)
         if returned.outcome == "not_run":

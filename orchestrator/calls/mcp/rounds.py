@@ -46,6 +46,17 @@ _CANCEL_SECONDS = 2.0
 Fields = dict[str, Any]
 
 
+class CallPlace(Struct, frozen=True, omit_defaults=True):
+    """Where a call paused. It is logged, though encrypted, so it has no credential."""
+
+    connection: str
+    process: str | None = None  # its address in `relay`
+    configured: str | None = None  # these three as in its `Target`
+    holder: str | None = None
+    url: str | None = None  # only if that is all it takes to reach the server
+    url_digest: str | None = None
+
+
 class NextRequest(Struct, frozen=True):
     """One that follows a call's first."""
 
@@ -54,24 +65,27 @@ class NextRequest(Struct, frozen=True):
     responses: Fields | None = None
     task: str | None = None
     is_held: bool = False
+    place: CallPlace | None = None
 
 
 class Unfinished(Returned, frozen=True, kw_only=True):
     """A reply that is not the call's result."""
 
     reply: Fields
+    place: CallPlace | None = None
 
 
-class _Kept(Struct, frozen=True, omit_defaults=True):
+class KeptCall(Struct, frozen=True, omit_defaults=True):
     state: str | None = None
     task: str | None = None
     is_held: bool = False
     visit_first: bool = False
     notice: str | None = None
+    place: CallPlace | None = None
 
 
-def unfinished(reply: Fields) -> Unfinished:
-    return Unfinished("ok", ev.CallResult(), reply=reply)
+def unfinished(reply: Fields, place: CallPlace | None = None) -> Unfinished:
+    return Unfinished("ok", ev.CallResult(), reply=reply, place=place)
 
 
 class Rounds:
@@ -92,10 +106,12 @@ class Rounds:
         self._has_declined = False
         self._task: str | None = None
         self._status: str | None = None
+        self._place: CallPlace | None = None
 
     async def resume(self, suspension: ev.Suspension) -> Returned | ev.Suspension:
-        kept = msgspec.json.decode(suspension.kept, type=_Kept)
+        kept = msgspec.json.decode(suspension.kept, type=KeptCall)
         self._notice = kept.notice
+        self._place = kept.place
         responses = {answer.question: _response(answer) for answer in suspension.answers}
         self._task = kept.task
         if kept.task and not kept.is_held:
@@ -104,8 +120,7 @@ class Rounds:
             if all(answer.approved for answer in suspension.answers):
                 return await self.go_on(await self._send(None))
             return self._noted(_failed("The tool needs a visit to a page, which was declined."))
-        request = NextRequest(state=kept.state, responses=responses, is_held=kept.is_held)
-        returned = await self._send(request)
+        returned = await self._send(self._next_round(kept, responses))
         if kept.task and returned.outcome in ("not_run", "unknown"):
             return self._noted(await self._follow(kept.task, {}))
         if kept.is_held and returned.outcome == "not_run":
@@ -123,11 +138,12 @@ class Rounds:
             if not isinstance(returned, Unfinished):
                 return self._noted(returned)
             self._notice = returned.result.notice or self._notice
+            self._place = returned.place
             reply = returned.reply
             if reply["resultType"] == "task":
                 return self._noted(await self._begin_task(reply))
             state = reply.get("requestState")
-            kept = _Kept(
+            kept = KeptCall(
                 state if isinstance(state, str) else None,
                 self._task,
                 is_held=HELD in reply,
@@ -143,13 +159,18 @@ class Rounds:
                     return self._noted(_cannot_be_asked())
                 responses = {key: {"action": "decline"} for key in reply["inputRequests"]}
             await anyio.sleep(_FIRST_POLL_SECONDS * (2**number - 1))
-            request = NextRequest(state=kept.state, responses=responses, is_held=kept.is_held)
+            request = self._next_round(kept, responses)
             # Earlier rounds have run, so a 401 now does not let the whole call be sent again.
             returned = replace(await self._send(request), rejection=None)
         if isinstance(returned, Unfinished):
             why = f"The tool had no result after {_MOST_ROUNDS} rounds."
             returned = _unknown(why) if HELD in returned.reply else _failed(why)
         return self._noted(returned)
+
+    def _next_round(self, kept: KeptCall, responses: Fields | None) -> NextRequest:
+        return NextRequest(
+            state=kept.state, responses=responses, is_held=kept.is_held, place=self._place
+        )
 
     def _noted(self, outcome: Returned | ev.Suspension) -> Returned | ev.Suspension:
         if isinstance(outcome, ev.Suspension):
@@ -163,7 +184,7 @@ class Rounds:
         self._has_declined = False
         return with_notice(outcome, notice)
 
-    def _asking(self, requests: object, kept: _Kept) -> ev.Suspension | None:
+    def _asking(self, requests: object, kept: KeptCall) -> ev.Suspension | None:
         """None unless each request is a question that can be shown."""
         if not isinstance(requests, dict) or len(requests) > _MOST_QUESTIONS:
             return None
@@ -173,10 +194,11 @@ class Rounds:
             if arguments is None:
                 return None
             questions.append(ev.Question(key, self._label, ELICITATION, arguments))
-        return ev.Suspension(self._encoded(kept), questions, polls=kept.task is not None)
+        polls = kept.task is not None
+        return ev.Suspension(self._encoded(kept), questions, polls=polls, is_open=kept.is_held)
 
-    def _encoded(self, kept: _Kept) -> str:
-        return msgspec.json.encode(replace(kept, notice=self._notice)).decode()
+    def _encoded(self, kept: KeptCall) -> str:
+        return msgspec.json.encode(replace(kept, notice=self._notice, place=self._place)).decode()
 
     async def _begin_task(self, reply: Fields) -> Returned | ev.Suspension:
         task = reply.get("taskId")
@@ -197,7 +219,7 @@ class Rounds:
         context = self._context
         self._task = task
         if context.checkpoint and not responses:
-            context.checkpoint(self._encoded(_Kept(task=task)))
+            context.checkpoint(self._encoded(KeptCall(task=task)))
         try:
             with anyio.move_on_after(self._task_seconds):
                 return await self._poll(task, responses)
@@ -223,6 +245,7 @@ class Rounds:
             if not isinstance(returned, Unfinished):
                 return returned
             reply = returned.reply
+            self._place = returned.place or self._place
             if HELD in reply:
                 return await self.go_on(returned)
             self._report_status(reply)
@@ -237,9 +260,9 @@ class Rounds:
             elif responses:
                 responses = {}
                 if self._context.checkpoint:
-                    self._context.checkpoint(self._encoded(_Kept(task=task)))
+                    self._context.checkpoint(self._encoded(KeptCall(task=task)))
             elif status == "input_required" and (asked := _new_requests(reply, answered)):
-                suspension = self._asking(asked, _Kept(task=task))
+                suspension = self._asking(asked, KeptCall(task=task))
                 if suspension is None:
                     await self._cancel(task)
                 return suspension or _cannot_be_asked()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import re
 from collections.abc import Iterator
+from hashlib import sha256
 from urllib.parse import unquote
 
 from msgspec import Struct
@@ -55,6 +56,10 @@ class Target(Struct, frozen=True):
 
     def config(self, settings: Settings) -> McpServerSettings:
         return _UNCONFIGURED if self.configured is None else settings.mcp_servers[self.configured]
+
+    @property
+    def url_digest(self) -> str | None:
+        return sha256(str(self.url).encode()).hexdigest() if self.url else None
 
     def may_post_to(self, url: URL) -> bool:
         """For a URL on the server's own origin, which the server has named."""

@@ -28,8 +28,14 @@ class Callbacks:
     """For one response. The program's own MCP servers are reached from here too."""
 
     def __init__(
-        self, order: Order, settings: RemoteSettings, pool: McpPool, responses: RemoteResponses
+        self,
+        order: Order,
+        settings: RemoteSettings,
+        pool: McpPool,
+        responses: RemoteResponses,
+        note_suspended: Callable[[str, ev.Suspension], None],
     ) -> None:
+        self._note_suspended = note_suspended
         self.stopped = asyncio.Event()
         self._order = order
         self._settings = settings
@@ -151,5 +157,6 @@ class Callbacks:
         except Postponed as problem:
             return ms.CallOutcome(postponed=problem.message)
         if isinstance(outcome, ev.Suspension):
+            self._note_suspended(call.origin, outcome)
             return ms.CallOutcome(suspension=outcome)
         return ms.CallOutcome(outcome)

@@ -8,12 +8,17 @@ from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
+import anyio
+
 from orchestrator.api.sdk import messages as ms
 from orchestrator.calls.handoffs import tool_for
+from orchestrator.calls.mcp.paused_calls import WITHDRAWAL_SECONDS
 from orchestrator.calls.mcp.pool import McpPool
 from orchestrator.concurrency.tasks import Tasks, open_tasks
 from orchestrator.core.access import Caller
+from orchestrator.core.events import Suspension
 from orchestrator.core.state import State
+from orchestrator.core.suspension import origin_of, suspended_calls
 from orchestrator.intake.order import Order
 from orchestrator.runtime.feed import Feed
 from orchestrator.sdk.remote.callbacks import Callbacks
@@ -25,6 +30,8 @@ from orchestrator.sdk.remote.settings import RemoteSettings
 if TYPE_CHECKING:
     from orchestrator.sdk.remote.server_log import ServerLog
 
+_MOST_SUSPENDED = 1024
+
 
 class RemoteServices:
     def __init__(self, settings: RemoteSettings, http: Http, pool: McpPool, tasks: Tasks) -> None:
@@ -34,13 +41,16 @@ class RemoteServices:
         self._http = http
         self._pool = pool
         self._tasks = tasks
+        self._kept: dict[str, str] = {}  # by a suspended call's origin. The log has it encrypted
 
     @property
     def runtime(self) -> RemoteServices:
         return self
 
     async def start(self, order: Order, forking: ms.Forking | None = None) -> Feed:
-        callbacks = Callbacks(order, self.settings, self._pool, self.responses)
+        callbacks = Callbacks(
+            order, self.settings, self._pool, self.responses, self._note_suspended
+        )
         start = ms.Start(
             callbacks.assigned(order),
             order.caller.user,
@@ -72,7 +82,19 @@ class RemoteServices:
         return ServerLog(self._http)
 
     async def cancel(self, response_id: str, caller: Caller) -> State:
-        return await self.responses.cancel(response_id, caller)
+        """The server cannot reach the calls that are open in this process."""
+        state = await self.responses.cancel(response_id, caller)
+        for call in suspended_calls(state):
+            kept = self._kept.pop(origin_of(state, call), None)
+            if kept:
+                with anyio.move_on_after(WITHDRAWAL_SECONDS):
+                    await self._pool.withdraw(kept, caller.tenant, keyless=True)
+        return state
+
+    def _note_suspended(self, origin: str, suspension: Suspension) -> None:
+        self._kept[origin] = suspension.kept
+        if len(self._kept) > _MOST_SUSPENDED:
+            del self._kept[next(iter(self._kept))]
 
 
 def _durable_key(order: Order) -> ms.DurableKey | None:

@@ -437,7 +437,7 @@ def test_an_approval_says_who_answered_it_and_when(page, team, tools):
     expect(page.locator(".opened")).to_contain_text("Owed")
 
 
-def test_a_tools_question_is_shown_as_its_form(page, site, engine):
+def test_a_tools_question_is_shown_as_its_form(page, site, engine, rows):
     settings = {"database": site.settings.database, "secret": SECRET, "chat_template": CHATML}
     engine.calls("book", table="<b>big</b>")
     engine.says("Booked.")
@@ -456,6 +456,7 @@ def test_a_tools_question_is_shown_as_its_form(page, site, engine):
     expect(question).to_contain_text("Answered")
     link(question, "in turn 2").click()
     expect(page.locator(".opened")).to_contain_text("Grace")
+    expect(rows.first).to_contain_text("Answer: Who is the")
 
 
 def test_a_sub_agent_and_its_caller_lead_to_each_other(page, site, engine, rows, said):

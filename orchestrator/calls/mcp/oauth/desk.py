@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class OAuthDesk:
     def __init__(self, settings: Settings, values: OAuthValues, tasks: Tasks) -> None:
         self.settings = settings  # a reload replaces them
-        self._values = values
+        self.values = values
         self._tasks = tasks
         self._sign_ins: SignIns | None = None
 
@@ -25,6 +25,6 @@ class OAuthDesk:
         if self._sign_ins is None:
             name = "orchestrator.calls.mcp.oauth.sign_ins"  # the SDK takes most of a second
             module = await in_thread(importlib.import_module, name, abandon_on_cancel=True)
-            made: SignIns = module.SignIns(lambda: self.settings, self._values, self._tasks)
+            made: SignIns = module.SignIns(lambda: self.settings, self.values, self._tasks)
             self._sign_ins = self._sign_ins or made
         return self._sign_ins
