@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         Started,
         TextDelta,
     )
+    from orchestrator.sdk.hosted import CodeInterpreter, FileSearch, WebSearch
     from orchestrator.sdk.log import Log
     from orchestrator.sdk.result import Call, NoAnswer, Result, ToolQuestion
     from orchestrator.sdk.servers import MCPServer
@@ -51,10 +52,12 @@ __all__ = [
     "CallProgressed",
     "CallStarted",
     "Change",
+    "CodeInterpreter",
     "Context",
     "Deny",
     "Event",
     "File",
+    "FileSearch",
     "Finished",
     "Guard",
     "HandedOff",
@@ -72,6 +75,7 @@ __all__ = [
     "ToolError",
     "ToolQuestion",
     "Waiting",
+    "WebSearch",
 ]
 _HOMES = {
     "Agent": "sdk.agent",
@@ -84,6 +88,9 @@ _HOMES = {
     "Context": "calls.context",
     "File": "calls.attachments",
     "Guard": "calls.guards.guard",
+    "CodeInterpreter": "sdk.hosted",
+    "FileSearch": "sdk.hosted",
+    "WebSearch": "sdk.hosted",
     "Log": "sdk.log",
     "MCPServer": "sdk.servers",
     "NoAnswer": "sdk.result",

@@ -112,8 +112,7 @@ class Pipeline:
     def toolbox(self) -> Toolbox:
         """Not to be read until every provider has listed its tools."""
         if self._toolbox is None:
-            request = self._state.request
-            self._toolbox = Toolbox(request, self._past + request.input, self._state.listed)
+            self._toolbox = Toolbox.of(self._state, self._past)
         return self._toolbox
 
     async def list_tools(self, labels: list[str]) -> None:
@@ -478,6 +477,8 @@ class Pipeline:
             content=returned.result,
         )
         self._journal.append_result(event)
+        if returned.result.loaded:
+            self._toolbox = None
 
     def _budget(self, calls: int) -> ResultBudget | None:
         """None if the model's context length is not known."""

@@ -53,7 +53,8 @@ class Untitled(GenerateJsonSchema):
 class Tool:
     """A typed function, sync or async, that a model may call.
 
-    An agent takes plain functions too. Wrap one to rename it or to have its calls approved.
+    An agent takes plain functions too. Wrap one to rename it or to have its calls approved. With
+    `defer_loading`, the model is shown it only once it has searched for such a tool.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Tool:
         name: str | None = None,
         description: str | None = None,
         needs_approval: NeedsApproval = False,
+        defer_loading: bool = False,
     ) -> None:
         inner = function.func if isinstance(function, partial) else function
         self.function = function
@@ -91,6 +93,7 @@ class Tool:
             {"type": "object"} | schema,
             description or (docstring.description or "").strip() or None,
             needs_approval=needs_approval is True,
+            deferred=bool(defer_loading),
         )
         try:
             json.encode(self.listed)

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from orchestrator.core import ids
 from orchestrator.core.actions import with_defaults, without_nulls
+from orchestrator.core.deferred import definitions_of
 from orchestrator.core.events import DEFAULT_DISPLAY, HANDOFF, CallResult
 from orchestrator.core.items import (
     ApplyPatchCall,
@@ -30,10 +31,11 @@ from orchestrator.core.items import (
     McpToolEntry,
     ShellCall,
     ToolSearchCall,
+    ToolSearchOutput,
 )
 from orchestrator.core.resending import approval_notice
 from orchestrator.core.state import CallState, State
-from orchestrator.core.tools import HostedKind, ListedTool
+from orchestrator.core.tools import TOOL_SEARCH, HostedKind, ListedTool
 
 CallStatus = Literal["in_progress", "calling", "completed", "failed", "incomplete"]
 
@@ -88,6 +90,7 @@ DISPLAYS = {
     "web_search": _hosted("web_search", "ws"),
     "file_search": _hosted("file_search", "fs"),
     "code_interpreter": _hosted("code_interpreter", "ci"),
+    TOOL_SEARCH: _hosted(TOOL_SEARCH, ToolSearchCall.prefix),
 }
 
 
@@ -98,6 +101,16 @@ def display_of(state: State, label: str) -> Display:
 
 def call_item_id(state: State, label: str, slot: str) -> str:
     return ids.item_id(display_of(state, label).prefix, state.id, slot)
+
+
+def found_tools(state: State, call: CallState, result: CallResult) -> ToolSearchOutput:
+    """It follows a search for tools, and has the same slot."""
+    return ToolSearchOutput(
+        id=ids.item_id(ToolSearchOutput.prefix, state.id, call.slot),
+        tools=definitions_of(result.loaded, state.request.tools, state.listed),
+        execution="server",
+        status="completed",
+    )
 
 
 def approval_request(state: State, call: CallState) -> McpApprovalRequest:

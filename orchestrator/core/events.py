@@ -463,11 +463,18 @@ class CallRejected(_Event, tag="call_rejected", frozen=True, kw_only=True):
     status: int
 
 
+class LoadedTool(_Record, frozen=True):
+    name: str
+    namespace: str | None = None
+    server: str = ""
+
+
 class CallResult(_Record, frozen=True):
     output: str | None = None
     error: CallError | None = None
     images: list[str] = []
     notice: str | None = None  # our own word to the model about the call, apart from its result
+    loaded: list[LoadedTool] = []  # the deferred tools that it has found
 
 
 class ResultReceived(_Event, tag="result_received", frozen=True, kw_only=True):

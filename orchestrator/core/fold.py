@@ -26,7 +26,13 @@ from orchestrator.core.changes import (
     TextGrew,
 )
 from orchestrator.core.defaults import with_defaults
-from orchestrator.core.display import CallStatus, approval_request, client_call, display_of
+from orchestrator.core.display import (
+    CallStatus,
+    approval_request,
+    client_call,
+    display_of,
+    found_tools,
+)
 from orchestrator.core.items import (
     Compaction,
     Item,
@@ -38,6 +44,7 @@ from orchestrator.core.items import (
 from orchestrator.core.results import not_sent
 from orchestrator.core.state import CallState, Generation, OpenItem, State
 from orchestrator.core.suspension import question_items
+from orchestrator.core.tools import TOOL_SEARCH
 
 _NO_RESULT = ev.CallResult()
 
@@ -365,6 +372,8 @@ def _take_result(state: State, event: ev.CallReturned, changes: list[Change]) ->
         state.handoff_due = call.dispatched.tool if call.dispatched else call.text.name
     status: CallStatus = "completed" if event.outcome == "ok" else "failed"
     _close(state, call.index, _call_item(state, call, status, event.content), changes)
+    if event.outcome == "ok" and state.providers.get(call.ruling.server) == TOOL_SEARCH:
+        _add(state, found_tools(state, call, event.content), changes)
 
 
 def _suspend(state: State, event: ev.CallSuspended, changes: list[Change]) -> None:

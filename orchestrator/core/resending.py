@@ -33,7 +33,11 @@ def leading_instructions(items: Sequence[it.Item]) -> int:
 
 
 def is_output(item: it.Item) -> bool:
-    return item.role == "assistant" if type(item) is it.Message else type(item) in _OUTPUT
+    if type(item) is it.Message:
+        return item.role == "assistant"
+    if type(item) is it.ToolSearchOutput:
+        return item.execution == "server"
+    return type(item) in _OUTPUT
 
 
 def last_replies(items: Sequence[it.Item], most: int) -> list[int]:
@@ -79,7 +83,7 @@ def gist(reply: Iterable[it.Item]) -> bytes:
         elif type(item) in _CLIENT_CALLS:
             parts.append(b" " + getattr(item, "name", "").encode())
             break
-        elif type(item) not in _OUTPUT:
+        elif not is_output(item):
             break
     return b"".join(parts)
 

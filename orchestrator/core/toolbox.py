@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Literal
 
@@ -11,17 +11,22 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.core.actions import definition
+from orchestrator.core.deferred import clients_part, providers_part
 from orchestrator.core.events import ToolKind
 from orchestrator.core.items import AdditionalTools, Item, ToolSearchOutput, has_any
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request, ToolChoice
 from orchestrator.core.safe_names import all_safe, is_safe, safe_names_for
 from orchestrator.core.sign_in import declined_in
+from orchestrator.core.state import State
 from orchestrator.core.tools import (
+    TOOL_SEARCH,
     ActionTool,
     CustomTool,
     FunctionTool,
+    HostedToolSearch,
     ListedTool,
+    McpTool,
     NamespaceTool,
     Schema,
     ToolSearchTool,
@@ -36,6 +41,8 @@ _SELECTED_AS = {
     **dict.fromkeys(("computer", "computer_use", "computer_use_preview"), "computer"),
 }
 _HOSTED = ("web_search", "file_search", "code_interpreter")  # each is its provider's label
+_MOST_OF_A_GROUP = 120  # characters
+_MOST_OF_AN_OVERVIEW = 1000
 NO_PARAMETERS: Schema = {"type": "object", "properties": {}}
 _FREE_TEXT: Schema = {
     "type": "object",
@@ -56,6 +63,7 @@ class OfferedTool(Struct, frozen=True):
     needs_approval: bool = False
     repeatable: bool = False
     by_client: bool = False
+    deferred: bool = False
 
     @property
     def takes_arguments(self) -> bool:
@@ -86,6 +94,7 @@ class Toolbox:
         self._renamed: dict[str, str] = {}
         self.by_name: dict[str, OfferedTool] = {}
         self.tools: tuple[OfferedTool, ...] = ()
+        self.deferred: tuple[OfferedTool, ...] = ()  # what our own search can find, loaded or not
         self.server_instructions: dict[str, str] = {}  # by label
         self._served: dict[tuple[str, str], OfferedTool] = {}
         items = list(history)
@@ -95,22 +104,41 @@ class Toolbox:
         if request.tools or loads_tools or listed:
             self._gather(request, items if loads_tools else [], listed)
 
+    @classmethod
+    def of(cls, state: State, past: Sequence[Item]) -> Toolbox:
+        """As it stands for a response's next generation."""
+        history = [*past, *state.request.input]
+        if TOOL_SEARCH in state.providers:
+            history += state.output
+        return cls(state.request, history, state.listed, safe_names=state.requested.version > 1)
+
     def _gather(
         self, request: Request, items: list[Item], listed: Mapping[str, Sequence[ListedTool]]
     ) -> None:
-        searchable = any(isinstance(spec, ToolSearchTool) for spec in request.tools)
-        tools = {t.name: t for t in _client_tools(request.tools, defer=searchable)}
+        kinds = set(map(type, request.tools))
+        we_search = HostedToolSearch in kinds
+        hides = ToolSearchTool in kinds and not we_search
+        tools = {t.name: t for t in _client_tools(request.tools) if not (hides and t.deferred)}
         toggles: list[ToolToggle] = []
+        loaded: set[tuple[str | None, str]] = set()  # by provider, which a client's tool lacks
         for item in items:
-            if type(item) is AdditionalTools or type(item) is ToolSearchOutput:
-                tools |= {t.name: t for t in _client_tools(item.tools, defer=False)}
-                toggles += item.toggles if type(item) is AdditionalTools else ()
+            if type(item) is AdditionalTools:
+                added = list(_client_tools(item.tools))
+                toggles += item.toggles
+            elif type(item) is ToolSearchOutput:
+                added = list(_client_tools(clients_part(item)))
+                loaded.update(providers_part(item))
+            else:
+                continue
+            tools |= {t.name: t for t in added}
+            loaded.update((None, flat_name(t.namespace, t.own_name)) for t in added)
         if tools and self._safe_names and not all_safe(tools):
             self._renamed = safe_names_for(tools, tools)
             tools = {t.name: t for t in map(self._under_safe_name, tools.values())}
         listed = {label: [t for t in each if not t.dormant] for label, each in listed.items()}
         names = (t.offered_as or t.name for listing in listed.values() for t in listing)
         uses = Counter(names) if listed else {}
+        specs = {spec.server_label: spec for spec in request.servers} if we_search else {}
         for server, listing in listed.items():
             if listing and listing[0].server_instructions:
                 self.server_instructions[server] = listing[0].server_instructions
@@ -130,9 +158,13 @@ class Toolbox:
                     needs_approval=entry.needs_approval,
                     repeatable=entry.repeatable,
                     by_client=entry.by_client,
+                    deferred=we_search and _is_deferred(entry, specs.get(server)),
                 )
         if toggles:
             tools = _still_offered(tools, toggles)
+        if we_search:
+            self.deferred = tuple(tool for tool in tools.values() if tool.deferred)
+            tools = _with_search(tools, self.deferred, loaded, request)
         self.by_name = tools
         self.tools = tuple(tools.values())
         self._served = {(t.server, t.own_name): t for t in self.tools if t.kind == "server"}
@@ -167,6 +199,11 @@ class Toolbox:
         tool = self.served(server, own_name)
         return tool.name if tool else own_name
 
+    def found_by(self, found: ToolSearchOutput) -> list[OfferedTool]:
+        """The providers' tools that it has loaded."""
+        keys = set(providers_part(found))
+        return [tool for tool in self.deferred if tool.server and _is_among(tool, keys)]
+
     def matching(self, choice: ToolChoice) -> tuple[OfferedTool, ...]:
         entries = (choice.tools or []) if choice.type == "allowed_tools" else [choice]
         wanted = set(map(_selector, entries))
@@ -198,6 +235,54 @@ def flat_name(namespace: str | None, name: str) -> str:
         return name
     # Engines and parsers allow few characters in a name; labels and namespaces allow any.
     return "".join(c if c.isalnum() or c in "_-" else "_" for c in namespace) + "__" + name
+
+
+def _is_deferred(tool: ListedTool, server: McpTool | None) -> bool:
+    if server is None:
+        return tool.deferred
+    return server.defer_loading != (tool.name in server.defer_exceptions)
+
+
+def _is_among(tool: OfferedTool, loaded: Container[tuple[str | None, str]]) -> bool:
+    if tool.server:
+        return (tool.server, tool.own_name) in loaded or ("", tool.own_name) in loaded
+    return (None, flat_name(tool.namespace, tool.own_name)) in loaded
+
+
+def _with_search(
+    tools: dict[str, OfferedTool],
+    deferred: Sequence[OfferedTool],
+    loaded: Container[tuple[str | None, str]],
+    request: Request,
+) -> dict[str, OfferedTool]:
+    """Less those that wait to be found. The search's description says what there is to find."""
+    asked = request.tool_choice
+    forced = {_selector(asked)} if isinstance(asked, ToolChoice) else set()
+    offered = {}
+    for name, tool in tools.items():
+        if tool.server == TOOL_SEARCH:
+            about = f"{tool.description} {_overview(deferred, request)}"
+            offered[name] = replace(tool, description=about.rstrip())
+        elif not tool.deferred or _is_among(tool, loaded) or forced.intersection(_selectors(tool)):
+            offered[name] = tool
+    return offered
+
+
+def _overview(deferred: Sequence[OfferedTool], request: Request) -> str:
+    """Each server and namespace, then single tools by name, for as long as that stays short."""
+    about = {spec.server_label: spec.server_description for spec in request.servers}
+    about |= {s.name: s.description for s in request.tools if isinstance(s, NamespaceTool)}
+    groups = dict.fromkeys(tool.namespace or tool.server for tool in deferred)
+    names = [
+        f"{group} ({(about[group] or '')[:_MOST_OF_A_GROUP]})" if about[group] else group
+        for group in groups
+        if group in about
+    ]
+    names += [tool.name for tool in deferred if (tool.namespace or tool.server) not in about]
+    text = ", ".join(names)
+    if len(text) > _MOST_OF_AN_OVERVIEW:
+        text = f"{text[:_MOST_OF_AN_OVERVIEW].rpartition(', ')[0]} and many more"
+    return text and f"It can find: {text}."
 
 
 def _still_offered(
@@ -233,6 +318,8 @@ def _selectors(tool: OfferedTool) -> Iterator[_Selector]:
     """Every way in which a `tool_choice` can name this tool."""
     if tool.kind == "server":
         yield from product(["server"], (None, tool.server), (None, tool.own_name))
+        if tool.server == TOOL_SEARCH:
+            yield TOOL_SEARCH, None, None
     elif tool.kind in _SELECTED_AS:
         yield _SELECTED_AS[tool.kind], None, None
     else:
@@ -242,21 +329,28 @@ def _selectors(tool: OfferedTool) -> Iterator[_Selector]:
             yield "namespace", tool.namespace, None
 
 
-def _client_tools(specs: Iterable[ToolSpec], *, defer: bool) -> Iterator[OfferedTool]:
+def _client_tools(specs: Iterable[ToolSpec]) -> Iterator[OfferedTool]:
     for spec in specs:
         if isinstance(spec, NamespaceTool):
-            for tool in _client_tools(spec.tools, defer=defer):
+            for tool in _client_tools(spec.tools):
                 yield replace(tool, name=flat_name(spec.name, tool.name), namespace=spec.name)
         elif isinstance(spec, ToolSearchTool):
             schema = spec.parameters or NO_PARAMETERS
             yield OfferedTool("tool_search", "tool_search", "tool_search", spec.description, schema)
-        elif isinstance(spec, FunctionTool) and not (defer and spec.defer_loading):
-            schema = spec.parameters or NO_PARAMETERS
+        elif isinstance(spec, FunctionTool):
             yield OfferedTool(
-                spec.name, spec.name, "function", spec.description, schema, bool(spec.strict)
+                spec.name,
+                spec.name,
+                "function",
+                spec.description,
+                spec.parameters or NO_PARAMETERS,
+                bool(spec.strict),
+                deferred=spec.defer_loading,
             )
-        elif isinstance(spec, CustomTool) and not (defer and spec.defer_loading):
-            yield OfferedTool(spec.name, spec.name, "custom", _describe(spec), _FREE_TEXT)
+        elif isinstance(spec, CustomTool):
+            name = spec.name
+            about = _describe(spec)
+            yield OfferedTool(name, name, "custom", about, _FREE_TEXT, deferred=spec.defer_loading)
         elif isinstance(spec, ActionTool):
             yield OfferedTool(spec.name, spec.name, spec.kind, *definition(spec))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Final, Literal
 
 from msgspec import Struct
 
@@ -10,6 +10,7 @@ Schema = dict[str, Any]
 ActionKind = Literal["shell", "local_shell", "apply_patch", "computer", "computer_use_preview"]
 HostedKind = Literal["web_search", "file_search", "code_interpreter", "tool_search"]
 ToolType = Literal["function", "custom", "mcp", "namespace", ActionKind, HostedKind]
+TOOL_SEARCH: Final = "tool_search"
 OPEN_PAGE = "open_page"  # web search's second function. Every other is named as its hosted tool
 
 
@@ -116,6 +117,8 @@ class McpTool(_Tool, tag="mcp", frozen=True, kw_only=True):
     allowed_tools: list[str] | ToolFilter | None = None
     blocked_tools: list[str] = []
     require_approval: Literal["always", "never"] | ApprovalFilters | None = None
+    defer_loading: bool = False
+    defer_exceptions: list[str] = []  # the tools of which the opposite holds
 
     def allows(self, tool: ListedTool) -> bool:
         if tool.name in self.blocked_tools:
@@ -175,6 +178,13 @@ class CodeInterpreterTool(
     container: str | AutoContainer = AutoContainer()
 
 
+class HostedToolSearch(HostedTool, tag="hosted_tool_search", frozen=True, kw_only=True):
+    """With it, tools that say `defer_loading` are not offered until it has found them."""
+
+    kind = "tool_search"
+    name: str | None = None  # by which the caller's API shows its calls
+
+
 ClientToolSpec = (
     FunctionTool
     | CustomTool
@@ -186,7 +196,7 @@ ClientToolSpec = (
     | ComputerTool
     | ComputerPreviewTool
 )
-HostedToolSpec = WebSearchTool | FileSearchTool | CodeInterpreterTool
+HostedToolSpec = WebSearchTool | FileSearchTool | CodeInterpreterTool | HostedToolSearch
 ServerToolSpec = McpTool | HostedToolSpec
 ToolSpec = ClientToolSpec | ServerToolSpec
 
@@ -221,4 +231,5 @@ class ListedTool(Struct, frozen=True, omit_defaults=True):
     shared_as: str | None = None  # the same, for its name with the server's label in front
     dormant: bool = False  # it is not offered yet: see `calls/links.py`
     server_instructions: str | None = None  # for all of its server's tools. The first has them
+    deferred: bool = False
     container_id: str | None = None  # where its code runs, which each call's item says

@@ -128,7 +128,7 @@ class Admission:
         """`earlier` is an attempt at the same request, which this one continues."""
         await aside_if_large(check_bounds, order.request)
         if order.request.tools and not order.is_agents:  # an agent's author wants to be told
-            order = with_tools_that_run(order, self._providers.hosted)
+            order = with_tools_that_run(order, self._providers.hosted, self._roles.labels_of(order))
         if not (order.team or order.served_as):
             try:
                 return await self._admit(order, order, earlier)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import get_args
 
 from msgspec.structs import replace
@@ -12,17 +12,26 @@ from orchestrator.core.items import Item
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import ToolChoice
 from orchestrator.core.toolbox import Toolbox
-from orchestrator.core.tools import HostedKind, HostedTool
+from orchestrator.core.tools import (
+    CodeInterpreterTool,
+    HostedKind,
+    HostedTool,
+    HostedToolSearch,
+    WebSearchTool,
+)
 from orchestrator.intake.order import Order
 
 
-def with_tools_that_run(order: Order, hosted: HostedTools) -> Order:
+def with_tools_that_run(order: Order, hosted: HostedTools, agents_own: Container[str]) -> Order:
+    """A served agent's own tool takes the place of the caller's, unless that one says more."""
     request = order.request
-    declared = [tool.kind for tool in request.tools if isinstance(tool, HostedTool)]
-    lacking = [kind for kind in declared if hosted.obstacle(kind)]
-    if not lacking:
+    declared = [tool for tool in request.tools if isinstance(tool, HostedTool)]
+    doubled = [tool.kind for tool in declared if tool.kind in agents_own and _is_plain(tool)]
+    lacking = [tool.kind for tool in declared if hosted.obstacle(tool.kind)]
+    unused = doubled + lacking
+    if not unused:
         return order
-    tools = [t for t in request.tools if not (isinstance(t, HostedTool) and t.kind in lacking)]
+    tools = [t for t in request.tools if not (isinstance(t, HostedTool) and t.kind in unused)]
     choice = request.tool_choice
     if isinstance(choice, ToolChoice):
         named = choice.tools or [choice]
@@ -32,6 +41,12 @@ def with_tools_that_run(order: Order, hosted: HostedTools) -> Order:
         choice = replace(choice, tools=kept) if choice.tools else choice
     request = replace(request, tools=tools, tool_choice=choice)
     return replace(order, request=request, ignored_tools=[*lacking, *order.ignored_tools])
+
+
+def _is_plain(tool: HostedTool) -> bool:
+    if isinstance(tool, WebSearchTool):
+        return not (tool.filters or tool.max_uses)
+    return isinstance(tool, HostedToolSearch) or tool == CodeInterpreterTool()
 
 
 def check_some_tool_runs(order: Order, history: Iterable[Item], hosted: HostedTools) -> None:

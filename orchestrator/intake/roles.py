@@ -10,7 +10,7 @@ Only the log's facts say who has a session. No item that a client writes can cho
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -28,6 +28,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 from orchestrator.core.resending import is_output, last_replies
 from orchestrator.core.state import State
+from orchestrator.core.tools import McpTool, label_of
 from orchestrator.history.chain import Chain, Responses
 from orchestrator.history.sessions import Sessions, shown_members, still_running
 from orchestrator.intake.credentials import Credentials, redacted
@@ -190,16 +191,22 @@ class Roles:
             raise AgentNotServed
         return await self.order_of(team, state.agent, state, credentials.caller)
 
+    def labels_of(self, order: Order) -> Container[str]:
+        """Those that the agent which it asks for uses itself."""
+        return self._served[order.served_as].labels if order.served_as else ()
+
     async def _served_team(self, order: Order) -> Team:
         request = order.request
         served = self._served[order.served_as or ""]
         if request.extensions.choice:
             why = f"{order.served_as!r} is an agent, whose calls must not run once for each choice."
             raise Problem(f"{why} Leave n out.", code="unsupported_parameter", param="n")
-        for tool in request.servers:
-            if tool.server_label in served.labels:
-                why = f"The agent {order.served_as!r} uses the label {tool.server_label!r} itself."
-                raise Problem(f"{why} Give your MCP server another.", param="tools")
+        for tool in request.server_tools:
+            if label_of(tool) in served.labels:
+                why = f"The agent {order.served_as!r} uses the label {label_of(tool)!r} itself."
+                is_server = isinstance(tool, McpTool)
+                way_out = "Give your MCP server another" if is_server else "Leave your tool out"
+                raise Problem(f"{why} {way_out}.", param="tools")
         return await served.team_for(order.caller, replace(request, input=[]))
 
     async def _with_outcomes(self, order: Order) -> Order:

@@ -16,10 +16,12 @@ from msgspec.structs import replace
 
 from orchestrator.core import ids
 from orchestrator.core import items as it
+from orchestrator.core.deferred import found_text
 from orchestrator.core.request import Request
 from orchestrator.core.results import NOT_SENT
 from orchestrator.core.suspension import suspension_id
 from orchestrator.core.toolbox import Toolbox
+from orchestrator.core.tools import TOOL_SEARCH
 from orchestrator.engine import ChatMessage
 from orchestrator.prompting.content_parts import (
     chat_part,
@@ -79,6 +81,7 @@ class HistoryReader:
         self._edition = edition
         self._calls: dict[str | None, PastCall] = {}  # by call id, or by approval request id
         self._waiting: dict[str | None, tuple[it.Item, int]] = {}  # calls not run, and their turn
+        self._searches: dict[ids.Origin | None, PastCall] = {}  # our own, for tools
         self._answered: PastCall | None = None  # the call that got the latest result
         self._turns = 0
         self._turn: AssistantTurn | None = None
@@ -174,9 +177,13 @@ class HistoryReader:
             case it.ActionCall():
                 self._await(item.call_id, item, item.name, item.arguments)
             case it.ToolSearchOutput():
-                found = ", ".join(tool_names(item, self._toolbox))
-                text = f"These tools can now be called: {found}" if found else "No tools found."
-                self._read_output(item.call_id, text, [])
+                text = found_text(tool_names(item, self._toolbox))
+                search = self._searches.get(ids.origin(item.id))
+                if search:
+                    search.results = [text]
+                    self._answered = search
+                else:
+                    self._read_output(item.call_id, text, [])
                 self._define(item)
             case it.AdditionalTools():
                 self._define(item)
@@ -248,6 +255,8 @@ class HistoryReader:
         result, images = with_images_if(result, item.images or (), self._images is True)
         call.results = [result, NOTICE.format(item.notice)] if item.notice else [result]
         call.images = list(images)
+        if item.hosted == TOOL_SEARCH and ids.origin(item.id):
+            self._searches[ids.origin(item.id)] = call
         self._answered = call
         self._close_turn()
 

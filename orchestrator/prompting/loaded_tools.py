@@ -10,6 +10,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from orchestrator.core import items as it
+from orchestrator.core.deferred import clients_part
 from orchestrator.core.request import Request
 from orchestrator.core.toolbox import OfferedTool, Toolbox
 from orchestrator.core.tools import NamespaceTool
@@ -31,7 +32,8 @@ class LoadedTools:
         """Those that an item loads, and that the head of the prompt does not list."""
         tools = self._tools_of(Request(), [item])
         offered = self._toolbox.by_name
-        return [t for t in tools if t.name in offered and t.name not in self._declared]
+        own = [t for t in tools if t.name in offered and t.name not in self._declared]
+        return own + self._toolbox.found_by(item) if type(item) is it.ToolSearchOutput else own
 
     def _tools_of(self, request: Request, items: Iterable[it.Item]) -> list[OfferedTool]:
         """A safe name depends on the other tools, so each gets the one that it has among all."""
@@ -57,7 +59,8 @@ def definitions_text(tools: Sequence[OfferedTool]) -> str:
 
 
 def tool_names(found: it.ToolSearchOutput, toolbox: Toolbox) -> Iterator[str]:
-    for spec in found.tools:
+    yield from (tool.name for tool in toolbox.found_by(found))
+    for spec in clients_part(found):
         if isinstance(spec, NamespaceTool):
             yield from (toolbox.client_name(spec.name, tool.name) for tool in spec.tools)
         else:

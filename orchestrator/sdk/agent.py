@@ -26,6 +26,7 @@ from orchestrator.sdk.background import BackgroundRun
 from orchestrator.sdk.definition import Definition, Instructions
 from orchestrator.sdk.events import Event, Progress, finished
 from orchestrator.sdk.following import Following
+from orchestrator.sdk.hosted import Hosted
 from orchestrator.sdk.hosting import Host
 from orchestrator.sdk.options import (
     OPTIONS,
@@ -71,7 +72,7 @@ class Agent(Generic[Output, Deps]):
         description: str | None = None,
         instructions: Instructions[Deps] | None = None,
         handoffs: Iterable[Agent[Any, Any] | str] = (),
-        tools: Iterable[Callable[..., object] | Tool | SubAgent | MCPServer] = (),
+        tools: Iterable[Callable[..., object] | Tool | SubAgent | MCPServer | Hosted] = (),
         output_type: TypeForm[Output] = str,  # type: ignore[assignment]
         guards: Sequence[Guard] = (),
         approve: Approver | None = None,

@@ -26,9 +26,11 @@ from orchestrator.calls.python import (
 from orchestrator.core.access import Caller
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request, TextFormat, TextOptions
+from orchestrator.core.tools import HostedToolSearch, ToolSpec
 from orchestrator.intake.conversion import check_storable
 from orchestrator.intake.order import Api, Order
 from orchestrator.sdk.answers import Deciders
+from orchestrator.sdk.hosted import Hosted
 from orchestrator.sdk.options import Deps, with_options
 from orchestrator.sdk.remote.settings import RemoteSettings, under_remote
 from orchestrator.sdk.result import Output, Parse
@@ -55,7 +57,7 @@ class Definition(Generic[Output]):
         description: str | None,
         instructions: Instructions[Any] | None,
         handoffs: Sequence[Definition[Any] | str],
-        tools: Iterable[Callable[..., object] | Tool | SubAgent | MCPServer],
+        tools: Iterable[Callable[..., object] | Tool | SubAgent | MCPServer | Hosted],
         output_type: Any,
         defaults: Mapping[str, Any],
         guards: Sequence[Guard] = (),
@@ -80,9 +82,12 @@ class Definition(Generic[Output]):
         self.deciders = deciders or Deciders()
         self.own_settings = settings
         self.servers = [tool for tool in tools if isinstance(tool, MCPServer)]
-        own = [_tool(tool) for tool in tools if not isinstance(tool, MCPServer)]
+        own = [_tool(tool) for tool in tools if not isinstance(tool, MCPServer | Hosted)]
         self.tools = [tool for tool in own if isinstance(tool, Tool)]
         self.sub_agents = [tool for tool in own if isinstance(tool, SubAgent)]
+        self.hosted = [tool.spec for tool in tools if isinstance(tool, Hosted)]
+        if any(t.listed.deferred for t in self.tools) or any(s.defer_loading for s in self.servers):
+            self.hosted.append(HostedToolSearch())
         rules = {tool.name: tool.needs_approval for tool in own if callable(tool.needs_approval)}
         self.approval_guards = [_asking(rules)] if rules else []
         self._names = [tool.name for tool in own]
@@ -91,7 +96,8 @@ class Definition(Generic[Output]):
                 raise Problem(f"Two tools are named {agent.name!r}. Rename one.")
         _, specs = with_servers(settings, self.servers)
         text, self._parse = _answer_format(output_type)
-        request = Request(model=model, instructions=instructions, tools=[*specs], text=text)
+        offered: list[ToolSpec] = [*specs, *self.hosted]
+        request = Request(model=model, instructions=instructions, tools=offered, text=text)
         check_storable(request)
         self.request = with_options(request, defaults)
         self._functions = PythonTools(self.tools, settings)
@@ -245,6 +251,8 @@ def _tool(given: Callable[..., object] | Tool | SubAgent) -> Tool | SubAgent:
         return given
     if hasattr(given, "as_tool"):
         raise Problem("To use an agent as a tool, pass agent.as_tool(name, description).")
+    if isinstance(given, type) and issubclass(given, Hosted):
+        raise Problem(f"Pass {given.__name__}(), with the brackets.")
     if not callable(given):
         raise Problem(f"A tool is a function, a Tool or an MCPServer, not {type(given).__name__}.")
     return Tool(given)

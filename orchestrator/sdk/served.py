@@ -82,7 +82,8 @@ class Served:
         self._is_alias = is_alias
         self.model = roster.models[roster.entry.name]
         own = [spec.server_label for specs in roster.servers.values() for spec in specs]
-        self.labels = {PYTHON, HANDOFF, *own}
+        hosted = [spec.kind for member in roster.members.values() for spec in member.hosted]
+        self.labels = {PYTHON, HANDOFF, *own, *hosted}
         self.needs = roster.needs()
         if any(any(member.deciders) for member in roster.members.values()):
             raise Problem(

@@ -45,10 +45,12 @@ class MCPServer:
         blocked_tools: Iterable[str] = (),
         needs_approval: bool | Iterable[str] = False,
         scope: Literal["session", "user", "tenant"] | None = None,
+        defer_loading: bool = False,
     ) -> None:
         if label not in (None, ""):
             check_label(label)
         self.label = label
+        self.defer_loading = bool(defer_loading)
         self._allowed = None if allowed_tools is None else _names(allowed_tools, "allowed_tools")
         self._blocked = _names(blocked_tools, "blocked_tools")
         self._asks: bool | list[str] = (
@@ -137,6 +139,7 @@ def with_servers(
             allowed_tools=server._allowed,
             blocked_tools=server._blocked,
             require_approval="never",
+            defer_loading=server.defer_loading,
         )
         check_storable(specs[label])
     return settings.model_copy(update={"mcp_servers": configs}), list(specs.values())
@@ -155,6 +158,7 @@ def _of_the_remote_server(server: MCPServer, label: str) -> McpTool:
         allowed_tools=server._allowed,
         blocked_tools=server._blocked,
         require_approval="always" if server._asks else "never",
+        defer_loading=server.defer_loading,
     )
     check_storable(spec)
     return spec

@@ -185,7 +185,7 @@ class RunningTeam:
         member = roster.members[agent]
         asked = self._asked
         own = await member.own_order(self._context, roster)
-        tools: list[ToolSpec] = [*roster.servers[agent], *asked.tools]
+        tools: list[ToolSpec] = [*roster.servers[agent], *member.hosted, *asked.tools]
         request = replace(
             order.request,
             model=roster.models[agent],

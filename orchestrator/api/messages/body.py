@@ -53,6 +53,10 @@ class MessagesTool(Struct):
     display_width_px: int | None = None
     display_height_px: int | None = None
     enable_zoom: bool | None = None
+    allowed_domains: list[str] | None = None
+    blocked_domains: list[str] | None = None
+    max_uses: Positive | None = None
+    user_location: dict[str, str | None] | None = None
     mcp_server_name: str | None = None
     default_config: ToolSwitch | None = None
     configs: dict[str, ToolSwitch] | None = None

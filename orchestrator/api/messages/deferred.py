@@ -21,7 +21,7 @@ _SEARCHES = re.compile(r"(?=.*tool).*(search|find|load|discover)", re.IGNORECASE
 
 def with_deferred(request: Request, names: Collection[str]) -> Request:
     functions = [tool for tool in request.tools if isinstance(tool, FunctionTool)]
-    # With no search of the client's own, a tool that is held back could never be loaded.
+    # With no search of the client's own, only ours could load a tool that is held back.
     if not any(_SEARCHES.match(tool.name) for tool in functions if tool.name not in names):
         return request
     waiting = {tool.name: tool for tool in functions if tool.name in names}
@@ -38,6 +38,7 @@ def with_deferred(request: Request, names: Collection[str]) -> Request:
     choice = request.tool_choice
     if isinstance(choice, ToolChoice) and choice.name in waiting:
         moved.remove(choice.name)
+    moved -= {tool.name for tool in functions if tool.defer_loading}  # for our search to find
     tools = [t for t in request.tools if not (isinstance(t, FunctionTool) and t.name in moved)]
     return replace(request, input=items, tools=tools)
 

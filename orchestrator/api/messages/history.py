@@ -8,6 +8,7 @@ from typing import Any, cast, get_args
 from msgspec.structs import replace
 
 from orchestrator.api.body import Json
+from orchestrator.api.messages import hosted
 from orchestrator.api.messages.body import Turn
 from orchestrator.api.messages.client_tools import tool_change
 from orchestrator.api.parts import as_list, as_text, read_part, read_parts, read_result, type_of
@@ -22,8 +23,15 @@ _EFFORTS = get_args(Effort)
 _MODELS_OWN = ("thinking", "tool_use", "mcp_tool_use")
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 # Only another vendor can read them, or they record its own work, which its answer then used.
-_LEFT_OUT = ("redacted_thinking", "server_tool_use", "mcp_tool_listing", "fallback")
-_NOT_PARTS = {*_MODELS_OWN, *_LEFT_OUT, *_TOOL_CHANGES, "tool_result", "compaction"}
+_LEFT_OUT = ("redacted_thinking", "mcp_tool_listing", "fallback")
+_NOT_PARTS = {
+    *_MODELS_OWN,
+    *_LEFT_OUT,
+    *_TOOL_CHANGES,
+    "server_tool_use",
+    "tool_result",
+    "compaction",
+}
 
 
 def signature(item: it.Reasoning) -> str:
@@ -110,6 +118,17 @@ def _add_block(block: Json, items: list[it.Item], unanswered: dict[str, list[int
                 items[places.pop(0)] = _with_result(call, block)
             else:
                 items.append(_client_result(block))
+        case "server_tool_use":
+            use = hosted.read_use(block)
+            if use and use.id:
+                unanswered.setdefault(use.id, []).append(len(items))
+                items.append(use)
+        case kind if kind in hosted.RESULT_TYPES:
+            places = unanswered.get(as_text(block.get("tool_use_id")))
+            call = items[places[0]] if places else None
+            if places and isinstance(call, it.McpCall):
+                items[places.pop(0)], following = hosted.read_result(call, block)
+                items += following
         case "compaction" if block.get("content"):
             items.append(it.Compaction(encrypted_content="", summary=as_text(block["content"])))
 

@@ -12,8 +12,10 @@ from orchestrator.api.messages import body as wire
 from orchestrator.api.messages.client_tools import client_tool, is_clients
 from orchestrator.api.messages.deferred import with_deferred
 from orchestrator.api.messages.history import history, latest_effort
+from orchestrator.api.messages.hosted import hosted_tool, kind_of, with_definitions
 from orchestrator.api.options import GivenOptions, last_message, read_options
 from orchestrator.api.table.fields import MESSAGES_FIELDS
+from orchestrator.core.items import ToolSearchOutput, has_any
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import (
     ReasoningOptions,
@@ -22,7 +24,7 @@ from orchestrator.core.request import (
     TextOptions,
     ToolChoice,
 )
-from orchestrator.core.tools import FunctionTool, McpTool, ToolSpec
+from orchestrator.core.tools import TOOL_SEARCH, FunctionTool, HostedTool, McpTool, ToolSpec
 from orchestrator.intake.conversion import convert, missing
 
 _TOOLSET_KEYS = {"type", "mcp_server_name", "default_config", "configs", "cache_control", "tools"}
@@ -50,10 +52,8 @@ def read_request(given: Json) -> tuple[Request, list[str]]:
         safety_identifier=device[1] or device[2] if device else None,
     )
     request = _with_options(request, options)
-    kinds = [tool.type for tool in body.tools or ()]
-    return request, [
-        kind for kind in kinds if kind and kind != "mcp_toolset" and not is_clients(kind)
-    ]
+    kinds = [tool.type for tool in body.tools or () if tool.type and tool.type != "mcp_toolset"]
+    return request, [kind for kind in kinds if not (is_clients(kind) or kind_of(kind))]
 
 
 def read_count_request(given: Json) -> Request:
@@ -92,9 +92,10 @@ def _translate(body: wire.CountBody) -> Request:
         text = TextOptions(format=TextFormat(type="json_schema", schema=wanted.schema))
     omitted = body.thinking is not None and body.thinking.display == "omitted"
     tools = _tools(body)
+    items = history(body.system, body.messages)
     request = Request(
         model=body.model,
-        input=history(body.system, body.messages),
+        input=with_definitions(items, tools) if has_any(items, ToolSearchOutput) else items,
         tools=tools,
         tool_choice=_choice(choice, tools),
         parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
@@ -125,6 +126,9 @@ def _choice(
     if choice.name is None:
         raise missing("tool_choice.name")
     declared = any(isinstance(tool, FunctionTool) and tool.name == choice.name for tool in tools)
+    kind = kind_of(choice.name)
+    if not declared and any(isinstance(tool, HostedTool) and tool.kind == kind for tool in tools):
+        return ToolChoice(type=kind or "mcp")
     return ToolChoice(type="function" if declared else "mcp", name=choice.name)
 
 
@@ -133,10 +137,15 @@ def _tools(body: wire.CountBody) -> list[ToolSpec]:
     names = {server.name for server in servers}
     toolsets: dict[str, wire.MessagesTool] = {}
     tools: list[ToolSpec] = []
+    we_search = any(tool.type and kind_of(tool.type) == TOOL_SEARCH for tool in body.tools or ())
     for index, tool in enumerate(body.tools or ()):
         at = f"tools[{index}]"
         if is_clients(tool.type):
-            tools.append(client_tool(tool, at))
+            function = client_tool(tool, at)
+            is_deferred = we_search and tool.defer_loading
+            tools.append(replace(function, defer_loading=True) if is_deferred else function)
+        elif kind_of(tool.type):
+            tools.append(hosted_tool(tool, at))
         elif tool.type in ("function", "mcp"):
             why = "That is OpenAI's form. Send `name` and `input_schema`, or `mcp_servers`."
             raise unsupported(f"{at}.type", why)
@@ -159,6 +168,7 @@ def _server(server: wire.McpServer, toolset: wire.MessagesTool | None) -> McpToo
     if toolset and toolset.default_config and toolset.default_config.enabled is False:
         enabled = [name for name, switch in switches.items() if switch.enabled]
         allowed = [name for name in enabled if allowed is None or name in allowed]
+    defers = bool(toolset and toolset.default_config and toolset.default_config.defer_loading)
     return McpTool(
         server_label=server.name,
         server_url=server.url,
@@ -166,4 +176,6 @@ def _server(server: wire.McpServer, toolset: wire.MessagesTool | None) -> McpToo
         allowed_tools=allowed,
         blocked_tools=[name for name, switch in switches.items() if switch.enabled is False],
         require_approval="never",
+        defer_loading=defers,
+        defer_exceptions=[name for name, s in switches.items() if s.defer_loading is (not defers)],
     )

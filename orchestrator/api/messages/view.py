@@ -15,6 +15,7 @@ from orchestrator.api.body import Json
 from orchestrator.api.endpoint import encode
 from orchestrator.api.extras import beside
 from orchestrator.api.late_opening import once_answered
+from orchestrator.api.messages import hosted
 from orchestrator.api.messages.errors import FailedMessage, messages_error
 from orchestrator.api.messages.history import signature
 from orchestrator.core import ids
@@ -35,7 +36,7 @@ from orchestrator.core.problems import Problem, problem_of
 from orchestrator.core.results import NOT_SENT
 from orchestrator.core.spending import shown_usage
 from orchestrator.core.state import State
-from orchestrator.core.tools import McpTool
+from orchestrator.core.tools import HostedTool, McpTool
 
 StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
 
@@ -48,7 +49,17 @@ _DELTA = (
 
 
 class ContentBlock(TypedDict):
-    type: Literal["text", "thinking", "tool_use", "mcp_tool_use", "mcp_tool_result"]
+    type: Literal[
+        "text",
+        "thinking",
+        "tool_use",
+        "mcp_tool_use",
+        "mcp_tool_result",
+        "server_tool_use",
+        "web_search_tool_result",
+        "code_execution_tool_result",
+        "tool_search_tool_result",
+    ]
 
 
 class _TextContent(ContentBlock):
@@ -86,7 +97,7 @@ class _MessageBase(TypedDict):
     role: Literal["assistant"]
     model: str
     content: list[ContentBlock]
-    usage: dict[str, int]
+    usage: Json
 
 
 class _UnfinishedMessage(_MessageBase):
@@ -106,6 +117,7 @@ class MessagesView:
         self._omits_thinking = "reasoning.encrypted_content" in state.request.include
         asked = state.requested.content.asked or state.request
         self._has_servers = any(isinstance(tool, McpTool) for tool in asked.tools)
+        self._hosted = [tool for tool in asked.tools if isinstance(tool, HostedTool)]
         self._frames: list[bytes] = []
         self._index = -1  # of the last block begun
         self._delta_form = b""  # empty while the text is not shown
@@ -118,12 +130,12 @@ class MessagesView:
         for _, run in groupby(filter(self._shows, state.output), _batch):
             items = list(run)
             content += map(self._block, items)
-            content += [_result(item) for item in items if type(item) is McpCall]
+            content += [self._result(item) for item in items if type(item) is McpCall]
         notice = waiting_notice(state)
         if notice:
             content.append(_TextContent(type="text", text=notice))
         self._model = state.requested.served_as or state.model
-        message = self._message(content, shown_usage(state))
+        message = self._message(content, self._final_usage())
         problem = problem_of(state)
         if problem:
             raise FailedMessage(problem, message)
@@ -148,7 +160,7 @@ class MessagesView:
                 case ItemClosed() if self._shows(change.item):
                     self._item_closed(change.index, change.item)
                 case Began():
-                    self._emit("message_start", message=self._message([], Usage()))
+                    self._emit("message_start", message=self._message([], _usage(Usage())))
                 case ModelChanged():
                     self._model = change.requested.served_as or change.requested.model
                 case StillWorking():
@@ -165,10 +177,31 @@ class MessagesView:
     def _shows(self, item: Item) -> bool:
         if type(item) is McpCall:
             # The gate's refusals have no arguments, and this API no way to mark a use as not run.
-            return self._has_servers and bool(item.arguments)
+            return (self._has_servers or self._is_native(item)) and bool(item.arguments)
         return isinstance(item, Message | Reasoning | FunctionCall)
 
-    def _message(self, content: list[ContentBlock], usage: Usage) -> _UnfinishedMessage:
+    def _is_native(self, call: McpCall) -> bool:
+        """A served agent's own hosted tools are shown no more than its others."""
+        return any(tool.kind == call.hosted for tool in self._hosted)
+
+    def _use(self, call: FunctionCall | McpCall, input: Raw) -> _UseContent:
+        if isinstance(call, McpCall) and self._is_native(call):
+            name = hosted.use_name(call, self._hosted)
+            return {"type": "server_tool_use", "id": call.id, "name": name, "input": input}
+        return _use(call, input)
+
+    def _result(self, call: McpCall) -> ContentBlock:
+        if self._is_native(call):
+            return cast("ContentBlock", hosted.result_block(call, self._state))
+        return _result(call)
+
+    def _final_usage(self) -> Json:
+        usage = _usage(shown_usage(self._state))
+        if self._hosted:
+            usage["server_tool_use"] = hosted.searches_made(self._state.output)
+        return usage
+
+    def _message(self, content: list[ContentBlock], usage: Json) -> _UnfinishedMessage:
         return {
             "id": self._state.id,
             "type": "message",
@@ -177,12 +210,12 @@ class MessagesView:
             "content": content,
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": _usage(usage),
+            "usage": usage,
         }
 
     def _block(self, item: Item) -> ContentBlock:
         if isinstance(item, FunctionCall | McpCall):
-            return _use(item, Raw(_input(item)))
+            return self._use(item, Raw(_input(item)))
         if isinstance(item, Reasoning):
             thinking = "" if self._omits_thinking else item.text
             return _ThinkingContent(type="thinking", thinking=thinking, signature=signature(item))
@@ -203,7 +236,7 @@ class MessagesView:
         if state.warnings:
             stop["warnings"] = state.warnings
         if finished and finished.content.extras:
-            fields = beside(self._message([], state.usage), finished.content.extras)
+            fields = beside(self._message([], {}), finished.content.extras)
             cast("Json", stop).update(fields)
         return stop
 
@@ -226,7 +259,7 @@ class MessagesView:
             self._batch = batch
             self._send_results()
         if isinstance(item, FunctionCall | McpCall):
-            self._begin(_use(item, _NO_INPUT))
+            self._begin(self._use(item, _NO_INPUT))
             self._end({"type": "input_json_delta", "partial_json": _input(item)})
             if isinstance(item, McpCall):
                 self._unanswered[index] = None
@@ -253,7 +286,7 @@ class MessagesView:
         for index, call in list(self._unanswered.items()):
             if call is not None:
                 del self._unanswered[index]
-                self._begin(_result(call))
+                self._begin(self._result(call))
                 self._end()
             elif not skip_running:
                 return
@@ -270,7 +303,7 @@ class MessagesView:
         stop = self._stop()
         # After a round of server calls, another model may have gone on than the one that began.
         delta = {**stop, "model": self._model} if self._state.rerouted else stop
-        self._emit("message_delta", delta=delta, usage=_usage(shown_usage(self._state)))
+        self._emit("message_delta", delta=delta, usage=self._final_usage())
         self._emit("message_stop")
 
     def _fail(self, problem: Problem) -> None:
@@ -310,7 +343,7 @@ def _result(call: McpCall) -> _ResultContent:
     }
 
 
-def _usage(usage: Usage) -> dict[str, int]:
+def _usage(usage: Usage) -> Json:
     return {
         "input_tokens": usage.input_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

@@ -16,7 +16,7 @@ from msgspec.structs import FieldInfo, replace
 
 from orchestrator.api.body import Json, unsupported, without_nulls
 from orchestrator.api.parts import as_json, as_list, as_text, named, read_parts, read_result
-from orchestrator.api.responses.hosted import CALL_TYPES, read_call
+from orchestrator.api.responses.hosted import CALL_TYPES, is_our_search, read_call
 from orchestrator.api.responses.tools import read_tool_update, tidy_tools
 from orchestrator.api.roles import read_message
 from orchestrator.core import items as it
@@ -110,6 +110,8 @@ def _read(item: Json, at: str, ignored: list[str]) -> list[it.Item]:
     kind = item["type"]
     if kind in ("additional_tools", "tool_search_output") and type(item.get("tools")) is list:
         item["tools"] = tidy_tools(item["tools"], f"{at}.tools", ignored)
+    if kind in CALL_TYPES or (kind == "tool_search_call" and is_our_search(item)):
+        return read_call(item)
     if kind in _EXACT:
         return [convert(item, _KINDS[kind], at)]
     if kind.removesuffix("_output") in _CLIENT_CALLS:
@@ -120,8 +122,6 @@ def _read(item: Json, at: str, ignored: list[str]) -> list[it.Item]:
         elif kind == "item_reference" and type(item.get("id")) is not str:
             raise Problem("An item_reference needs an `id`.", param=f"{at}.id")
         return [_salvaged(item, _KINDS[kind], at)]
-    if kind in CALL_TYPES:
-        return read_call(item)
     if kind in _LEFT_OUT:
         return []
     if kind == "configuration_update":

@@ -7,7 +7,7 @@ Inside, every call that the server runs is one type of item. Beyond the API's fi
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from msgspec import UNSET, Struct, UnsetType, ValidationError, convert, json
 
@@ -15,9 +15,9 @@ from orchestrator.api.body import Json
 from orchestrator.api.parts import as_list, as_text
 from orchestrator.calls.call import arguments_of
 from orchestrator.core import ids
-from orchestrator.core.items import CallError, Item, McpCall
+from orchestrator.core.items import CallError, Item, McpCall, ToolSearchCall
 from orchestrator.core.sources import Source, read_sources, sources_text
-from orchestrator.core.tools import OPEN_PAGE, HostedKind
+from orchestrator.core.tools import OPEN_PAGE, TOOL_SEARCH, HostedKind
 
 Status = Literal["in_progress", "completed", "incomplete", "failed"]
 
@@ -57,12 +57,18 @@ class CodeInterpreterCall(_Call, tag="code_interpreter_call", frozen=True, kw_on
     outputs: list[Json] | None = None
 
 
+class ServerToolSearchCall(_Call, tag="tool_search_call", frozen=True, kw_only=True):
+    arguments: Json
+    call_id: None = None
+    execution: Literal["server"] = "server"
+
+
 HostedCall = WebSearchCall | FileSearchCall | CodeInterpreterCall
 ShownItem = Item | HostedCall
 
 
 def as_shown(item: Item, include: Container[str]) -> ShownItem:
-    if type(item) is not McpCall or item.hosted not in CALL_TYPES.values():
+    if type(item) is not McpCall or not item.hosted:
         return item
     arguments = arguments_of(item.arguments)
     common: dict[str, Any] = {
@@ -72,6 +78,9 @@ def as_shown(item: Item, include: Container[str]) -> ShownItem:
         "approval_request_id": item.approval_request_id or UNSET,
         "notice": item.notice,
     }
+    if item.hosted == TOOL_SEARCH:
+        common["status"] = "incomplete" if item.error else common["status"]  # it has no `failed`
+        return cast(ToolSearchCall, ServerToolSearchCall(**common, arguments=arguments))
     has_result = item.output is not None
     if item.hosted == "code_interpreter":
         shows = _OUTPUTS in include and item.status in ("completed", "failed")
@@ -108,12 +117,17 @@ def opening_events(call: HostedCall) -> Iterator[tuple[str, Json]]:
         yield f"{kind}.searching", {}
 
 
+def is_our_search(item: Json) -> bool:
+    """A `tool_search_call` may also be a client's own, or another vendor's."""
+    return item.get("execution") == "server" and ids.origin(as_text(item.get("id"))) is not None
+
+
 def read_call(item: Json) -> list[Item]:
     """Nothing for another vendor's. One of ours that lacks its result is looked up by its id."""
     item_id = item.get("id")
     if type(item_id) is not str or ids.origin(item_id) is None:
         return []
-    kind = CALL_TYPES[item["type"]]
+    kind = CALL_TYPES.get(item["type"], TOOL_SEARCH)
     name, arguments = _asked(kind, item)
     outputs = [each for each in as_list(item.get("outputs")) if type(each) is dict]
     error = _error(item.get("error"))
@@ -123,6 +137,9 @@ def read_call(item: Json) -> list[Item]:
     elif error is None and "results" in item:
         output = sources_text(filter(None, map(_source, as_list(item["results"]))))
     status = item.get("status")
+    if kind == TOOL_SEARCH:  # the item after it says what was found
+        output = None if error else ""
+        status = "failed" if error else status
     call = McpCall(
         id=item_id,
         server_label=kind,
@@ -172,6 +189,8 @@ def _file_result(source: Source) -> Json:
 
 def _asked(kind: HostedKind, item: Json) -> tuple[str, Json]:
     """The name and the arguments of the function that the model called."""
+    if kind == TOOL_SEARCH:
+        return kind, item["arguments"] if type(item.get("arguments")) is dict else {}
     if kind == "code_interpreter":
         return kind, {"code": as_text(item.get("code"))}
     action = item["action"] if type(item.get("action")) is dict else item

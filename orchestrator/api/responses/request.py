@@ -10,7 +10,7 @@ from orchestrator.api.body import Json, unsupported
 from orchestrator.api.options import last_message, read_options
 from orchestrator.api.responses.harmony import earlier_items
 from orchestrator.api.responses.history import read_history
-from orchestrator.api.responses.tools import is_hosted, obey_updates, our_kind, tidy_tools
+from orchestrator.api.responses.tools import by_our_type, cannot_run, obey_updates, tidy_tools
 from orchestrator.api.table.fields import RESPONSES_FIELDS
 from orchestrator.core.items import Item, user_message
 from orchestrator.core.request import Request
@@ -59,20 +59,12 @@ def read_items(given: Any, at: str) -> list[Item]:
 
 
 def _tidy_choice(choice: Json) -> Json:
-    choice = _by_our_type(choice)
-    if _cannot_run(choice):
+    choice = by_our_type(choice)
+    if cannot_run(choice):
         raise unsupported("tool_choice", f"The hosted tool {choice['type']!r} cannot run here.")
     if isinstance(choice.get("tools"), list):
-        kept = [tool for tool in map(_by_our_type, choice["tools"]) if not _cannot_run(tool)]
+        kept = [tool for tool in map(by_our_type, choice["tools"]) if not cannot_run(tool)]
         if choice["tools"] and not kept:
             raise only_hosted_tools((tool["type"] for tool in choice["tools"]), "tool_choice")
         return choice | {"tools": kept}
     return choice
-
-
-def _by_our_type(named: Json) -> Json:
-    return {"type": our_kind(named)} if our_kind(named) else named
-
-
-def _cannot_run(named: Any) -> bool:
-    return is_hosted(named) and named["type"] != "tool_search" and not our_kind(named)

@@ -10,7 +10,7 @@ from msgspec import Struct
 from orchestrator.api.body import Json, unsupported, without_nulls
 from orchestrator.api.parts import as_list, type_of
 from orchestrator.core.items import AdditionalTools
-from orchestrator.core.tools import McpTool, ToolToggle, ToolType
+from orchestrator.core.tools import TOOL_SEARCH, HostedToolSearch, McpTool, ToolToggle, ToolType
 from orchestrator.intake.conversion import convert
 
 HOSTED_TOOLS = (
@@ -24,7 +24,8 @@ HOSTED_TOOLS = (
     "programmatic_tool_calling",
 )
 _OURS = ("web_search", "file_search", "code_interpreter")  # each may have a date after it
-_MCP_KEYS = {*McpTool.__struct_fields__, "type", "defer_loading", "allowed_callers"}
+_OUR_SEARCH = str(HostedToolSearch.__struct_config__.tag)
+_MCP_KEYS = {*McpTool.__struct_fields__, "type", "allowed_callers"}
 
 
 # An unknown key may be meant to withdraw a tool, so it must not be ignored.
@@ -53,7 +54,19 @@ def is_hosted(tool: Any) -> bool:
 def our_kind(tool: Any) -> str | None:
     """If it is a hosted tool that this server has: its type, without a version."""
     kind = type_of(tool)
+    if kind == TOOL_SEARCH:
+        return None if tool.get("execution") == "client" else _OUR_SEARCH
     return next(filter(kind.startswith, _OURS)) if kind.startswith(_OURS) else None
+
+
+def by_our_type(named: Json) -> Json:
+    """For what names a tool, as a `tool_choice` does. One name stands for both kinds of search."""
+    kind = our_kind(named)
+    return {"type": kind} if kind and kind != _OUR_SEARCH else named
+
+
+def cannot_run(named: Any) -> bool:
+    return is_hosted(named) and not our_kind(named)
 
 
 def tidy_tools(tools: list[Any], at: str, ignored: list[str]) -> list[Any]:
@@ -138,9 +151,7 @@ def _definition(entry: Json) -> Any:
 
 
 def _toggle(tool: Any, at: str, *, enabled: bool) -> list[ToolToggle]:
-    if our_kind(tool):
-        tool = {"type": our_kind(tool)}
-    elif type_of(tool) != "tool_search" and is_hosted(tool):
+    if cannot_run(tool):
         return []
-    named = convert(tool, _ToolReference, at)
+    named = convert(by_our_type(tool), _ToolReference, at)
     return [ToolToggle(enabled, named.type, named.name, named.namespace, named.server_label)]

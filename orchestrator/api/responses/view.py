@@ -52,10 +52,12 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request, ToolChoice
 from orchestrator.core.spending import shown_usage
 from orchestrator.core.state import State
-from orchestrator.core.tools import McpTool, ToolSpec, label_of
+from orchestrator.core.tools import TOOL_SEARCH, HostedToolSearch, McpTool, ToolSpec, label_of
 
 _encode_lines = json.Encoder().encode_lines
 _encode = json.Encoder().encode
+
+_OUR_SEARCH = cast("ToolSpec", {"type": TOOL_SEARCH, "execution": "server"})
 
 Status = FinalStatus | Literal["queued", "in_progress"]
 # These two have the shape of the request's own types, with the defaults that those leave out.
@@ -213,12 +215,17 @@ def usage_object(usage: Usage) -> ResponseUsage:
 def _tools(requested: Requested) -> list[ToolSpec]:
     """Clients know one kind of provider, so one that came with the order is shown as that kind."""
     request = _as_asked(requested)
-    if requested.served_as or not requested.providers:
+    if not requested.providers:
         return request.tools
+    tools = request.tools
+    if TOOL_SEARCH in requested.providers:
+        tools = [_OUR_SEARCH if type(tool) is HostedToolSearch else tool for tool in tools]
+    if requested.served_as:
+        return tools
     named = set(map(label_of, request.server_tools))
     unnamed = [label for label in requested.providers if label not in named]
     given = [McpTool(server_label=label, require_approval="never") for label in unnamed]
-    return [*given, *request.tools]
+    return [*given, *tools]
 
 
 def _text_options(requested: Requested) -> SpeltText:

@@ -305,7 +305,7 @@ def _write(
         and not (isinstance(item, it.ClientCall) and item.status == "incomplete")
     ]
     request = state_then.request
-    toolbox = Toolbox(request, recorded.past + request.input, state_then.listed)
+    toolbox = Toolbox.of(state_then, recorded.past)
     transcript = Transcript(request, history, toolbox, images=True, clips=("audio", "video"))
     messages: list[Any] = fit_roles(transcript.messages(), Dialect())
     if not query.images:

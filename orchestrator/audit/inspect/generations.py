@@ -18,6 +18,7 @@ from orchestrator.core.items import Item
 from orchestrator.core.problems import Problem
 from orchestrator.core.state import State
 from orchestrator.core.toolbox import Toolbox
+from orchestrator.core.tools import TOOL_SEARCH
 from orchestrator.history.cache import HistoryCache
 from orchestrator.history.sessions import Sessions
 from orchestrator.log.reader import Logs
@@ -66,9 +67,8 @@ class Recorded:
 
     def toolbox(self, generation: int) -> Toolbox:
         has_changed = self.state.reassigned or self.state.listings > len(self.state.listed)
-        state = self.before(generation) if has_changed else self.state
-        history = self.past + state.request.input
-        return Toolbox(state.request, history, state.listed, safe_names=state.requested.version > 1)
+        may_differ = has_changed or TOOL_SEARCH in self.state.providers
+        return Toolbox.of(self.before(generation) if may_differ else self.state, self.past)
 
     def before(self, generation: int) -> State:
         """The response as it stood when a generation was about to start. The first is 1."""

@@ -19,10 +19,16 @@ class Host(Protocol):
         """With no I/O. Raises a 400 that names `param` for an option that it cannot obey."""
 
 
+def _tool_search() -> Host:
+    from orchestrator.calls.hosted.tool_search import ToolSearchHost
+
+    return ToolSearchHost()
+
+
 class HostedTools:
     def __init__(self, hosts: Mapping[HostedKind, Callable[[], Host | str]]) -> None:
         """Each of `hosts` is called at its tool's first use. A text says why that cannot run."""
-        self._makers = hosts
+        self._makers = {"tool_search": _tool_search, **hosts}
         self._hosts: dict[HostedKind, Host | str] = {}
 
     def obstacle(self, kind: HostedKind) -> str | None:

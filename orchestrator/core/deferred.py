@@ -1,0 +1,73 @@
+"""What a search among deferred tools found, as an item of the history.
+
+That item is the record of which tools are loaded. As in OpenAI's API, it shows the tools of a
+provider as a namespace whose name is the provider's label after `mcp_`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from orchestrator.core.events import LoadedTool
+from orchestrator.core.items import ToolSearchOutput
+from orchestrator.core.tools import (
+    ClientToolSpec,
+    CustomTool,
+    FunctionTool,
+    ListedTool,
+    NamespaceTool,
+    ToolSpec,
+)
+
+PROVIDERS = "mcp_"  # with no label after it, the namespace stands for any provider
+
+
+def found_text(names: Iterable[str]) -> str:
+    found = ", ".join(names)
+    return f"These tools can now be called: {found}" if found else "No tools found."
+
+
+def definitions_of(
+    loaded: Sequence[LoadedTool],
+    declared: Sequence[ToolSpec],
+    listed: Mapping[str, Sequence[ListedTool]],
+) -> list[ClientToolSpec]:
+    wanted = {(tool.server, tool.namespace, tool.name) for tool in loaded}
+    found: list[ClientToolSpec] = []
+    for spec in declared:
+        if isinstance(spec, FunctionTool | CustomTool) and ("", None, spec.name) in wanted:
+            found.append(spec)
+        elif isinstance(spec, NamespaceTool):
+            members = [tool for tool in spec.tools if ("", spec.name, tool.name) in wanted]
+            found += [replace(spec, tools=members)] if members else []
+    for label, tools in listed.items():
+        members = [_as_function(tool) for tool in tools if (label, None, tool.name) in wanted]
+        found += [NamespaceTool(name=PROVIDERS + label, tools=members)] if members else []
+    return found
+
+
+def clients_part(found: ToolSearchOutput) -> list[ClientToolSpec]:
+    return [spec for spec in found.tools if not _is_providers(spec, found)]
+
+
+def providers_part(found: ToolSearchOutput) -> Iterator[tuple[str, str]]:
+    """Each tool's provider and name."""
+    for spec in found.tools:
+        if isinstance(spec, NamespaceTool) and _is_providers(spec, found):
+            yield from ((spec.name.removeprefix(PROVIDERS), tool.name) for tool in spec.tools)
+
+
+def _is_providers(spec: ClientToolSpec, found: ToolSearchOutput) -> bool:
+    is_named_so = isinstance(spec, NamespaceTool) and spec.name.startswith(PROVIDERS)
+    return is_named_so and found.execution == "server" and not _has_deferred(spec)
+
+
+def _has_deferred(spec: ClientToolSpec) -> bool:
+    """A client's own namespace may have such a name too, but its tools say `defer_loading`."""
+    return isinstance(spec, NamespaceTool) and any(tool.defer_loading for tool in spec.tools)
+
+
+def _as_function(tool: ListedTool) -> FunctionTool:
+    return FunctionTool(name=tool.name, description=tool.description, parameters=tool.input_schema)

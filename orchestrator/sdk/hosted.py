@@ -1,0 +1,81 @@
+"""The hosted tools, as an agent is given them. They run where its loop does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from orchestrator.core.problems import Problem
+from orchestrator.core.tools import (
+    CodeInterpreterTool,
+    FileSearchTool,
+    HostedToolSpec,
+    WebSearchTool,
+)
+from orchestrator.intake.conversion import convert
+
+
+class Hosted:
+    spec: HostedToolSpec
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class WebSearch(Hosted):
+    """Searches the web and opens what it finds, through the `web_search` setting."""
+
+    def __init__(
+        self,
+        *,
+        allowed_domains: Iterable[str] | None = None,
+        blocked_domains: Iterable[str] | None = None,
+        max_uses: int | None = None,
+        context_size: Literal["low", "medium", "high"] | None = None,
+        location: Mapping[str, str] | None = None,
+    ) -> None:
+        filters = {
+            "allowed_domains": _listed(allowed_domains),
+            "blocked_domains": _listed(blocked_domains),
+        }
+        if filters["allowed_domains"] == []:
+            raise Problem("allowed_domains is empty. Name a domain, or leave it out to allow all.")
+        fields = {
+            "filters": filters if any(filters.values()) else None,
+            "max_uses": max_uses,
+            "search_context_size": context_size,
+            "user_location": location and {"type": "approximate", **location},
+        }
+        self.spec = convert(fields, WebSearchTool, "WebSearch")
+
+
+class FileSearch(Hosted):
+    """Searches the files of one or more vector stores."""
+
+    def __init__(
+        self,
+        vector_store_ids: str | Iterable[str],
+        *,
+        max_results: int | None = None,
+        filters: Mapping[str, Any] | None = None,
+    ) -> None:
+        fields = {
+            "vector_store_ids": _listed(vector_store_ids),
+            "max_num_results": max_results,
+            "filters": filters and dict(filters),
+        }
+        self.spec = convert(fields, FileSearchTool, "FileSearch")
+
+
+class CodeInterpreter(Hosted):
+    """Runs the model's Python in a sandbox. Its variables last for the session."""
+
+    def __init__(self, *, file_ids: str | Iterable[str] | None = None) -> None:
+        container = {"type": "auto", "file_ids": _listed(file_ids)}
+        self.spec = convert({"container": container}, CodeInterpreterTool, "CodeInterpreter")
+
+
+def _listed(given: str | Iterable[str] | None) -> list[str] | None:
+    if given is None:
+        return None
+    return [given] if isinstance(given, str) else list(given)
