@@ -264,7 +264,7 @@ def test_what_concerns_only_the_vendor_stays_out_of_the_prompt(server, engine):
     )
     seen = engine.prompts[0]
     assert "Be brief." in seen and "opaque" not in seen and "web_search" not in seen
-    assert server.events(reply["id"])[0].content.ignored_tools == ["web_search_20250305"]
+    assert server.events(reply["id"])[0].content.ignored_tools == ["web_search"]
 
 
 def test_images_and_text_documents_reach_the_engine(serve, engine):
