@@ -56,6 +56,7 @@ _ONLY_TO_CALL_OUT = (
     "template_kwargs",
     "api_key",
     "oidc",
+    "web_search",
 )
 _REFERENCE = re.compile(r"\$(\$?)\{(?:env:)?([^{}]*?)(?::-([^{}]*))?\}")
 _FENCED = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)  # as it is copied from a README

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from orchestrator.calls.guards.policy import GuardPolicy
-from orchestrator.calls.hosted.catalog import HostedTools
+from orchestrator.calls.hosted.catalog import Host, HostedTools
 from orchestrator.calls.mcp.oauth.desk import OAuthDesk
 from orchestrator.calls.mcp.pool import McpPool
 from orchestrator.calls.providers import Providers
@@ -122,7 +122,7 @@ async def open_services(
         listeners = await stack.enter_async_context(open_tasks())
         oauth = OAuthDesk(settings, OAuthValues(database, keyring), listeners)
         pool = await stack.enter_async_context(McpPool(settings, oauth))
-        providers = Providers(pool, HostedTools({}))
+        providers = Providers(pool, HostedTools({"web_search": partial(_web_host, settings, pool)}))
         for_chores = database.reserve()
         leases = Leases(for_chores, settings.lease_seconds)
         for_lease = Leases(database.reserve(), settings.lease_seconds)
@@ -280,6 +280,14 @@ async def open_services(
             tasks=tasks,
             agents=agents,
         )
+
+
+def _web_host(settings: Settings, pool: McpPool) -> Host | str:
+    if settings.web_search is None:
+        return "Its operator can set `searxng`, or `server` and `tool`, under [web_search]."
+    from orchestrator.calls.hosted.web.provider import WebHost
+
+    return WebHost(settings.web_search, pool)
 
 
 async def _open_tokens(settings: OidcSettings, database: Database, tasks: Tasks) -> TokenVerifier:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     BaseModel,
@@ -395,6 +396,34 @@ class OidcSettings(_Section):
         return [value] if isinstance(value, str) else value
 
 
+class WebSearchSettings(_Section):
+    searxng: str | None = Field(
+        default=None, repr=False, description="A SearXNG's URL. Give this, or `server` and `tool`."
+    )
+    server: str | None = Field(default=None, description="The label of a configured MCP server.")
+    tool: str | None = Field(default=None, description="That server's tool that searches.")
+    open_pages: bool = Field(
+        default=True, description="Let the model read a page that a search or the user has named."
+    )
+
+    @field_validator("searxng")
+    @classmethod
+    def _is_a_url(cls, url: str | None) -> str | None:
+        with suppress(ValueError):  # as for a port that is no number
+            parts = urlsplit(url or "")
+            if url is None or (
+                parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            ):
+                return url
+        raise ValueError("it should be a URL such as http://search.internal:8080")
+
+    @model_validator(mode="after")
+    def _has_one_back_end(self) -> Self:
+        if bool(self.searxng) == bool(self.server) or bool(self.server) != bool(self.tool):
+            raise ValueError("give either searxng, or both server and tool")
+        return self
+
+
 class Settings(EngineSettings):
     models: dict[str, ModelSettings] = Field(
         default={}, description="Models by name, each with its own engine settings."
@@ -408,6 +437,9 @@ class Settings(EngineSettings):
     mcp_config: Path | None = Field(
         default=None,
         description="A JSON file of further servers, in the `mcpServers` form of other tools.",
+    )
+    web_search: WebSearchSettings | None = Field(
+        default=None, description="Where the hosted tool `web_search` searches."
     )
 
     database: str | None = Field(

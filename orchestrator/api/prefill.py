@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from orchestrator.core import ids
 from orchestrator.core import items as it
+from orchestrator.core.envelope import holds_call
 from orchestrator.core.request import Request
 
 _OPEN = "<think>"
@@ -20,7 +21,7 @@ def with_prefill(request: Request) -> tuple[Request, Literal["text", "reasoning"
     Clients write reasoning between think tags, whatever the model's own markers are.
     """
     last = request.input[-1] if request.input else None
-    if isinstance(last, it.Reasoning):
+    if isinstance(last, it.Reasoning) and not holds_call(last.encrypted_content):
         if last.status in ("in_progress", "incomplete"):
             return request, "reasoning"
         return request, "text"

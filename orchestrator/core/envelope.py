@@ -12,11 +12,20 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from orchestrator.core.events import Envelope
 
+# A nonce that begins so marks a call. A mark in the text would be one that a model could write.
+_CALL = b"\xff\xff\xff"
+_CALL_IN_BASE64 = urlsafe_b64encode(_CALL).decode()
 
-def encrypt(envelope: Envelope, index: int, text: str) -> str:
-    nonce = index.to_bytes(12)  # an output index closes once, and the key serves one response
+
+def encrypt(envelope: Envelope, index: int, text: str, *, is_call: bool = False) -> str:
+    # An output index closes once, and the key serves one response.
+    nonce = _CALL + index.to_bytes(9) if is_call else index.to_bytes(12)
     sealed = AESGCM(envelope.key).encrypt(nonce, text.encode(), None)
     return f"{envelope.wrapped}.{urlsafe_b64encode(nonce + sealed).decode()}"
+
+
+def holds_call(token: str | None) -> bool:
+    return token is not None and token.startswith(_CALL_IN_BASE64, token.rfind(".") + 1)
 
 
 def wrapped_key(token: str) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import groupby, zip_longest
 
+from msgspec import json
 from msgspec.structs import replace
 
 from orchestrator.core import envelope, ids, reviews, sign_in
@@ -37,8 +38,10 @@ from orchestrator.core.items import (
     Compaction,
     Item,
     Logprob,
+    McpCall,
     Message,
     Reasoning,
+    ReasoningText,
     user_message,
 )
 from orchestrator.core.results import not_sent
@@ -342,7 +345,22 @@ def _call_item(
 def _add_unsent_call(state: State, call: CallState, changes: list[Change]) -> None:
     index = _open(state, _call_item(state, call, "in_progress"), changes)
     status: CallStatus = "failed" if call.ruling.action == "reject" else "incomplete"
-    _close(state, index, _call_item(state, call, status, not_sent(call.text.reason)), changes)
+    _close_call(state, index, _call_item(state, call, status, not_sent(call.text.reason)), changes)
+
+
+def _close_call(state: State, index: int, item: Item, changes: list[Change]) -> None:
+    _close(state, index, item, changes)
+    keys = state.requested.content.envelope
+    is_hosted = type(item) is McpCall and item.hosted and item.hosted != "tool_search"
+    if not (keys and is_hosted) or state.requested.visible:
+        return
+    # Nothing is stored, and clients send such a call back without its result. They do send
+    # reasoning back whole, so an empty one carries it.
+    item_id = ids.item_id(Reasoning.prefix, state.id, f"{ids.place_of(item.id or '')}0000")
+    index = _open(state, Reasoning(id=item_id, status="in_progress"), changes)
+    token = envelope.encrypt(keys, index, json.encode(item).decode(), is_call=True)
+    carrier = Reasoning(id=item_id, content=[ReasoningText("")], encrypted_content=token)
+    _close(state, index, replace(carrier, status="completed"), changes)
 
 
 def _open_call(state: State, call: CallState, changes: list[Change]) -> None:
@@ -371,7 +389,7 @@ def _take_result(state: State, event: ev.CallReturned, changes: list[Change]) ->
     if event.outcome == "ok" and state.providers.get(call.ruling.server) == ev.HANDOFF:
         state.handoff_due = call.dispatched.tool if call.dispatched else call.text.name
     status: CallStatus = "completed" if event.outcome == "ok" else "failed"
-    _close(state, call.index, _call_item(state, call, status, event.content), changes)
+    _close_call(state, call.index, _call_item(state, call, status, event.content), changes)
     if event.outcome == "ok" and state.providers.get(call.ruling.server) == TOOL_SEARCH:
         _add(state, found_tools(state, call, event.content), changes)
 

@@ -85,8 +85,15 @@ class _ServerBounds(Struct):
     server_label: Name
 
 
+class _DomainBounds(Struct):
+    allowed_domains: Annotated[list[str], Meta(max_length=256)] | None
+    blocked_domains: Annotated[list[str], Meta(max_length=256)] | None
+
+
 class _WebSearchBounds(Struct):
     max_uses: Positive | None
+    filters: _DomainBounds | None
+    user_location: dict[str, Annotated[str, Meta(max_length=256)] | None] | None
 
 
 # For each stored type, those of its fields that are bounded. Only they are read a second time.

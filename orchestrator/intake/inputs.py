@@ -10,10 +10,11 @@ import os
 import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from hashlib import sha256
 
 from cryptography.exceptions import InvalidTag
-from msgspec import UNSET
+from msgspec import UNSET, json
 from msgspec.structs import replace
 
 from orchestrator.core import envelope, ids
@@ -98,6 +99,8 @@ class Inputs:
                 resolved.append(item)
             elif type(item) is ComputerCallOutput:
                 resolved.append(await _with_screenshot_read(item, media))
+            elif type(item) is Reasoning and envelope.holds_call(item.encrypted_content):
+                continue
             elif _is_reference(item) and item.id in known:
                 resolved.append(known[item.id])
                 weight = weigh(known[item.id])
@@ -145,10 +148,23 @@ class Inputs:
         if not wanted:
             return {}
         with briefly():  # the rest of their responses is let go
-            found = await self._find(wanted, past, caller)
+            found = self._carried_calls(items, caller)
+            if wanted - found.keys():
+                found |= await self._find(wanted - found.keys(), past, caller)
         known = {key: found[key] for key in wanted & found.keys()}
         reserve(weigh(known).held)
         return known
+
+    def _carried_calls(self, items: list[Item], caller: Caller) -> dict[str | None, Item]:
+        """Hosted calls of responses that were not stored: see `_close_call` in the fold."""
+        calls: dict[str | None, Item] = {}
+        for index, item in enumerate(items):
+            if type(item) is Reasoning and envelope.holds_call(item.encrypted_content):
+                with suppress(Problem):  # the call then gets a note in place of its result
+                    text = self._decrypt(item.encrypted_content or "", caller, index)
+                    call = json.decode(text, type=McpCall)
+                    calls[call.id] = call
+        return calls
 
     async def _find(
         self, wanted: set[str | None], past: Sequence[Item], caller: Caller

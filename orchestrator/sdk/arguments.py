@@ -39,6 +39,7 @@ class SettingArguments(TypedDict, total=False):
     previous_secrets: Sequence[str]
     api_key: str | None
     oidc: Mapping[str, Any]
+    web_search: Mapping[str, Any]
     quotas: Mapping[str, Any]
     keep_unstored: bool
     search_index: Literal["auto", "on", "off"]

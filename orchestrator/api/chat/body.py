@@ -101,6 +101,15 @@ class FunctionName(Struct):
     name: Name
 
 
+class UserLocation(Struct, frozen=True):
+    approximate: dict[str, str | None] | None = None
+
+
+class WebSearchOptions(Struct, frozen=True):
+    search_context_size: Literal["low", "medium", "high"] | None = None
+    user_location: UserLocation | None = None
+
+
 class ChatBody(SamplingOptions, frozen=True, kw_only=True):
     messages: Annotated[list[HistoryMessage], Meta(min_length=1)]
     model: str | None = None
@@ -119,6 +128,7 @@ class ChatBody(SamplingOptions, frozen=True, kw_only=True):
     reasoning_effort: Effort | None = None
     response_format: ResponseFormat | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
+    web_search_options: WebSearchOptions | None = None
     stop: StopSequence | StopSequences | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None

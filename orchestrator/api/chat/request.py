@@ -22,7 +22,7 @@ from orchestrator.core.request import (
     TextOptions,
     ToolChoice,
 )
-from orchestrator.core.tools import CustomTool, FunctionTool
+from orchestrator.core.tools import CustomTool, FunctionTool, WebSearchTool
 from orchestrator.intake.conversion import convert, missing
 
 
@@ -54,7 +54,6 @@ def read_completion(given: Json) -> AskedCompletion:
     echo = said.text if type(said) is Message and said.role == "assistant" else ""
     usage = bool(body.stream_options and body.stream_options.include_usage)
     style = ChatStyle(usage, options.hides_reasoning, functions, echo, options.inlines_reasoning)
-    ignored += ["web_search"] if "web_search_options" in options.body else []
     return AskedCompletion(options.apply(request, prefill=prefix), ignored, style, body.n or 1)
 
 
@@ -81,7 +80,7 @@ def _translate(body: wire.ChatBody) -> Request:
         input=chat_history(body.messages),
         store=body.store is not False,
         stream=bool(body.stream),
-        tools=[_tool(tool) for tool in body.tools or ()],
+        tools=[*map(_tool, body.tools or ()), *_web_search(body.web_search_options)],
         tool_choice=_choice(body.tool_choice or "auto"),
         parallel_tool_calls=body.parallel_tool_calls is not False,
         max_output_tokens=body.max_completion_tokens or body.max_tokens,
@@ -113,6 +112,13 @@ def _tool(tool: wire.ChatFunction | wire.ChatCustom) -> FunctionTool | CustomToo
     if grammar:
         shape = {"type": "grammar", "syntax": grammar.syntax, "definition": grammar.definition}
     return CustomTool(name=custom.name, description=custom.description, format=shape)
+
+
+def _web_search(options: wire.WebSearchOptions | None) -> list[WebSearchTool]:
+    if options is None:
+        return []
+    place = options.user_location.approximate if options.user_location else None
+    return [WebSearchTool(search_context_size=options.search_context_size, user_location=place)]
 
 
 def _choice(choice: wire.ChatChoice) -> Literal["auto", "none", "required"] | ToolChoice:

@@ -25,6 +25,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.results import tool_error
 from orchestrator.core.state import State
 from orchestrator.core.tools import HostedKind, ListedTool, McpTool, Schema
+from orchestrator.settings import McpServerSettings
 
 
 class McpBackEnd:
@@ -43,11 +44,13 @@ class McpBackEnd:
                 spec, caller.tenant, keyless=keyless, param="tools", key=server, caller=caller
             )
 
+    @property
+    def config(self) -> McpServerSettings:
+        return self._provider.config if self._provider else McpServerSettings()
+
     def with_rules(self, offered: ListedTool) -> ListedTool:
         """The hosted tool's function, with what the operator has said about the server's tool."""
-        if self._provider is None:
-            return offered
-        config = self._provider.config
+        config = self.config
         return replace(
             offered,
             needs_approval=needs_approval(config, self._tool),

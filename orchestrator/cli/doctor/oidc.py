@@ -6,7 +6,8 @@ from typing import Literal
 
 from orchestrator.core.access import DEFAULT_TENANT
 from orchestrator.core.problems import Problem
-from orchestrator.intake.oidc.issuer import Issuer, IssuerFault, is_on_loopback
+from orchestrator.intake.oidc.issuer import Issuer, IssuerFault
+from orchestrator.safety.addresses import is_on_loopback
 from orchestrator.settings import OidcSettings
 
 

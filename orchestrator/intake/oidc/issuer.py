@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import ssl
 from hashlib import sha256
-from ipaddress import ip_address
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import anyio
 import httpx2
@@ -15,6 +13,7 @@ from msgspec import DecodeError, Struct, json
 
 from orchestrator.concurrency.threads import in_thread
 from orchestrator.core.problems import Problem
+from orchestrator.safety.addresses import is_on_loopback
 from orchestrator.settings import OidcSettings
 
 T = TypeVar("T")
@@ -135,14 +134,6 @@ class Issuer:
                 if len(body) > _MOST_BYTES:
                     raise IssuerFault(f"{url} is larger than {_MOST_BYTES} bytes.")
         return body
-
-
-def is_on_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return host == "localhost" or ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _signing_key(entry: Any) -> SigningKey | None:

@@ -84,7 +84,7 @@ def test_every_field_of_vllm_and_sglang_is_in_the_table(api):
     ("api", "kind", "elsewhere"),
     [
         ("responses", Request, {"type", "stream_id", "generate", "previous_input_messages"}),
-        ("chat", ChatBody, {"web_search_options"}),
+        ("chat", ChatBody, set()),
         ("messages", MessagesBody, set()),
     ],
 )
