@@ -92,7 +92,6 @@ class _DomainBounds(Struct):
 
 class _WebSearchBounds(Struct):
     max_uses: Positive | None
-    filters: _DomainBounds | None
     user_location: dict[str, Annotated[str, Meta(max_length=256)] | None] | None
 
 
@@ -106,6 +105,7 @@ BOUNDS: dict[type, type[Struct]] = {
     NamespaceTool: _ToolBounds,
     McpTool: _ServerBounds,
     WebSearchTool: _WebSearchBounds,
+    DomainFilters: _DomainBounds,
 }
 # These take no unknown field: a misspelt key in a filter would otherwise match every tool.
 CLOSED = (ToolFilter, ApprovalFilters, DomainFilters)
@@ -122,6 +122,8 @@ def check_bounds(request: Request) -> None:
     if declares_tools(request):
         for tool, at in declared_tools(request.tools, request.input):
             _check(tool, at)
+            if type(tool) is WebSearchTool and tool.filters:
+                _check(tool.filters, f"{at}.filters")
 
 
 def check_item_bounds(items: Sequence[Item], at: str) -> None:

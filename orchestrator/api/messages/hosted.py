@@ -33,6 +33,11 @@ _KINDS: dict[str, tl.HostedKind] = {
     "tool_search": "tool_search",
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}
+_SEARCH_ERRORS = {
+    "No search is left": "max_uses_exceeded",
+    "The query is too long": "query_too_long",
+    "The input is not valid": "invalid_tool_input",
+}
 RESULT_TYPES = tuple(f"{name}_tool_result" for name in _KINDS)
 
 
@@ -50,6 +55,9 @@ def hosted_tool(tool: MessagesTool, at: str) -> tl.HostedToolSpec:
                 filters=None if filters == tl.DomainFilters() else filters,
                 user_location=tool.user_location,
                 max_uses=tool.max_uses,
+                # In this API a search opens no page. Claude Code counts on that: it asks its user
+                # before it fetches one, and sends the model's query here as a user's message.
+                external_web_access=False,
             )
         case "code_interpreter":
             return tl.CodeInterpreterTool()
@@ -147,8 +155,9 @@ def with_definitions(items: list[it.Item], tools: Sequence[tl.ToolSpec]) -> list
 
 
 def _error_code(call: it.McpCall) -> str:
-    if call.hosted == "web_search" and "max_uses" in (call.result_text or ""):
-        return "max_uses_exceeded"
+    for start, code in _SEARCH_ERRORS.items() if call.hosted == "web_search" else ():
+        if (call.result_text or "").startswith(start):
+            return code
     was_refused = isinstance(call.error, it.ProtocolError) and call.error.code == NOT_SENT
     return "invalid_tool_input" if was_refused else "unavailable"
 

@@ -186,6 +186,18 @@ def test_chat_completions_searches_too(client, searxng, engine):
     assert "Tromsø" in engine.prompts[0] and DANCE["content"] in engine.prompts[1]
 
 
+def test_messages_has_its_own_codes_for_failures_and_opens_no_page(server, searxng, engine):
+    searxng.status = 502
+    engine.says(search(" ") + search("z" * 2001) + search() + search())
+    engine.says("Done.")
+    tool = {"type": "web_search_20250305", "name": "web_search", "max_uses": 3}
+    body = {"messages": [{"role": "user", "content": "Go."}], "max_tokens": 5000, "tools": [tool]}
+    blocks = server.http.post("/v1/messages", json=body).json()["content"]
+    codes = [each["content"]["error_code"] for each in blocks if "tool_use_id" in each]
+    assert codes == ["invalid_tool_input", "query_too_long", "unavailable", "max_uses_exceeded"]
+    assert "open_page" not in engine.prompts[0]
+
+
 def test_a_page_that_a_search_returned_is_opened(ask, searxng, site):
     html = "<title>Hives</title><nav>Menu</nav><p>Eleven hives in Tromsø.</p>"
     searxng.serves("/old", "", 301, location="/hives")
