@@ -6,15 +6,14 @@ calls `configure`.
 
 from __future__ import annotations
 
+import json
 import logging
 import re
 import sys
 import traceback
+from collections.abc import MutableMapping
 from datetime import UTC, datetime
 from typing import Any, TextIO
-
-import structlog
-from structlog.typing import EventDict
 
 from orchestrator.core.problems import Problem
 
@@ -34,17 +33,20 @@ class _Entry(dict[str, Any]):
         return f"{line}\n{self['exception']}" if "exception" in self else line
 
 
-def get_logger(name: str) -> structlog.stdlib.BoundLogger:
-    return structlog.stdlib.BoundLogger(
-        logging.getLogger(name), [structlog.stdlib.filter_by_level, _to_record], {}
-    )
+class Logger(logging.LoggerAdapter[logging.Logger]):
+    """Its keyword arguments are a line's fields."""
+
+    def process(self, msg: str, kwargs: MutableMapping[str, Any]) -> tuple[_Entry, dict[str, Any]]:
+        entry = _Entry(kwargs, event=msg)
+        cause = entry.pop("exc_info", None)
+        error = sys.exception() if cause is True else cause
+        if isinstance(error, BaseException):
+            entry["exception"] = describe(error)
+        return entry, {}
 
 
-def _to_record(_logger: object, _level: str, fields: EventDict) -> Any:
-    cause = fields.pop("exc_info", None)
-    if isinstance(error := sys.exception() if cause is True else cause, BaseException):
-        fields["exception"] = describe(error)
-    return (_Entry(fields),), {}
+def get_logger(name: str) -> Logger:
+    return Logger(logging.getLogger(name))
 
 
 def describe(error: BaseException) -> str:
@@ -76,12 +78,11 @@ def _named(error: BaseException) -> str:
 class _Formatter(logging.Formatter):
     def __init__(self, terminal: bool) -> None:
         super().__init__()
-        self._render: structlog.typing.Processor = (
-            structlog.dev.ConsoleRenderer(sort_keys=False)
-            if terminal
-            else structlog.processors.JSONRenderer()
-        )
         self._terminal = terminal
+        if terminal:
+            from structlog.dev import ConsoleRenderer  # with what it imports, 8 MB
+
+            self._for_terminal = ConsoleRenderer(sort_keys=False)
 
     def format(self, record: logging.LogRecord) -> str:
         at = datetime.fromtimestamp(record.created, UTC)
@@ -90,9 +91,9 @@ class _Formatter(logging.Formatter):
             "level": record.levelname.lower(),
             **(record.msg if isinstance(record.msg, _Entry) else _foreign(record)),
         }
-        if not self._terminal:
-            fields["process"] = record.process
-        return str(self._render(None, record.levelname, fields))
+        if self._terminal:
+            return self._for_terminal(None, record.levelname, fields)
+        return json.dumps(fields | {"process": record.process}, default=repr)
 
 
 def _foreign(record: logging.LogRecord) -> dict[str, Any]:

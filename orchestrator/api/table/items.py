@@ -9,6 +9,8 @@ from orchestrator.api.table.row import Fate, rows
 _VENDORS_WORK = "A record of another vendor's own work, which its answer then used."
 _CACHING = "Engines cache prefixes by themselves."
 _HOSTED = "It runs at the vendor. A request with no other tool is refused."
+_IF_OURS = "If this server made it. Another vendor's is left out."
+_IF_SET_UP = "If it is not set up here, it is left out."
 _CLIPS = "In a user's message. Elsewhere, or if the engine cannot take it, it is noted."
 _EMBEDS = "The same, if callers are trusted with `raw_prompts`."
 
@@ -24,11 +26,12 @@ RESPONSES_ITEMS = {
         "local_shell_call local_shell_call_output shell_call shell_call_output",
         Fate.OBEYED,
     ),
+    **rows("code_interpreter_call file_search_call web_search_call", Fate.OBEYED, _IF_OURS),
     **rows(
-        "clock_call clock_call_output code_interpreter_call file_search_call ghost_snapshot "
+        "clock_call clock_call_output ghost_snapshot "
         "image_generation_call multi_agent_call multi_agent_call_output program program_output "
         "reasoning_deadline video_metadata_call video_metadata_call_output video_read_call "
-        "video_read_call_output web_search_call",
+        "video_read_call_output",
         Fate.IGNORED,
         _VENDORS_WORK,
     ),
@@ -38,6 +41,7 @@ RESPONSES_ITEMS_FIELDS = {
     **rows("status summary encrypted_content tools server_label error", Fate.OBEYED),
     **rows("approval_request_id approve reason reasoning text", Fate.OBEYED),
     **rows("action actions operation", Fate.OBEYED),
+    **rows("queries results code outputs container_id", Fate.OBEYED),
     **rows("author current_time", Fate.CONVERTED),
     **rows("phase execution", Fate.IGNORED, "Kept and listed. No template has a place for them."),
     **rows("agent recipient caller async environment max_output_length", Fate.IGNORED),
@@ -63,20 +67,26 @@ RESPONSES_TOOLS = {
     **rows("apply_patch computer computer_use_preview local_shell", Fate.OBEYED),
     **rows("shell", Fate.OBEYED, "With a container as its environment it is hosted, and left out."),
     **rows(
-        "clock code_interpreter file_search image_generation programmatic_tool_calling "
-        "video_read web_search "
-        "web_search_2025_08_26 web_search_preview web_search_preview_2025_03_11",
-        Fate.IGNORED,
-        _HOSTED,
+        "code_interpreter file_search web_search web_search_2025_08_26 web_search_preview "
+        "web_search_preview_2025_03_11",
+        Fate.OBEYED,
+        _IF_SET_UP,
     ),
+    **rows("clock image_generation programmatic_tool_calling video_read", Fate.IGNORED, _HOSTED),
 }
 RESPONSES_TOOLS_FIELDS = {
     **rows("type name description parameters strict format tools execution", Fate.OBEYED),
     **rows("server_label server_url headers authorization defer_loading", Fate.OBEYED),
     **rows("allowed_tools require_approval allowed_callers", Fate.OBEYED),
     **rows("environment display_width display_height", Fate.OBEYED),
+    **rows("filters search_context_size user_location external_web_access", Fate.OBEYED),
+    **rows("vector_store_ids max_num_results ranking_options container", Fate.OBEYED),
+    **rows("search_content_types image_settings", Fate.IGNORED, "Only pages are searched."),
     **rows("connector_id tunnel_id", Fate.REFUSED, "Give `server_url`."),
-    **rows("output_schema server_description", Fate.IGNORED, "No template shows them."),
+    **rows(
+        "server_description", Fate.OBEYED, "It tells the model what a search for tools can find."
+    ),
+    **rows("output_schema", Fate.IGNORED, "No template shows it."),
     **rows("async", Fate.IGNORED, "Any call's result may come in a later request."),
 }
 
@@ -115,9 +125,13 @@ MESSAGES_BLOCKS = {
     **rows("document search_result tool_reference browser_state", Fate.CONVERTED, "Text."),
     **rows("container_upload", Fate.NOTED, "No files are stored here."),
     **rows(
-        "advisor_tool_result bash_code_execution_tool_result code_execution_tool_result fallback "
-        "mcp_tool_listing redacted_thinking server_tool_use text_editor_code_execution_tool_result "
-        "tool_search_tool_result web_fetch_tool_result web_search_tool_result",
+        "code_execution_tool_result server_tool_use tool_search_tool_result web_search_tool_result",
+        Fate.OBEYED,
+        _IF_OURS,
+    ),
+    **rows(
+        "advisor_tool_result bash_code_execution_tool_result fallback mcp_tool_listing "
+        "redacted_thinking text_editor_code_execution_tool_result web_fetch_tool_result",
         Fate.IGNORED,
         _VENDORS_WORK,
     ),
@@ -146,11 +160,16 @@ MESSAGES_TOOLS = {
         "Declare each member with an `input_schema`.",
     ),
     **rows(
-        "advisor_20260301 code_execution_20250522 code_execution_20250825 code_execution_20260120 "
+        "code_execution_20250522 code_execution_20250825 code_execution_20260120 "
         "code_execution_20260521 tool_search_tool_bm25 tool_search_tool_bm25_20251119 "
-        "tool_search_tool_regex tool_search_tool_regex_20251119 wait_20261101 web_fetch_20250910 "
-        "web_fetch_20260209 web_fetch_20260309 web_fetch_20260318 web_search_20250305 "
+        "tool_search_tool_regex tool_search_tool_regex_20251119 web_search_20250305 "
         "web_search_20260209 web_search_20260318",
+        Fate.OBEYED,
+        _IF_SET_UP,
+    ),
+    **rows(
+        "advisor_20260301 wait_20261101 web_fetch_20250910 web_fetch_20260209 web_fetch_20260309 "
+        "web_fetch_20260318",
         Fate.IGNORED,
         _HOSTED,
     ),
@@ -160,7 +179,8 @@ MESSAGES_TOOLS_FIELDS = {
     **rows("allowed_callers mcp_server_name default_config configs", Fate.OBEYED),
     **rows("display_width_px display_height_px enable_zoom", Fate.CONVERTED),
     **rows("tools", Fate.REFUSED, "We always ask the server for its tools."),
-    **rows("defer_loading", Fate.OBEYED),
+    **rows("defer_loading allowed_domains blocked_domains max_uses user_location", Fate.OBEYED),
+    **rows("response_inclusion", Fate.IGNORED, "It is for searches that code makes."),
     **rows("display_number max_characters", Fate.IGNORED, "The client acts on them."),
     **rows("eager_input_streaming", Fate.IGNORED, "A call arrives whole, after the gate."),
     **rows("cache_control", Fate.IGNORED, _CACHING),
