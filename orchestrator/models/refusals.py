@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Set
+from typing import Any
 
 from orchestrator.diagnostics import get_logger
 
@@ -45,7 +46,7 @@ class KnownRefusals:
         number, until = self._facts.get(fact, (0, 0.0))
         return number if number and until > time.monotonic() else 0
 
-    def tell_once(self, event: str, **fields: object) -> None:
+    def tell_once(self, event: str, **fields: Any) -> None:
         line = f"{event} {fields}"
         if line not in self._told:
             self._told.add(line)
