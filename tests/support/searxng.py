@@ -1,10 +1,8 @@
 """A stand-in for SearXNG on loopback, which also serves the pages that a test gives it.
 
-    with Searxng() as searxng:
-        server = serve(web_search={"searxng": searxng.url})
-        searxng.finds(page("https://bees.example/dance", "Dances", "Bees dance."))
-
-`tests/acceptance/clients/test_searxng.py` holds it to the real one.
+with Searxng() as searxng:
+    server = serve(web_search={"searxng": searxng.url})
+    searxng.finds(page("https://bees.example/dance", "Dances", "Bees dance."))
 """
 
 import json
@@ -50,6 +48,15 @@ class Searxng:
         }
         self.site[path] = status, headers, body if isinstance(body, bytes) else body.encode()
 
+    def as_public_site(self, monkeypatch):
+        """Lead every page's host here, as if this address were public. Returns a URL's start."""
+
+        async def resolve(_):
+            return ["127.0.0.1"]
+
+        monkeypatch.setattr("orchestrator.safety.public_http._public_addresses", resolve)
+        return f"http://bees.example:{self.port}"
+
     @property
     def queries(self):
         return [search["q"] for search in self.searches]
@@ -66,10 +73,13 @@ class Searxng:
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
+        self._search(self.path, self.rfile.read(int(self.headers["content-length"])).decode())
+
+    def _search(self, path, fields):
         searxng = self.server.searxng
-        form = dict(parse_qsl(self.rfile.read(int(self.headers["content-length"])).decode()))
+        form = dict(parse_qsl(fields))
         searxng.searches.append(form | {"authorization": self.headers["authorization"]})
-        status = searxng.status if self.path == "/search" else 404
+        status = searxng.status if path == "/search" else 404
         if status != 200 or form.get("format") != "json":
             return self._reply(status, {"content-type": "text/html"}, b"<!doctype html>")
         answer = json.dumps(searxng.answer(form["q"])).encode()
@@ -77,6 +87,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         searxng = self.server.searxng
+        if self.path.startswith("/search?"):
+            return self._search(*self.path.split("?", 1))
         searxng.visits.append(self.headers["host"].partition(":")[0] + self.path)
         self._reply(*searxng.site.get(self.path, (404, {}, b"")))
 

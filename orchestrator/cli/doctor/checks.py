@@ -15,6 +15,7 @@ from orchestrator.calls.mcp.secrets import secrets_in
 from orchestrator.calls.mcp.tool_names import permits
 from orchestrator.cli.doctor.oidc import issuer_facts
 from orchestrator.cli.doctor.routing import routing_facts, uses_routing
+from orchestrator.cli.doctor.web_search import web_search_facts
 from orchestrator.concurrency.waiting import together
 from orchestrator.config import suggestion
 from orchestrator.core.access import DEFAULT_TENANT
@@ -25,7 +26,7 @@ from orchestrator.log.database import Database
 from orchestrator.log.store import Store, keyring_for, open_reader
 from orchestrator.models.catalog import Catalog, Model
 from orchestrator.models.names import ModelNames
-from orchestrator.settings import OidcSettings, Settings
+from orchestrator.settings import OidcSettings, Settings, WebSearchSettings
 
 _NAMES_SHOWN = 20
 
@@ -45,6 +46,7 @@ async def examine(settings: Settings) -> list[Diagnosis]:
         *([partial(_routing, settings)] if uses_routing(settings) else []),
         *(partial(_mcp_server, label, settings) for label in settings.mcp_servers),
         *([partial(_issuer, settings.oidc)] if settings.oidc else []),
+        *([partial(_web_search, settings.web_search, settings)] if settings.web_search else []),
         partial(_database, settings),
     ]
     diagnoses = [diagnosis for found in await together(checks) for diagnosis in found]
@@ -111,6 +113,11 @@ def _model(model: Model) -> Diagnosis:
     if not model.takes_tools:
         details.append("Its chat template ignores tools. Pass one that does not: --chat-template.")
     return Diagnosis("ok" if model.takes_tools else "warning", f"Model {model.name}", details)
+
+
+async def _web_search(search: WebSearchSettings, settings: Settings) -> list[Diagnosis]:
+    works, facts = await web_search_facts(search, settings)
+    return [Diagnosis("ok" if works else "fault", "Web search", facts)]
 
 
 async def _mcp_server(label: str, settings: Settings) -> list[Diagnosis]:

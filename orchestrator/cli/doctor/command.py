@@ -13,7 +13,7 @@ _MARKS = {"ok": ("✓", "green"), "warning": ("!", "yellow"), "fault": ("✗", "
 
 @with_settings(*ENGINE_SETTINGS, "mcp_config", "database")
 def doctor(settings: Settings, mcp: McpFlag = None, verbose: VerboseFlag = False) -> None:
-    """Check the engines, models, MCP servers, OIDC issuer and database."""
+    """Check the engines, models, MCP servers, web search, OIDC issuer and database."""
     from rich.padding import Padding
     from rich.text import Text
 

@@ -9,6 +9,8 @@ import pytest
 from orchestrator.testing import CHATML, Reply, ScriptedEngine
 from tests.support.mcp_server import PNG
 from tests.support.pdf import pdf
+from tests.support.searxng import Searxng
+from tests.support.searxng import page as result
 from tests.support.wire import call
 
 pytestmark = [pytest.mark.opt_in, pytest.mark.timeout(600)]
@@ -176,6 +178,28 @@ def test_in_auto_mode_it_works_and_runs_nothing_unchecked(claude, server, engine
     answer = claude(server, "Make it.", "--permission-mode=auto", denied=["Bash"])
     assert answer == "It needs your approval."
     assert not (project / "made").exists()
+
+
+@pytest.mark.parametrize("outage", [False, True], ids=["found", "outage"])
+def test_it_searches_the_web(claude, serve, engine, outage):
+    engine.calls("ToolSearch", query="select:WebSearch", max_results=1)
+    engine.calls("WebSearch", query="bee dance", blocked_domains=["wasps.example"])
+    engine.calls("web_search", query="how bees dance")
+    engine.says("They waggle [S1].")
+    engine.says("In eights.")
+    with Searxng() as searxng:
+        bees = result("https://bees.example/dance", "Dances", "A figure of eight.")
+        searxng.finds(result("https://wasps.example/"), bees)
+        searxng.status = 502 if outage else 200
+        server = serve(web_search={"searxng": searxng.url})
+        assert claude(server, "Search.", "--allowedTools=WebSearch") == "In eights."
+    assert searxng.queries == ["how bees dance"]
+    told = engine.prompts[4].rpartition("<tool_response>")[2]
+    if outage:
+        assert "unavailable" in told
+    else:
+        assert "A figure of eight." in engine.prompts[3]
+        assert bees["url"] in told and "They waggle" in told and "wasps" not in told
 
 
 def test_its_web_search_fails_rather_than_show_what_the_model_made_up(claude, server, engine):

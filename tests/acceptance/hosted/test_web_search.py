@@ -10,6 +10,8 @@ import openai
 import pytest
 
 from orchestrator.calls.hosted.web import pages as web_pages
+from orchestrator.cli.doctor.checks import examine
+from orchestrator.settings import Settings
 from orchestrator.testing import CHATML
 from tests.support.pdf import pdf
 from tests.support.postgres import fresh_database
@@ -47,13 +49,7 @@ def shared_server(shared_engine, shared_searxng, postgres):
 
 @pytest.fixture
 def site(searxng, monkeypatch):
-    """Every name leads to the stand-in, whose address counts as public. Returns a URL's start."""
-
-    async def resolve(_):
-        return ["127.0.0.1"]
-
-    monkeypatch.setattr("orchestrator.safety.public_http._public_addresses", resolve)
-    return f"http://bees.example:{searxng.port}"
+    return searxng.as_public_site(monkeypatch)
 
 
 @pytest.fixture
@@ -354,3 +350,19 @@ def test_the_mcp_servers_rule_of_approval_holds(serve, engine):
     answer["type"] = "mcp_approval_response"
     client.responses.create(input=[answer], previous_response_id=paused.id, tools=tools)
     assert "bees.example/1" in engine.prompts[1]
+
+
+@pytest.mark.anyio
+async def test_doctor_tries_the_back_end(searxng, sqlite_database):
+    async def diagnosis(**settings):
+        diagnoses = await examine(Settings(database=sqlite_database, **settings))
+        [found] = [each for each in diagnoses if each.subject == "Web search"]
+        return f"{found.level}: {' '.join(found.details)}"
+
+    direct = {"searxng": searxng.url}
+    assert "ok: SearXNG has 2 results" in await diagnosis(web_search=direct)
+    searxng.status = 403
+    assert "fault: SearXNG answered HTTP 403. JSON" in await diagnosis(web_search=direct)
+    by_tool = await by_mcp(diagnosis)
+    assert by_tool.startswith("ok") and "{'terms': 'weather'}" in by_tool
+    assert (await by_mcp(diagnosis, tool="find")).startswith("fault")

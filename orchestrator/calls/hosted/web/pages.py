@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 
 from yarl import URL
 
@@ -25,6 +25,8 @@ PAGE_SECONDS = 20.0
 _ACCEPT = "text/html, application/pdf, text/*;q=0.9, */*;q=0.5"
 _MOST_PASSAGES = 8
 _WORD = re.compile(r"[^\s<>\"`\u3000-\u3002\u300c-\u300f\uff01\uff08\uff09\uff0c\u201c\u201d]+")
+# A link in Markdown, a list, and writing that puts no space after a URL.
+_WITHIN_A_WORD = re.compile(r"\]\(|[,;](?=https?://)|[\u2e80-\uffef]+")
 _SCHEME = re.compile(r"https?://", re.IGNORECASE)
 _AROUND_A_URL = ".,;:!?'*_()[]{}"
 _MOST_MARKS = 6  # after a URL
@@ -38,10 +40,8 @@ def as_named(asked: str, state: State, history: list[Item]) -> str | None:
     # A sub-agent's task is a user's message, but a model wrote it.
     people = ("system", "developer") + (() if state.requested.delegated else ("user",))
     said = (item.text for item in history if type(item) is Message and item.role in people)
-    for named in (
-        *(source.url for source in sources_in(history)),
-        *_urls_written([state.request.instructions or "", *said], url),
-    ):
+    found = (source.url for source in sources_in(history))
+    for named in chain(found, _urls_written([state.request.instructions or "", *said], url)):
         candidate = web_url(named)
         if candidate and _page_of(candidate) == _page_of(url):
             return named
@@ -111,7 +111,7 @@ def _urls_written(texts: Iterable[str], like: URL) -> Iterator[str]:
         for word in dict.fromkeys(_WORD.findall(text)):
             if not any(host in word.lower() for host in hosts):
                 continue
-            for part in word.split("]("):  # a link in Markdown
+            for part in (word, *_WITHIN_A_WORD.split(word)):
                 scheme = _SCHEME.search(part)
                 url = part[scheme.start() :] if scheme else _with_scheme(part.lstrip(_AROUND_A_URL))
                 marks = min(len(url) - len(url.rstrip(_AROUND_A_URL)), _MOST_MARKS)
