@@ -17,7 +17,7 @@ def page(url, title="A page", content="Some text.", published=None):
 
 class Searxng:
     def __init__(self, port=0):
-        self._server = ThreadingHTTPServer(("127.0.0.1", port), _Handler)
+        self._server = _Server(("127.0.0.1", port), _Handler)
         self._server.searxng = self
         self.port = self._server.server_address[1]
         self.url = f"http://127.0.0.1:{self.port}"
@@ -69,6 +69,10 @@ class Searxng:
             **{part: [] for part in ("answers", "corrections", "infoboxes", "suggestions")},
             "unresponsive_engines": self.unresponsive,
         }
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128  # a batch's calls come at once
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -60,7 +60,7 @@ class McpBackEnd:
     async def schema(self) -> Schema:
         """Of the tool's arguments. Raises a Problem that says why it cannot be called."""
         if self._provider is None:
-            raise Problem(f"{self._named} is not set up for this tenant.")
+            raise Problem(f"{self._named} is not configured, or not for this tenant.")
         tools = {tool.name: tool for tool in await self._provider.list_tools()}
         if self._tool not in tools:
             offers = ", ".join(tools)[:300] or "none"

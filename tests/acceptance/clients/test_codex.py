@@ -90,9 +90,16 @@ def test_it_searches_and_the_results_outlast_a_command_and_a_turn(
     kinds = [item["type"] for item in shown if item["type"] != "error"]
     assert kinds[-3:] == ["web_search", "command_execution", "agent_message"]
     first, searched, commanded, resumed = engine.prompts
-    assert "open_page" not in first
+    assert "Search the web" in first and "open_page" not in first
     assert commanded.startswith(searched)
     assert all("A figure of eight." in each for each in (searched, commanded, resumed))
+
+
+def test_its_search_can_be_switched_off(codex, serve, engine):
+    engine.says("Hello.")
+    with Searxng() as searxng:
+        codex(serve(web_search={"searxng": searxng.url}), "", "-c", 'web_search="disabled"')
+    assert "Search the web" not in engine.prompts[0]
 
 
 def test_with_live_search_it_opens_a_page(codex, serve, engine, monkeypatch):

@@ -9,6 +9,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from orchestrator import Agent, WebSearch
 from orchestrator.calls.hosted.web import pages as web_pages
 from orchestrator.cli.doctor.checks import examine
 from orchestrator.settings import Settings
@@ -94,6 +95,13 @@ def test_the_model_and_the_client_get_what_was_found(ask, searxng, engine):
     login = "Basic YWRhOmh1bnRlcjI="
     sent = {"q": "how bees talk", "format": "json", "language": "de", "authorization": login}
     assert searxng.searches == [sent]
+
+
+def test_an_odd_result_costs_only_itself(ask, searxng):
+    odd = [{"url": None, "title": 7}, page("magnet:?xt=1"), page("https://[")]
+    searxng.finds(*odd, page(DANCE["url"], "", "Half \ud83d and \0") | {"score": float("nan")})
+    [result] = ask(search())[0]["results"]
+    assert (result["title"], result["snippet"]) == (DANCE["url"], "Half ? and \0")
 
 
 def test_a_query_cannot_give_searxng_commands(ask, searxng):
@@ -310,6 +318,19 @@ def test_a_thought_cannot_pose_as_a_result(client, searxng, engine):
     assert "not stored here" in engine.prompts[1]
 
 
+@pytest.mark.anyio
+async def test_an_agent_searches_and_reads(searxng, site, engine, sqlite_database):
+    searxng.finds(page(f"{site}/a"))
+    searxng.serves("/a", "Eleven hives.", content_type="text/plain")
+    for reply in (search(), call("open_page", url=f"{site}/a"), "Eleven."):
+        engine.says(reply)
+    settings = {"database": sqlite_database, "web_search": {"searxng": searxng.url}}
+    async with Agent(engine.url, chat_template=CHATML, tools=[WebSearch()], **settings) as agent:
+        result = await agent.run("Count.")
+    assert [each.status for each in result.calls] == ["completed", "completed"]
+    assert "Eleven hives." in engine.prompts[2]
+
+
 def by_mcp(serve, tool="find_pages", **config):
     command = {"command": sys.executable, "args": [str(MCP_SERVER)]}
     command["env"] = {"SEARCH_URL": "http://search.internal:8888"}
@@ -333,7 +354,7 @@ def test_an_mcp_tool_searches_under_the_same_rules(ask, serve, engine):
     [
         ({"tool": "find"}, "offers no tool 'find'. It has: find_pages"),
         ({"args": ["-c", "pass"]}, "Could not list"),
-        ({"tenants": ["another"]}, "not set up for this tenant"),
+        ({"tenants": ["another"]}, "not for this tenant"),
     ],
 )
 def test_an_mcp_server_that_cannot_search_fails_only_the_call(ask, serve, config, cause):

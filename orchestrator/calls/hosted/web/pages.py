@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain
 
 from yarl import URL
 
@@ -63,8 +63,8 @@ async def read_page(url: str, domains: Domains) -> Extracted:
 def excerpt(page: Extracted, find: str, room: int) -> tuple[str, str | None]:
     """At most `room` characters of the page, and a notice if that is not what was asked for."""
     text = page.text
-    words = r"\s+".join(map(re.escape, find.split()))
-    places = _places(re.compile(words, re.IGNORECASE), text, room) if words else []
+    words = _comparable(" ".join(find.split()))
+    places = _places(words, text, room) if words else []
     notices = [f"Only the start of the page was read: {page.cut}."] if page.cut else []
     if words and not places:
         notices.append("The page does not have the text in `find`.")
@@ -83,14 +83,20 @@ def excerpt(page: Extracted, find: str, room: int) -> tuple[str, str | None]:
     return text, " ".join(notices) or None
 
 
-def _places(pattern: re.Pattern[str], text: str, room: int) -> list[int]:
-    def apart() -> Iterator[int]:
-        position = 0
-        while match := pattern.search(text, position):
-            yield match.start()
-            position = match.start() + room // _MOST_PASSAGES * 4 // 5
+def _places(words: str, text: str, room: int) -> list[int]:
+    """Where they first occur, so far apart that their passages do not overlap."""
+    plain = _comparable(text)
+    places: list[int] = []
+    place = plain.find(words)
+    while place >= 0 and len(places) < _MOST_PASSAGES:
+        places.append(place)
+        place = plain.find(words, place + room // _MOST_PASSAGES * 4 // 5)
+    return places
 
-    return list(islice(apart(), _MOST_PASSAGES))
+
+def _comparable(text: str) -> str:
+    """Of the same length: only a dotted capital I would grow in lower case."""
+    return text.replace("İ", "i").lower().replace("\n", " ").replace("\xa0", " ")
 
 
 def _with_scheme(text: str) -> str:

@@ -53,12 +53,14 @@ def pages_in_text(text: str) -> list[Source]:
     is_empty = not text.strip() or _NONE_FOUND.search(text[:500])
     if pages or is_empty or any(map(_is_empty_list, values)):
         return pages
-    raise SearchFailed(f"The search tool's answer names no page: {text[:300]}")
+    # A short one is likely an error. A long one may be from a domain that is not allowed.
+    said = f" It says: {text}" if len(text) <= 300 else ""
+    raise SearchFailed(f"The search tool's answer names no page.{said}")
 
 
-def _is_empty_list(value: Any) -> bool:
-    if isinstance(value, dict):
-        return not value.get("error") and any(map(_is_empty_list, value.values()))
+def _is_empty_list(value: Any, depth: int = 3) -> bool:
+    if isinstance(value, dict) and depth and not value.get("error"):
+        return any(_is_empty_list(inner, depth - 1) for inner in value.values())
     return bool(value == [])
 
 
@@ -106,7 +108,7 @@ def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> str:
         if isinstance(value, list):
             value = " ".join(each for each in value if isinstance(each, str))
         if value and isinstance(value, str):
-            return value.strip()
+            return value.strip().encode(errors="replace").decode()  # it may end in half an emoji
     return ""
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
 
 import anyio
 import httpx2
-from msgspec import DecodeError, json
 from yarl import URL
 
 from orchestrator.calls.hosted.web.results import SearchFailed, pages_in_json
@@ -40,12 +40,12 @@ class Searxng:
         form = self._options | {"q": _COMMAND.sub(r'"\g<0>"', query), "format": "json"}
         try:
             with anyio.fail_after(SEARCH_SECONDS):
-                answer = json.decode(await self._post(form))
+                answer = json.loads(await self._post(form))
         except TimeoutError:
             raise SearchFailed(f"SearXNG did not answer in {SEARCH_SECONDS:g} s.") from None
         except (httpx2.HTTPError, OSError) as error:
             raise SearchFailed(f"SearXNG cannot be reached: {why_unreachable(error)}.") from None
-        except (DecodeError, UnicodeError, RecursionError):
+        except (ValueError, RecursionError):
             answer = None
         if not (isinstance(answer, dict) and isinstance(answer.get("results"), list)):
             raise SearchFailed("The answer is not SearXNG's JSON. Check web_search.searxng.")
