@@ -180,6 +180,11 @@ def _action_call(response_id: str, call: CallState, call_id: str) -> Item:
     return replace(item, id=ids.item_id(item.prefix, response_id, call.slot), status="completed")
 
 
+def comes_back_hollow(item: Item) -> bool:
+    """Is it a call that clients may send again without its result?"""
+    return type(item) is McpCall and item.hosted not in (UNSET, "tool_search")
+
+
 def is_listing(item: Item) -> bool:
     return type(item) is McpListTools
 

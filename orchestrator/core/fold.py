@@ -31,6 +31,7 @@ from orchestrator.core.display import (
     CallStatus,
     approval_request,
     client_call,
+    comes_back_hollow,
     display_of,
     found_tools,
 )
@@ -38,7 +39,6 @@ from orchestrator.core.items import (
     Compaction,
     Item,
     Logprob,
-    McpCall,
     Message,
     Reasoning,
     ReasoningText,
@@ -351,11 +351,9 @@ def _add_unsent_call(state: State, call: CallState, changes: list[Change]) -> No
 def _close_call(state: State, index: int, item: Item, changes: list[Change]) -> None:
     _close(state, index, item, changes)
     keys = state.requested.content.envelope
-    is_hosted = type(item) is McpCall and item.hosted and item.hosted != "tool_search"
-    if not (keys and is_hosted) or state.requested.visible:
+    if not (keys and comes_back_hollow(item)) or state.requested.visible:
         return
-    # Nothing is stored, and clients send such a call back without its result. They do send
-    # reasoning back whole, so an empty one carries it.
+    # Nothing is stored. Clients do send reasoning back whole, so an empty one carries the call.
     item_id = ids.item_id(Reasoning.prefix, state.id, f"{ids.place_of(item.id or '')}0000")
     index = _open(state, Reasoning(id=item_id, status="in_progress"), changes)
     token = envelope.encrypt(keys, index, json.encode(item).decode(), is_call=True)
