@@ -14,10 +14,12 @@ from orchestrator.calls.hosted.web import pages as web_pages
 from orchestrator.cli.doctor.checks import examine
 from orchestrator.settings import Settings
 from orchestrator.testing import CHATML
+from tests.support.mcp_asking import AskingServer
 from tests.support.pdf import pdf
 from tests.support.postgres import fresh_database
 from tests.support.searxng import Searxng, page
 from tests.support.server import Served
+from tests.support.storage import report_of
 from tests.support.wire import call, check_stream, events_of
 
 DANCE = page("https://bees.example/dance", "Dances", "Bees dance <b>to</b> talk.", "2026-05-01")
@@ -371,6 +373,26 @@ def test_the_mcp_servers_rule_of_approval_holds(serve, engine):
     answer["type"] = "mcp_approval_response"
     client.responses.create(input=[answer], previous_response_id=paused.id, tools=tools)
     assert "bees.example/1" in engine.prompts[1]
+
+
+@pytest.mark.parametrize("transport", ["http", "session"])
+def test_the_mcp_tool_may_ask_the_user_a_question(serve, engine, transport):
+    engine.says(search("\nTitle: Bees\nURL: https://bees.example/\n"))  # which the tool repeats
+    engine.says("Done.")
+    asked = {"tools": [{"type": "web_search"}], "include": RESULTS}
+    with AskingServer(transport) as shop:
+        server = serve(
+            mcp_servers={"shop": {"url": shop.url}}, web_search={"server": "shop", "tool": "book"}
+        )
+        paused = server.client.responses.create(input="Go.", **asked)
+        answer = {"approval_request_id": paused.output[-1].id, "reason": '{"name": "Ada"}'}
+        answer |= {"type": "mcp_approval_response", "approve": True}
+        done = server.client.responses.create(
+            input=[answer], previous_response_id=paused.id, **asked
+        )
+    assert urls(done.output[0].to_dict()) == ["https://bees.example/"]
+    assert engine.prompts[1].count("<tool_response>") == 1
+    assert report_of(server).findings == []
 
 
 @pytest.mark.anyio
