@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,8 +18,7 @@ from orchestrator.calls.providers import Providers
 from orchestrator.calls.withdrawal import Withdrawal
 from orchestrator.concurrency.tasks import Tasks, open_tasks
 from orchestrator.core.access import Caller
-from orchestrator.files.uploads import Uploads
-from orchestrator.files.wakeup import Wakeup
+from orchestrator.files.library import Library
 from orchestrator.generation.pacer import Pacer
 from orchestrator.history.block_writer import BlockWriter
 from orchestrator.history.cache import HistoryCache
@@ -82,7 +81,7 @@ class Services:
     responses: StoredResponses
     conversations: Conversations
     sessions: Sessions
-    uploads: Uploads
+    files: Library
     reader: Reader
     search_index: SearchIndex
     store: Store
@@ -117,14 +116,23 @@ async def open_services(
         keyring = keyring_for(settings, database)
         store = Store(database, keyring)
         await store.enrol_secret()
-        uploads = Uploads(database, settings, Wakeup())
+        files = Library(settings, store, serves=serves)
+        stack.push_async_callback(files.close)
         catalog = await stack.enter_async_context(Catalog(settings))
         listeners = await stack.enter_async_context(open_tasks())
         oauth = OAuthDesk(settings, OAuthValues(database, keyring), listeners)
         pool = await stack.enter_async_context(McpPool(settings, oauth))
-        providers = Providers(pool, HostedTools({"web_search": partial(_web_host, settings, pool)}))
+        providers = Providers(
+            pool,
+            HostedTools(
+                {
+                    "web_search": partial(_web_host, settings, pool),
+                    "file_search": partial(_file_host, files),
+                }
+            ),
+        )
         for_chores = database.reserve()
-        leases = Leases(for_chores, settings.lease_seconds)
+        leases = Leases(for_chores, settings.lease_seconds, files.after_fence)
         for_lease = Leases(database.reserve(), settings.lease_seconds)
         lease = await stack.enter_async_context(hold_lease(for_lease))
         writer = Writer(database, keyring, lease, on_commit)
@@ -148,11 +156,14 @@ async def open_services(
         block_writer = BlockWriter(blocks, lease)
         sessions = Sessions(reader, cache, blocks)
         responses = StoredResponses(reader, follower, settings.max_body_bytes)
-        inputs = Inputs(reader, keyring, settings.max_body_bytes)
+        inputs = Inputs(reader, keyring, files.uploads, settings.max_body_bytes)
         conversations = Conversations(store, reader, sessions, inputs.resolve, policy)
-        eraser = Eraser(
-            store, reader, cache, providers.end_state_of, only_hide=settings.keep_unstored
-        )
+
+        def on_erased(log_ids: Collection[str]) -> None:
+            providers.end_state_of(log_ids)
+            files.after_erasure()
+
+        eraser = Eraser(store, reader, cache, on_erased, only_hide=settings.keep_unstored)
 
         approvals = Approvals(reader, keyring)
         preparer = Preparer(database, keyring, store.known_texts)
@@ -237,6 +248,7 @@ async def open_services(
         tasks.start_chore("watch erasures", eraser.watch)
         tasks.start_chore("write blocks", block_writer.keep_writing, vital=False)
         tasks.start_chore("add up usage", partial(keep_adding_up, database), vital=False)
+        files.start_chores(tasks, lease, capacity.share_for)
         stack.push_async_callback(_stop_responses, worker)
         if serves:
             tasks.start_chore("watch keys", keys.watch)
@@ -266,7 +278,7 @@ async def open_services(
             responses=responses,
             conversations=conversations,
             sessions=sessions,
-            uploads=uploads,
+            files=files,
             reader=reader,
             search_index=search_index,
             store=store,
@@ -280,6 +292,12 @@ async def open_services(
             tasks=tasks,
             agents=agents,
         )
+
+
+def _file_host(files: Library) -> Host:
+    from orchestrator.calls.hosted.file_search import FileSearchHost
+
+    return FileSearchHost(files)
 
 
 def _web_host(settings: Settings, pool: McpPool) -> Host | str:

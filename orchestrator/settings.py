@@ -424,6 +424,18 @@ class WebSearchSettings(_Section):
         return self
 
 
+class FileSearchSettings(_Section):
+    embeddings: _Url | None = Field(
+        default=None, description="A server with /v1/embeddings, to search by meaning too."
+    )
+    embeddings_model: _Name | None = Field(
+        default=None, description="Its model, if it has more than one."
+    )
+    embeddings_api_key: SecretStr | None = Field(
+        default=None, description="The key that it asks for."
+    )
+
+
 class Settings(EngineSettings):
     models: dict[str, ModelSettings] = Field(
         default={}, description="Models by name, each with its own engine settings."
@@ -433,6 +445,9 @@ class Settings(EngineSettings):
     )
     mcp_servers: dict[str, McpServerSettings] = Field(
         default={}, description="MCP servers by label."
+    )
+    file_search: FileSearchSettings | None = Field(
+        default=None, description="How stored files are searched. By keywords, if left out."
     )
     mcp_config: Path | None = Field(
         default=None,

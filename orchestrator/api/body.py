@@ -33,6 +33,11 @@ _UNMARKED = bytes(set(range(256)) - set(b'"{[,'))
 
 
 async def read_json(request: Request, settings: Settings, share: Share) -> Json:
+    return await parse_json(await read_body(request, settings, share), settings, share)
+
+
+async def read_body(request: Request, settings: Settings, share: Share) -> bytearray:
+    """It is counted only while it arrives, so count it again before the next wait."""
     limit = settings.max_body_bytes
     headers = request.headers
     declared = headers.get("content-length", "")
@@ -56,7 +61,7 @@ async def read_json(request: Request, settings: Settings, share: Share) -> Json:
         data = await _expanded(data, encoding, limit, share)
         size += len(data)
     share.resize(share.size - size * _COPIES)
-    return await parse_json(data, settings, share)
+    return data
 
 
 async def _receive(request: Request, limit: int, share: Share) -> bytearray:

@@ -87,6 +87,11 @@ class Exchange(Struct):
         self.services.runtime.check_room(self.caller.tenant)  # under overload, no body is read
         return await read_json(self.http, self.services.settings, self.share)
 
+    async def body_if_any(self) -> Json:
+        headers = self.http.headers
+        bare = headers.get("content-length", "0") == "0" and "transfer-encoding" not in headers
+        return {} if bare else await self.body()
+
     async def read(self, translate: Callable[[Json], T]) -> T:
         """The body, as `translate` makes it. Nothing else of it is kept."""
         return await aside_if_large(translate, await self.body())
@@ -213,6 +218,12 @@ class Endpoint:
     reply: Any = None  # the type of a JSON reply, for the same document
     urgent: bool = False  # it frees memory or reports on it, so it is let in when that is full
     metered: bool = False  # it counts against quotas, and its replies say what is left of them
+    form: type | None = None  # in place of `body`, if that is multipart
+    anthropic_errors: ErrorShape | None = None  # on a path that both vendors' APIs have
+
+    def _error_reply(self, problem: Problem, http: Request) -> Response:
+        shape = self.anthropic_errors if "anthropic-version" in http.headers else None
+        return error_reply(problem, shape or self.errors)
 
     def route(self) -> Route:
         return Route(self.path, self, methods=[self.method], name=self.handler.__name__)
@@ -252,12 +263,12 @@ class Endpoint:
                 services.capacity.leave(share)
         except Problem as problem:
             log_refusal(problem, self.method, self.path, tenant)
-            reply = error_reply(problem, self.errors)
+            reply = self._error_reply(problem, http)
             if problem.status in (429, 503) and not problem.response_id and self.method == "POST":
                 await _note_refusal(services, http, refused)
         except Exception:
             logger.exception("request failed", path=self.path)
-            reply = error_reply(server_fault(), self.errors)
+            reply = self._error_reply(server_fault(), http)
         state.metrics.count_error(tenant, reply.status_code)
         await reply(scope, receive, send)
 

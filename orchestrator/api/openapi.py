@@ -44,7 +44,12 @@ def endpoint(endpoints: Sequence[Endpoint]) -> Endpoint:
 
 
 def document(endpoints: Sequence[Endpoint]) -> Json:
-    used = [kind for each in endpoints for kind in (each.body, each.query, each.reply) if kind]
+    used = [
+        kind
+        for each in endpoints
+        for kind in (each.body, each.form, each.query, each.reply)
+        if kind
+    ]
     kinds = [*used, *_LENIENT, *BOUNDS, *CLOSED, Item, Part, ToolSpec, ErrorReply]
     references, components = json.schema_components(kinds, ref_template=_COMPONENT)
     schemas = _Schemas(dict(zip(kinds, references, strict=True)), components)
@@ -109,6 +114,9 @@ def _operation(endpoint: Endpoint, schemas: _Schemas) -> Json:
     }
     if endpoint.body:
         operation["requestBody"] = {"required": True, "content": schemas.content(endpoint.body)}
+    if endpoint.form:
+        form = {"multipart/form-data": {"schema": schemas.references[endpoint.form]}}
+        operation["requestBody"] = {"required": True, "content": form}
     if endpoint.access == "public":
         operation["security"] = []
     return operation

@@ -141,8 +141,15 @@ def _flat(given: Json, *keys: str) -> Json:
 
 def _no_data(fields: Json) -> _Unusable:
     if fields.get("file_id"):
-        return _Unusable("no files are stored here, so its data must be sent", "file_id")
+        return _Unusable("only a document or an image can be named by its id", "file_id")
     return _Unusable("it has no data")
+
+
+def _stored(fields: Json, name: str | None) -> it.InputFile:
+    file_id = _string(fields, "file_id")
+    if file_id is None:
+        raise _Unusable("it has no data")
+    return it.InputFile("", name, file_id, _string(fields, "detail"))
 
 
 def _data_url(fields: Json, data: str, usual_type: str) -> str:
@@ -158,7 +165,7 @@ def _image(given: Json) -> list[it.Part]:
     if url is None:
         data = _string(fields, "data", "base64", "image")
         if data is None:
-            raise _no_data(fields)
+            return [_stored(fields, None)]
         url = _data_url(fields, data, "image/png")
     return [it.InputImage(url, _string(fields, "detail") or "auto", _options(fields) or UNSET)]
 
@@ -213,7 +220,7 @@ def _file(given: Json) -> list[it.Part]:
     data = _string(fields, "file_data", "data", "base64", "blob")
     url = _data_url(fields, data, "") if data else _string(fields, "file_url", "url")
     if url is None:
-        raise _no_data(fields)
+        return [*parts, _stored(fields, name)]
     if url.startswith("data:image/") and not url.startswith("data:image/svg"):
         return [*parts, it.InputImage(url)]
     if url.startswith(("data:audio/", "data:video/")):

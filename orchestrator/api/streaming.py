@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from functools import partial
 
 import anyio
@@ -14,9 +14,15 @@ from orchestrator.concurrency.waiting import until_first_ends
 class StreamedReply:
     """Starlette's own leaves a cut reply, and all that it refers to, for the garbage collector."""
 
-    def __init__(self, pieces: AsyncGenerator[bytes], kind: str, first: bytes = b"") -> None:
+    def __init__(
+        self,
+        pieces: AsyncGenerator[bytes],
+        kind: str,
+        first: bytes = b"",
+        headers: Mapping[str, str] = {},
+    ) -> None:
         self._pieces = pieces
-        self._kind = kind
+        self._headers = {"content-type": kind, **headers}
         self._first = first
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -27,7 +33,7 @@ class StreamedReply:
                 await self._pieces.aclose()
 
     async def _send(self, send: Send) -> None:
-        headers = [(b"content-type", self._kind.encode())]
+        headers = [(name.encode(), value.encode()) for name, value in self._headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send_piece(send, self._first)
         self._first = b""

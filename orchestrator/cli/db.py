@@ -93,6 +93,8 @@ def prune(
 ) -> None:
     """Erase the sessions and conversations that have aged, and purge those that are older still."""
     from orchestrator.cli.audit.source import open_existing
+    from orchestrator.files.removal import Removal
+    from orchestrator.files.wakeup import Wakeup
     from orchestrator.log.retention import Retention
     from orchestrator.log.store import Store, keyring_for
 
@@ -101,10 +103,14 @@ def prune(
             store = Store(reader.database, keyring_for(settings, reader.database, create=False))
             await store.enrol_secret()
             pruned = await Retention(store, days, settings.purge_days).prune(dry_run=dry_run)
+            files, stores = await Removal(store, Wakeup(), days).prune(dry_run=dry_run)
         counts = f"{pruned.responses:,} responses and {pruned.conversations:,} conversations"
         print(f"{'Would erase' if dry_run else 'Erased'} {counts}.")
         if settings.purge_days:
             print(f"{'Would purge' if dry_run else 'Purged'} {pruned.purged:,} of both.")
+        if files or stores:
+            verb = "Would erase" if dry_run else "Erased"
+            print(f"{verb} {files:,} files and {stores:,} vector stores.")
 
     if settings.retention_days is None:
         raise Problem("No period is set, so nothing is pruned. Pass --retention-days N.")

@@ -96,8 +96,10 @@ def embedded(part: dict[str, Any]) -> str:
 class InputFile(_Tagged, tag="input_file", frozen=True):
     """Replaced by its text before a request is logged."""
 
-    file_url: str  # a link, or a data URL
+    file_url: str  # a link, or a data URL. Empty for a stored file
     filename: str | None = None
+    file_id: str | None = None
+    detail: str | None = None  # if the stored file is an image
 
     @property
     def text(self) -> str:

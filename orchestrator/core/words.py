@@ -16,7 +16,7 @@ from itertools import islice
 Phrase = tuple[str, ...]
 Forms = tuple[Phrase, ...]  # any of them will do. The first is what was typed
 
-_UNSPACED = (
+UNSPACED = (
     "\u0e00-\u0eff\u0f40-\u0fbc\u1000-\u109f\u1780-\u17d3"  # Thai, Lao, Tibetan, Burmese, Khmer
     "\u1100-\u11ff\u3005-\u3007\u3041-\u30fa\u30fc-\u312f"  # Hangul, kana and Bopomofo
     "\u3400-\u9fff\U00020000-\U000323af"  # Han
@@ -37,8 +37,8 @@ _ONE_SYLLABLE = re.compile("[^aeiou]*[aeiou][^aeiou]")
 
 @cache  # slow to compile
 def _any_word() -> re.Pattern[str]:
-    spaced = f"(?:[^\\W_{_UNSPACED}]++|[{_INDIC}])++"
-    return re.compile(f"{spaced}|{_HANGUL_SYLLABLE}|[{_UNSPACED}][\u3099\u309a]?")
+    spaced = f"(?:[^\\W_{UNSPACED}]++|[{_INDIC}])++"
+    return re.compile(f"{spaced}|{_HANGUL_SYLLABLE}|[{UNSPACED}][\u3099\u309a]?")
 
 
 def _pattern_for(plain: str) -> re.Pattern[str]:

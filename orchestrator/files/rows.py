@@ -28,6 +28,11 @@ def seen_by(table: Table, caller: Caller) -> ColumnElement[bool]:
     return theirs & (table.c.owner == caller.user) if caller.confined else theirs
 
 
+def owner_named(user: str) -> str:
+    """As it is stored when a request claims that user."""
+    return Caller().claiming(user).user or ""
+
+
 def storable(text: str) -> str:
     """For a name that is looked up. Postgres takes no NUL, and nothing stored has one."""
     return text.replace("\0", "\ufffd")

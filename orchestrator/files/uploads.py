@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mimetypes
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncGenerator, Collection
 
 from msgspec import Struct, structs
 from sqlalchemy import ColumnElement, func, select
@@ -12,14 +12,14 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from orchestrator import clock
 from orchestrator.core.access import Caller
 from orchestrator.core.problems import Problem, not_found
-from orchestrator.files.rows import Page, in_transaction, page_of, seen_by, storable
+from orchestrator.files.rows import Page, in_transaction, owner_named, page_of, seen_by, storable
 from orchestrator.files.wakeup import Wakeup
 from orchestrator.log.database import TIMEOUT_SECONDS, Database, sending_seconds
 from orchestrator.log.file_tables import file_parts, files, store_files
 from orchestrator.memory.budget import reserve
 from orchestrator.settings import Settings
 
-_PART_BYTES = 1024 * 1024
+PART_BYTES = 1024 * 1024
 _LONGEST_NAME = 1024
 _UNKNOWN_TYPE = "application/octet-stream"
 
@@ -87,8 +87,8 @@ class Uploads:
         async def write(connection: AsyncConnection) -> None:
             await self.check_room(connection, caller.tenant, len(data))
             await connection.execute(files.insert(), structs.asdict(file))
-            for position, start in enumerate(range(0, len(data), _PART_BYTES)):
-                part = data[start : start + _PART_BYTES]
+            for position, start in enumerate(range(0, len(data), PART_BYTES)):
+                part = data[start : start + PART_BYTES]
                 row = {"file_id": file.id, "position": position, "data": part}
                 await connection.execute(file_parts.insert(), row)
 
@@ -126,11 +126,21 @@ class Uploads:
         return found
 
     async def page(
-        self, caller: Caller, page: Page, purpose: str | None = None
+        self,
+        caller: Caller,
+        page: Page,
+        *,
+        purpose: str | None,
+        user: str | None,
+        ids: Collection[str],
     ) -> tuple[list[StoredFile], bool]:
         query = select(files).where(files_of(caller))
         if purpose:
             query = query.where(files.c.purpose == storable(purpose))
+        if user:
+            query = query.where(files.c.owner == owner_named(user))
+        if ids:
+            query = query.where(self._database.among(files.c.id, map(storable, ids)))
         rows, has_more = await page_of(self._database, query, files.c.id, page)
         return [StoredFile(*row) for row in rows], has_more
 
@@ -139,10 +149,10 @@ class Uploads:
         reserve(2 * file.size)
         return b"".join([part async for part in self.parts(file)])
 
-    async def parts(self, file: StoredFile) -> AsyncIterator[bytes]:
+    async def parts(self, file: StoredFile) -> AsyncGenerator[bytes]:
         query = select(file_parts.c.data).where(file_parts.c.file_id == file.id)
-        seconds = TIMEOUT_SECONDS + sending_seconds(_PART_BYTES)
-        for position in range(-(-file.size // _PART_BYTES)):
+        seconds = TIMEOUT_SECONDS + sending_seconds(PART_BYTES)
+        for position in range(-(-file.size // PART_BYTES)):
             part = query.where(file_parts.c.position == position)
             found = await self._database.run(part, seconds=seconds)
             if not found:  # it has just been deleted

@@ -20,6 +20,7 @@ from orchestrator.core.tools import (
     ApprovalFilters,
     CustomTool,
     DomainFilters,
+    FileSearchTool,
     FunctionTool,
     McpTool,
     NamespaceTool,
@@ -27,6 +28,8 @@ from orchestrator.core.tools import (
     ToolSpec,
     WebSearchTool,
 )
+from orchestrator.files.filters import Filter
+from orchestrator.files.search import Ranking, ResultCount
 from orchestrator.intake.conversion import convert
 
 _LONGEST_NAME = 256
@@ -95,6 +98,12 @@ class _WebSearchBounds(Struct):
     user_location: dict[str, Annotated[str, Meta(max_length=256)] | None] | None
 
 
+class _FileSearchBounds(Struct):
+    max_num_results: ResultCount | None
+    filters: Filter | None
+    ranking_options: Ranking | None
+
+
 # For each stored type, those of its fields that are bounded. Only they are read a second time.
 BOUNDS: dict[type, type[Struct]] = {
     Request: RequestBounds,
@@ -104,6 +113,7 @@ BOUNDS: dict[type, type[Struct]] = {
     CustomTool: _ToolBounds,
     NamespaceTool: _ToolBounds,
     McpTool: _ServerBounds,
+    FileSearchTool: _FileSearchBounds,
     WebSearchTool: _WebSearchBounds,
     DomainFilters: _DomainBounds,
 }

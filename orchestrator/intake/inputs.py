@@ -41,6 +41,7 @@ from orchestrator.core.items import (
 from orchestrator.core.notes import left_out
 from orchestrator.core.problems import Problem, not_found
 from orchestrator.core.trust import Trust
+from orchestrator.files.uploads import Uploads
 from orchestrator.intake.call_ids import with_distinct_call_ids
 from orchestrator.intake.media import MEDIA, Media
 from orchestrator.log.keyring import Keyring
@@ -62,7 +63,8 @@ _THOUGHT_OPENER = re.compile(
 
 
 class Inputs:
-    def __init__(self, reader: Reader, keyring: Keyring, max_bytes: int) -> None:
+    def __init__(self, reader: Reader, keyring: Keyring, uploads: Uploads, max_bytes: int) -> None:
+        self._uploads = uploads
         self._reader = reader
         self._keyring = keyring
         self._max_bytes = max_bytes
@@ -83,7 +85,7 @@ class Inputs:
         only_messages = _MESSAGES.issuperset(map(type, items))
         known = {} if only_messages else await self._referenced(items, past, caller)
         resolved: list[Item] = []
-        media = Media(self._max_bytes, trusted)
+        media = Media(self._uploads, caller, self._max_bytes, trusted)
         last = len(items) - 1
         for index, item in enumerate(items):
             if type(item) is Message:

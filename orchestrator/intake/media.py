@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from base64 import b64encode
 from collections.abc import Container
 
 import anyio
 from msgspec.structs import replace
 
+from orchestrator.core.access import Caller
 from orchestrator.core.items import (
     Clip,
     InputAudio,
@@ -21,10 +23,11 @@ from orchestrator.core.items import (
 from orchestrator.core.notes import left_out
 from orchestrator.core.problems import Problem
 from orchestrator.core.trust import Trust, trust_for_link, untrusted
+from orchestrator.files.uploads import StoredFile, Uploads
 from orchestrator.safety.clips import fetch_clip, holds_data
 from orchestrator.safety.documents import MAX_FILE_BYTES, read_document
 from orchestrator.safety.downloads import NotFetched, download
-from orchestrator.safety.images import FETCH_SECONDS, fetch_image, is_whole_image
+from orchestrator.safety.images import FETCH_SECONDS, fetch_image, image_type, is_whole_image
 
 _NAMES = {InputImage: "An image", InputAudio: "Audio", InputVideo: "A video", InputFile: "A file"}
 MEDIA = frozenset((*_NAMES, InputEmbeds))
@@ -34,7 +37,11 @@ MEDIA_SECONDS = 60.0  # for all of one request's downloads and files
 class Media:
     """What fails in a user's newest message is refused. Anywhere else it becomes a note."""
 
-    def __init__(self, max_bytes: int, trusted: Container[Trust] = ()) -> None:
+    def __init__(
+        self, uploads: Uploads, caller: Caller, max_bytes: int, trusted: Container[Trust] = ()
+    ) -> None:
+        self._uploads = uploads
+        self._caller = caller
         self._trusted = trusted
         self._limit = max_bytes
         self._spent = 0
@@ -68,7 +75,10 @@ class Media:
                 why = "Only a user message can hold audio, video or embeddings."
                 raise Problem(why, param=f"input[{index}].content")
             parts = _clips_as_notes(parts)
-        return replace(message, content=[await self._ready(part, new=new) for part in parts])
+        ready = [await self._ready(part, new=new) for part in parts]
+        if message.role != "user" and InputImage in map(type, ready):  # it was a stored one
+            return await self.in_message(replace(message, content=ready), index, last)
+        return replace(message, content=ready)
 
     async def in_result(self, parts: list[Part]) -> list[Part]:
         return [await self._ready(part, new=False) for part in _clips_as_notes(parts)]
@@ -111,7 +121,12 @@ class Media:
                 raise Problem(why, code=problem.code, param=problem.param) from None
             if new:
                 raise
-            return InputText(left_out(what, "it could not be fetched"))
+            why = (
+                "it is not stored here"
+                if problem.code == "not_found"
+                else "it could not be fetched"
+            )
+            return InputText(left_out(what, why))
         return InputText(left_out(what, "the request's images and files took too long to read"))
 
     async def _loaded(self, part: InputImage | InputFile | Clip) -> Part:
@@ -124,14 +139,36 @@ class Media:
             self.spend(len(data))
             return replace(part, image_url=data)
         content: str | bytes = part.file_url
-        if not part.file_url.startswith("data:"):
+        name = part.filename
+        media_type = ""
+        if part.file_id:
+            file, content = await self._stored(part.file_id)
+            name = name or file.filename
+            media_type = file.media_type
+            kind = image_type(b64encode(content[:12]).decode())
+            if kind:
+                self.spend(len(content) * 4 // 3)
+                url = f"data:{kind};base64,{b64encode(content).decode()}"
+                if not is_whole_image(url):
+                    return InputText(left_out("An image", "it is damaged"))
+                return InputImage(url, part.detail or "auto")
+        elif not part.file_url.startswith("data:"):
             content = await _fetch_file(part.file_url)
             self.spend(len(content))
-        text = await read_document(content, part.filename)
+        text = await read_document(content, name, media_type)
         if self._spent + len(text) > self._limit:
             return InputText(left_out("A file", "the request's files hold too much text"))
         self.spend(len(text))
         return InputText(text)
+
+    async def _stored(self, file_id: str) -> tuple[StoredFile, bytes]:
+        try:
+            file = await self._uploads.get(file_id, self._caller)
+            return file, await self._uploads.read(file)
+        except Problem as problem:
+            if problem.status != 404:
+                raise
+            raise Problem(problem.message, code=problem.code, param="input") from None
 
 
 def _link(part: InputImage | Clip) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
@@ -48,7 +48,10 @@ class LeaseTimes(NamedTuple):
 
 
 class Leases:
-    def __init__(self, database: Database, seconds: float) -> None:
+    def __init__(
+        self, database: Database, seconds: float, on_fence: Callable[[], None] = lambda: None
+    ) -> None:
+        self._on_fence = on_fence
         self._database = database
         self._expiry = database.now + int(seconds * 1000)
         self._patience = max(seconds / 4, 2)  # leaves time for a second try on a new connection
@@ -87,6 +90,7 @@ class Leases:
         """The time is given: held up by an outage, this would otherwise fence the living too."""
         expired = (leases.c.expires_at < expired_before) & (leases.c.worker != sparing)
         await self._database.run(delete(leases).where(expired))
+        self._on_fence()
 
     async def held_by(self, worker: str) -> list[tuple[str, bool | None]]:
         """The worker's running responses, and whether each is to be cancelled."""

@@ -77,7 +77,7 @@ async def refusal(url):
 async def test_audio_and_video_are_fetched_under_the_same_rules(site):
     async def ready(part, index=0, limit=1000):
         message = Message(role="user", content=[part])
-        return (await Media(limit).in_message(message, index, 0)).content[0]
+        return (await Media(None, None, limit).in_message(message, index, 0)).content[0]
 
     sound = InputAudio(f"{site.url}/sound")
     assert (await ready(sound)).url == f"data:audio/wav;base64,{base64.b64encode(WAV).decode()}"

@@ -63,9 +63,7 @@ async def _named_item(exchange: Exchange, conversation: Conversation) -> Item:
 
 async def create_conversation(exchange: Exchange) -> ASGIApp:
     """Create a conversation."""
-    headers = exchange.http.headers
-    bare = headers.get("content-length", "0") == "0" and "transfer-encoding" not in headers
-    body = convert({} if bare else await exchange.body(), NewConversation)
+    body = convert(await exchange.body_if_any(), NewConversation)
     items = read_items(body.items or [], "items")
     metadata = body.metadata or {}
     created = await exchange.services.conversations.create(exchange.caller, items, metadata)

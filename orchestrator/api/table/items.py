@@ -52,12 +52,12 @@ RESPONSES_PARTS = {
     **rows("input_image input_text output_text reasoning_text refusal", Fate.OBEYED),
     **rows("input_file computer_screenshot", Fate.CONVERTED),
     **rows("input_audio input_video", Fate.PASSED, _CLIPS),
-    **rows("input_video_reference", Fate.NOTED, "No files are stored here."),
+    **rows("input_video_reference", Fate.NOTED, "A video is sent as its data or a link."),
     **rows("encrypted_content", Fate.NOTED, "Only another vendor can read it."),
 }
 RESPONSES_PARTS_FIELDS = {
     **rows("type text refusal image_url detail file_data file_url filename", Fate.OBEYED),
-    **rows("file_id", Fate.NOTED, "No files are stored here."),
+    **rows("file_id", Fate.OBEYED),
     **rows("annotations logprobs", Fate.IGNORED, "They describe an earlier answer."),
     **rows("prompt_cache_breakpoint", Fate.IGNORED, _CACHING),
 }

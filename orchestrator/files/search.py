@@ -1,0 +1,201 @@
+"""Searching stores: by keywords, and by meaning too where there is an embeddings server."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from heapq import nlargest
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+from msgspec import Meta, Struct, json
+from sqlalchemy import select, update
+
+from orchestrator.core.access import Caller
+from orchestrator.core.problems import Problem
+from orchestrator.files.chunks import PLACE_BITS
+from orchestrator.files.filters import Filter, Test, Value, as_test
+from orchestrator.files.keywords import Corpus, KeywordSearch
+from orchestrator.files.rows import AnyRow
+from orchestrator.files.stores import Stores, check_not_expired
+from orchestrator.files.terms import Terms
+from orchestrator.files.uploads import files_of
+from orchestrator.files.wakeup import Wakeup
+from orchestrator.log.database import Database
+from orchestrator.log.file_tables import file_chunks, files, store_files
+from orchestrator.memory.budget import reserve
+
+if TYPE_CHECKING:
+    from orchestrator.files.embeddings import Embedder, Nearness, Vectors
+
+ResultCount = Annotated[int, Meta(ge=1, le=50)]
+MOST_QUESTIONS = 10
+LONGEST_QUESTION = 4096
+_NEAREST = 100
+_file = store_files.c
+
+
+class HybridWeights(Struct, frozen=True):
+    embedding_weight: Annotated[float, Meta(ge=0)]
+    text_weight: Annotated[float, Meta(ge=0)]
+
+
+class Ranking(Struct, frozen=True, forbid_unknown_fields=True):
+    ranker: str | None = None  # there is one, whatever its name
+    score_threshold: Annotated[float, Meta(ge=0, le=1)] | None = None
+    hybrid_search: HybridWeights | None = None
+
+
+class Options(NamedTuple):
+    limit: int
+    test: Test | None  # of a file's attributes
+    ranking: Ranking
+
+
+def options_of(
+    limit: int | None, filters: Filter | None, ranking: Ranking | None, at: str = "filters"
+) -> Options:
+    return Options(limit or 10, as_test(filters, at) if filters else None, ranking or Ranking())
+
+
+class Hit(NamedTuple):
+    file_id: str
+    filename: str
+    score: float
+    attributes: dict[str, Value]
+    text: str
+
+
+class Found(NamedTuple):
+    hits: list[Hit]
+    searched: int  # files
+    unread: int  # files that were not searched, since they are still being read
+    failed: int  # or could not be
+
+
+class Search:
+    def __init__(
+        self, database: Database, stores: Stores, embedder: Embedder | None, wakeup: Wakeup
+    ) -> None:
+        self._database = database
+        self._stores = stores
+        self._embedder = embedder
+        self._wakeup = wakeup
+
+    def embedding_share(self, ranking: Ranking) -> float:
+        weights = ranking.hybrid_search or HybridWeights(1, 1)
+        if not weights.text_weight and not (self._embedder and weights.embedding_weight):
+            why = "text_weight is 0, so embedding_weight and [file_search] embeddings are needed."
+            raise Problem(why, param="ranking_options.hybrid_search")
+        share = weights.embedding_weight / (weights.embedding_weight + weights.text_weight)
+        return share if self._embedder else 0
+
+    async def run(
+        self, store_ids: Sequence[str], caller: Caller, questions: Sequence[str], options: Options
+    ) -> Found:
+        """A chunk's score is its best for any of the questions."""
+        fit = all(each.strip() and len(each) <= LONGEST_QUESTION for each in questions)
+        if not (fit and 0 < len(questions) <= MOST_QUESTIONS):
+            why = f"Give 1 to {MOST_QUESTIONS} queries, of 1 to {LONGEST_QUESTION} characters each."
+            raise Problem(why, param="query")
+        stores = [await self._stores.get(each, caller) for each in dict.fromkeys(store_ids)]
+        for store in stores:
+            check_not_expired(store)
+            await self._stores.note_use(store)
+        share = self.embedding_share(options.ranking)
+        model = None
+        vectors = None
+        if self._embedder and share:
+            model = await self._embedder.model()
+            vectors = await self._embedder.embed(model, questions)
+        scores: dict[int, float] = {}
+        searched = 0
+        statuses: list[str] = []
+        for store in stores:
+            corpus, embedded, others = await self._corpus(store, options.test, model)
+            statuses += others
+            searched += len(corpus.files)
+            if not corpus.files:
+                continue
+            nearness = await self._nearness(store, embedded, vectors)
+            for index, question in enumerate(questions):
+                near = nearness[index] if nearness else None
+                for number, score in (
+                    await self._rank(store, corpus, question, near, share)
+                ).items():
+                    scores[number] = max(score, scores.get(number, 0))
+        threshold = options.ranking.score_threshold or 0
+        good = {number: score for number, score in scores.items() if score and score >= threshold}
+        hits = await self._hits(good, caller, options.limit)
+        return Found(hits, searched, statuses.count("in_progress"), statuses.count("failed"))
+
+    async def _corpus(
+        self, store: AnyRow, test: Test | None, model: str | None
+    ) -> tuple[Corpus, set[int], list[str]]:
+        """Also which of its files have this model's vectors, and the statuses of unread ones."""
+        query = select(
+            _file.number, _file.status, _file.chunks, _file.text_bytes, _file.embedded_by
+        )
+        if test:
+            query = query.add_columns(_file.attributes)
+        rows = await self._database.run(query.where(_file.store_id == store.id))
+        chunks = sum(row[2] for row in rows)
+        mean_size = sum(row[3] for row in rows) / max(chunks, 1)
+        passing = [row for row in rows if test(json.decode(row[5]))] if test else rows
+        wanted = {row[0] for row in passing if row[1] == "completed"}
+        others = [row[1] for row in passing if row[1] != "completed"]
+        embedded = {row[0] for row in passing if row[4] == model} & wanted if model else set()
+        if model and embedded != wanted:  # they were read without it, or with another
+            stale = (_file.status == "completed") & _file.embedded_by.is_distinct_from(model)
+            marking = update(store_files).where(_file.store_id == store.id, stale, ~_file.pending)
+            await self._database.run(marking.values(pending=True))
+        if "in_progress" in others or (model and embedded != wanted):
+            self._wakeup.set()
+        is_narrowed = len(passing) < len(rows) or "in_progress" in others
+        return Corpus(chunks, mean_size, wanted, is_narrowed), embedded, others
+
+    async def _nearness(
+        self, store: AnyRow, embedded: set[int], vectors: Vectors | None
+    ) -> list[Nearness]:
+        if vectors is None:
+            return []
+        from orchestrator.files.embeddings import scan
+
+        return await scan(self._database, store.id, embedded, vectors)
+
+    async def _rank(
+        self, store: AnyRow, corpus: Corpus, question: str, near: Nearness | None, share: float
+    ) -> dict[int, float]:
+        keywords = KeywordSearch(self._database, corpus, Terms(store.salt).of_question(question))
+        candidates = await keywords.candidates()
+        if near is None:
+            return await keywords.scores(candidates)
+        scores = await keywords.scores({*candidates, *near.nearest(_NEAREST)})
+        for number, score in scores.items():
+            nearness = near.of(number)
+            if nearness is not None:
+                scores[number] = share * nearness + (1 - share) * score
+        return scores
+
+    async def _hits(self, scores: dict[int, float], caller: Caller, limit: int) -> list[Hit]:
+        """Twice as many are read, since a file may be in two of the stores."""
+        best = nlargest(2 * limit, scores, key=lambda number: (scores[number], -number))
+        if not best:
+            return []
+        chunk = file_chunks.c
+        texts = select(chunk.number, chunk.text).where(chunk.number.in_(best))
+        text_of = {row.number: row.text for row in await self._database.run(texts)}
+        reserve(4 * sum(map(len, text_of.values())))
+        named = select(_file.number, _file.file_id, _file.attributes, files.c.filename).where(
+            _file.number.in_({number >> PLACE_BITS for number in best}),
+            _file.store_id.is_not(None),
+            files.c.id == _file.file_id,
+            files_of(Caller(caller.tenant)),  # whoever may search a store may read its files
+        )
+        file_of = {row.number: row for row in await self._database.run(named)}
+        hits: dict[tuple[str, str], Hit] = {}
+        for number in best:
+            file = file_of.get(number >> PLACE_BITS)
+            if file and number in text_of:
+                attributes = json.decode(file.attributes)
+                hit = Hit(file.file_id, file.filename, scores[number], attributes, text_of[number])
+                hits.setdefault((hit.file_id, hit.text), hit)
+        return list(hits.values())[:limit]
