@@ -127,7 +127,9 @@ def _add_bounds(schemas: _Schemas) -> None:
     for kind, bounds in BOUNDS.items():
         properties = schemas.definition(kind)["properties"]
         for field in structs.fields(bounds):
-            properties[field.name] |= json.schema(field.type)
+            [schema], named = json.schema_components([field.type], ref_template=_COMPONENT)
+            properties[field.name] |= schema
+            schemas.components |= named
     for kind in CLOSED:
         schemas.definition(kind)["additionalProperties"] = False
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from typing import TYPE_CHECKING, cast
 
 from orchestrator.calls.hosted.catalog import HostedTools
 from orchestrator.calls.hosted.provider import HostedProvider, SessionSoFar
@@ -16,7 +17,11 @@ from orchestrator.core.events import Suspension
 from orchestrator.core.items import Compaction, Item
 from orchestrator.core.state import State
 from orchestrator.core.tools import HostedTool, ListedTool, McpTool, ToolSpec
+from orchestrator.files.own_files import OwnFiles
 from orchestrator.settings import Settings
+
+if TYPE_CHECKING:
+    from orchestrator.calls.hosted.file_search import FileSearchProvider
 
 
 class Providers:
@@ -34,6 +39,7 @@ class Providers:
         caller: Caller,
         given: Mapping[str, Provider],
         own_servers: Mapping[str, str] = {},
+        own_files: OwnFiles | None = None,
     ) -> dict[str, Provider]:
         """By label, with no I/O yet. Those that are `given` take the place of a tool's own."""
         providers = dict(given)
@@ -47,6 +53,9 @@ class Providers:
                 providers[tool.kind] = self.hosted.provider(
                     tool, caller, session, f"tools[{index}]"
                 )
+        search = providers.get("file_search")
+        if own_files and isinstance(search, HostedProvider):
+            cast("FileSearchProvider", search).take_as_agents(own_files)
         return providers
 
     def for_tool(

@@ -13,6 +13,7 @@ from orchestrator.concurrency.tasks import Tasks
 from orchestrator.concurrency.waiting import Work
 from orchestrator.core.problems import Problem
 from orchestrator.files.ingestion import Ingestion
+from orchestrator.files.own_files import DatabaseShelf
 from orchestrator.files.removal import Removal
 from orchestrator.files.search import Search
 from orchestrator.files.stores import Stores
@@ -48,6 +49,8 @@ class Library:
         self.uploads = Uploads(self._database, settings, self.wakeup)
         self.stores = Stores(self._database, self.uploads, self.wakeup)
         self.search = Search(self._database, self.stores, self._embedder, self.wakeup)
+        self.shelf = DatabaseShelf(self.uploads, self.stores)
+        self.shelving = anyio.Lock()
         self.removal = Removal(store, self.wakeup, settings.retention_days if serves else None)
 
     def start_chores(

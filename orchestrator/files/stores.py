@@ -32,6 +32,8 @@ from orchestrator.log.file_tables import (
 )
 
 DAY_MS = 86_400_000
+MOST_AT_ONCE = 2000  # files that are added
+BY_NAME = "local_"  # a name that begins so stands for the id of the newest store that has it
 _ACTIVITY_MS = 60_000  # a search notes its time no more often than this
 _CHUNKS_AT_ONCE = 64
 _store = vector_stores.c
@@ -103,11 +105,19 @@ class Stores:
         return store
 
     async def get(self, store_id: str, caller: Caller, param: str | None = None) -> AnyRow:
-        named = _store.id == storable(store_id)
-        query = select(vector_stores).where(named, seen_by(vector_stores, caller))
-        for store in await self._database.run(query):
-            return store
-        raise not_found("vector store", store_id[:100], param)
+        store = await self.find(store_id, caller)
+        if store is None:
+            raise not_found("vector store", store_id[:100], param)
+        return store
+
+    async def find(self, store_id: str, caller: Caller) -> AnyRow | None:
+        query = select(vector_stores).where(seen_by(vector_stores, caller))
+        if store_id.startswith(BY_NAME):  # not a user's, who could put other files under that name
+            named = (_store.name == storable(store_id)) & (_store.owner == caller.confined_to)
+            query = query.where(named).order_by(_store.id.desc()).limit(1)
+        else:
+            query = query.where(_store.id == storable(store_id))
+        return next(iter(await self._database.run(query)), None)
 
     async def page(self, caller: Caller, page: Page) -> tuple[Sequence[AnyRow], bool]:
         query = select(vector_stores).where(seen_by(vector_stores, caller))

@@ -159,7 +159,7 @@ class Admission:
         name, fallback, model = await plan_route(self._catalog, request.model, check, allowed)
         model.check_task("generate")
         providers = self._providers.for_tools(
-            request.tools, caller, order.providers, order.own_servers
+            request.tools, caller, order.providers, order.own_servers, order.own_files
         )
         at = clock.now()
         response_id = clock.new_id("resp", at)

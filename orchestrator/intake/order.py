@@ -14,6 +14,7 @@ from orchestrator.core.events import Event
 from orchestrator.core.request import Request
 from orchestrator.core.spending import Spending
 from orchestrator.core.state import State
+from orchestrator.files.own_files import OwnFiles
 from orchestrator.history.cache import Session
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ class Order(Struct, frozen=True):
     served_as: str | None = None
     handoff_due: str | None = None
     own_servers: Mapping[str, str] = {}  # a served agent's, each by label with its settings' key
+    own_files: OwnFiles | None = None  # if `file_search` is the agent's own tool
     called_by: str | None = None
     called_off: bool = False  # it only records that a run which was at rest is cancelled
     only_counted: bool = False  # its prompt's tokens are, and nothing runs

@@ -177,7 +177,9 @@ class Roles:
 
     def providers_of(self, order: Order) -> dict[str, Provider]:
         tools = order.request.tools
-        return self._providers.for_tools(tools, order.caller, order.providers, order.own_servers)
+        return self._providers.for_tools(
+            tools, order.caller, order.providers, order.own_servers, order.own_files
+        )
 
     async def taken_over(self, state: State, credentials: Credentials) -> Order:
         """The order of a served agent's background response, whose worker is lost."""

@@ -99,11 +99,3 @@ def why_unreachable(error: BaseException) -> str:
         return _REFUSAL
     number = error.errno if isinstance(error, OSError) else None
     return os.strerror(number).lower() if number else "the connection failed"
-
-
-def is_on_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return host == "localhost" or ip_address(host).is_loopback
-    except ValueError:
-        return False

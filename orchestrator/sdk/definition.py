@@ -30,7 +30,7 @@ from orchestrator.core.tools import HostedToolSearch, ToolSpec
 from orchestrator.intake.conversion import check_storable
 from orchestrator.intake.order import Api, Order
 from orchestrator.sdk.answers import Deciders
-from orchestrator.sdk.hosted import Hosted
+from orchestrator.sdk.hosted import FileSearch, Hosted
 from orchestrator.sdk.options import Deps, with_options
 from orchestrator.sdk.remote.settings import RemoteSettings, under_remote
 from orchestrator.sdk.result import Output, Parse
@@ -86,6 +86,7 @@ class Definition(Generic[Output]):
         self.tools = [tool for tool in own if isinstance(tool, Tool)]
         self.sub_agents = [tool for tool in own if isinstance(tool, SubAgent)]
         self.hosted = [tool.spec for tool in tools if isinstance(tool, Hosted)]
+        self._files = next((tool.files for tool in tools if isinstance(tool, FileSearch)), None)
         if any(t.listed.deferred for t in self.tools) or any(s.defer_loading for s in self.servers):
             self.hosted.append(HostedToolSearch())
         rules = {tool.name: tool.needs_approval for tool in own if callable(tool.needs_approval)}
@@ -208,6 +209,7 @@ class Definition(Generic[Output]):
             _SDK,
             agent=self.name,
             providers={PYTHON: self._provider(context, roster)} if self._names else {},
+            own_files=self._files,
             guards=roster.guards[self.name],
             context=context,
             check_answer=self._check_answer if self.request.answer_schema else None,

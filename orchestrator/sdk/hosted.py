@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from os import PathLike
 from typing import Any, Literal
 
 from orchestrator.core.problems import Problem
@@ -12,6 +13,7 @@ from orchestrator.core.tools import (
     HostedToolSpec,
     WebSearchTool,
 )
+from orchestrator.files.own_files import OwnFiles
 from orchestrator.intake.conversion import convert
 
 
@@ -50,17 +52,23 @@ class WebSearch(Hosted):
 
 
 class FileSearch(Hosted):
-    """Searches the files of one or more vector stores."""
+    """Searches `files`, which are files and folders on this machine, or else vector stores."""
 
     def __init__(
         self,
-        vector_store_ids: str | Iterable[str],
+        vector_store_ids: str | Iterable[str] | None = None,
         *,
+        files: str | PathLike[str] | Iterable[str | PathLike[str]] | None = None,
         max_results: int | None = None,
         filters: Mapping[str, Any] | None = None,
     ) -> None:
+        if isinstance(vector_store_ids, PathLike) or (vector_store_ids is None) == (files is None):
+            raise Problem('Give FileSearch either files=["PATH"], or the ids of vector stores.')
+        if files is not None and filters:
+            raise Problem("filters choose by attributes, which only a vector store's files have.")
+        self.files = OwnFiles([files] if isinstance(files, str | PathLike) else files)
         fields = {
-            "vector_store_ids": _listed(vector_store_ids),
+            "vector_store_ids": _listed(self.files.name or vector_store_ids),
             "max_num_results": max_results,
             "filters": filters and dict(filters),
         }

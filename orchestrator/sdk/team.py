@@ -206,6 +206,7 @@ class RunningTeam:
             context=own.context,
             check_answer=own.check_answer,
             own_servers=roster.own_servers[agent],
+            own_files=own.own_files,
         )
 
     def _options(self, member: Definition[Any], order: Order, midway: bool) -> dict[str, Any]:

@@ -16,7 +16,9 @@ from orchestrator.prompting.files import read_model_files
 from tests.engines.cache import GRANITE
 from tests.engines.running import CONTEXT, Running
 from tests.support.generating import function
+from tests.support.pdf import pdf
 from tests.support.server import Served
+from tests.support.stores import store_of
 
 ENGINE = Running.from_variables()
 
@@ -368,3 +370,18 @@ class TestGateway:
         question = "What is the capital of France? Answer in one word."
         with start(engine=ENGINE.gateway_url, tokenizer=GRANITE, **settings) as server:
             assert "Paris" in ask(server, question, max_output_tokens=openai.omit).output_text
+
+
+def test_the_model_answers_from_an_uploaded_pdf(server):
+    handbook = pdf("Lunch is served at noon.", "The door code of the Ghent warehouse is 48213.")
+    store = store_of(server.client, {"handbook.pdf": handbook, "other.txt": "Parking is free."})
+    response = server.client.responses.create(
+        input="Search my files: what is the door code of the Ghent warehouse?",
+        tools=[{"type": "file_search", "vector_store_ids": [store]}],
+        include=["file_search_call.results"],
+        temperature=0,
+        max_output_tokens=200,
+    )
+    [search, *_] = (item for item in response.output if item.type == "file_search_call")
+    assert search.results[0].filename == "handbook.pdf"
+    assert "48213" in response.output_text

@@ -11,13 +11,13 @@ from orchestrator.files.chunks import Chunking
 from orchestrator.files.filters import Attributes, Filter
 from orchestrator.files.rows import AnyRow, Page
 from orchestrator.files.search import Ranking, ResultCount
-from orchestrator.files.stores import Addition, Tally, has_expired
+from orchestrator.files.stores import MOST_AT_ONCE, Addition, Tally, has_expired
 from orchestrator.intake.bounds import Metadata
 
 T = TypeVar("T")
 FileStatus = Literal["in_progress", "completed", "failed", "cancelled"]
 Text = Annotated[str, Meta(max_length=4096, pattern=r"^[^\x00]*$")]
-_BATCH = Meta(max_length=2000)
+_BATCH = Meta(max_length=MOST_AT_ONCE)
 
 
 class Sizes(Struct):

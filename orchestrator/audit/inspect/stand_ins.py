@@ -202,7 +202,7 @@ class TeamOnRecord:
         }
         tools = order.request.tools
         today = self._providers.for_tools(
-            tools, order.caller, {**order.providers, **given}, order.own_servers
+            tools, order.caller, {**order.providers, **given}, order.own_servers, order.own_files
         )
         sends = self._fork.live_tools
         return {

@@ -15,6 +15,7 @@ from orchestrator.core.sources import HOW_TO_CITE, Source
 from orchestrator.core.tools import FileSearchTool, ListedTool
 from orchestrator.files.filters import Filter
 from orchestrator.files.library import Library
+from orchestrator.files.own_files import AUTHOR, OwnFiles
 from orchestrator.files.search import Options, Ranking, options_of
 from orchestrator.files.stores import check_not_expired
 
@@ -48,10 +49,10 @@ class FileSearchHost:
         ranking = convert(tool.ranking_options or {}, Ranking)
         options = options_of(tool.max_num_results, filters, ranking, f"{param}.filters")
         self._files.search.embedding_share(ranking)  # which refuses what it cannot obey
-        return _FileSearch(self._files, tool.vector_store_ids, options, caller, session, at)
+        return FileSearchProvider(self._files, tool.vector_store_ids, options, caller, session, at)
 
 
-class _FileSearch(HostedProvider):
+class FileSearchProvider(HostedProvider):
     display = "file_search"
 
     def __init__(
@@ -69,21 +70,34 @@ class _FileSearch(HostedProvider):
         self._options = options
         self._caller = caller
         self._param = param
+        self._own: OwnFiles | None = None
+
+    def take_as_agents(self, own: OwnFiles) -> None:
+        """The agent's author has chosen these stores, for whichever user it answers."""
+        self._own = own
+        self._caller = AUTHOR if own.name else Caller(self._caller.tenant)
 
     async def list_tools(self) -> list[ListedTool]:
-        for store_id in self._store_ids:
-            store = await self._files.stores.get(store_id, self._caller, self._param)
-            check_not_expired(store, self._param)
+        if self._own:
+            await self._own.ensure(self._files.shelf, self._files.shelving)
+        await self._stores()
         return [_SEARCH]
+
+    async def _stores(self) -> list[str]:
+        get = self._files.stores.get
+        stores = [await get(each, self._caller, self._param) for each in self._store_ids]
+        for store in stores:
+            check_not_expired(store, self._param)
+        return [store.id for store in stores]
 
     async def call(self, name: str, arguments: dict[str, Any], context: CallContext) -> Returned:
         query = arguments.get("query")
         if not isinstance(query, str):
             return failed("Give `query` as a string.")
         try:
-            await self._files.stores.until_read(self._store_ids, _WAIT_SECONDS)
-            search = self._files.search
-            found = await search.run(self._store_ids, self._caller, [query], self._options)
+            store_ids = await self._stores()
+            await self._files.stores.until_read(store_ids, _WAIT_SECONDS)
+            found = await self._files.search.run(store_ids, self._caller, [query], self._options)
         except Problem as problem:
             return failed(problem.message)
         gaps = []

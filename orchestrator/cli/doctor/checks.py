@@ -13,6 +13,7 @@ from orchestrator.calls.mcp.pool import McpPool
 from orchestrator.calls.mcp.redaction import Redactor
 from orchestrator.calls.mcp.secrets import secrets_in
 from orchestrator.calls.mcp.tool_names import permits
+from orchestrator.cli.doctor.file_search import file_search_facts
 from orchestrator.cli.doctor.oidc import issuer_facts
 from orchestrator.cli.doctor.routing import routing_facts, uses_routing
 from orchestrator.cli.doctor.web_search import web_search_facts
@@ -47,6 +48,7 @@ async def examine(settings: Settings) -> list[Diagnosis]:
         *(partial(_mcp_server, label, settings) for label in settings.mcp_servers),
         *([partial(_issuer, settings.oidc)] if settings.oidc else []),
         *([partial(_web_search, settings.web_search, settings)] if settings.web_search else []),
+        partial(_file_search, settings),
         partial(_database, settings),
     ]
     diagnoses = [diagnosis for found in await together(checks) for diagnosis in found]
@@ -166,6 +168,11 @@ async def _mcp_server(label: str, settings: Settings) -> list[Diagnosis]:
 async def _issuer(oidc: OidcSettings) -> list[Diagnosis]:
     level, details = await issuer_facts(oidc)
     return [Diagnosis(level, f"OIDC issuer {oidc.issuer}", details)]
+
+
+async def _file_search(settings: Settings) -> list[Diagnosis]:
+    level, details = await file_search_facts(settings.file_search)
+    return [Diagnosis(level, "File search", details)]
 
 
 async def _database(settings: Settings) -> list[Diagnosis]:

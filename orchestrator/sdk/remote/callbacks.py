@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import cast
 
 import msgspec
@@ -34,7 +34,9 @@ class Callbacks:
         pool: McpPool,
         responses: RemoteResponses,
         note_suspended: Callable[[str, ev.Suspension], None],
+        store_files: Callable[[Order], Awaitable[None]],
     ) -> None:
+        self._store_files = store_files
         self._note_suspended = note_suspended
         self.stopped = asyncio.Event()
         self._order = order
@@ -117,6 +119,7 @@ class Callbacks:
         assert first.team is not None
         last = replace(first, request=asked.midway or first.request, agent=asked.last_agent)
         order = await first.team.order(asked.agent, last, midway=asked.midway is not None)
+        await self._store_files(order)
         return self.assigned(replace(order, request=replace(order.request, input=[])))
 
     async def _list_tools(self, provider: Provider, state: State) -> ms.Listing:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
 from ipaddress import ip_address
 from typing import TypeVar
@@ -109,6 +109,15 @@ class Http:
         """For what runs a model, and takes as long as that does."""
         return self.decoded(await self._exchange("POST", path, body, _NO_READ_TIMEOUT), kind)
 
+    async def upload(
+        self, path: str, kind: type[T], fields: dict[str, str], file: tuple[str, bytes]
+    ) -> T:
+        url = self.server + path
+        sending = self._client.post(
+            url, data=fields, files={"file": file}, timeout=_NO_READ_TIMEOUT
+        )
+        return self.decoded(await self._content_of(sending), kind)
+
     async def lines(self, path: str) -> AsyncGenerator[bytes]:
         """A download, as it arrives. Each line keeps its newline."""
         url = self.server + path
@@ -195,14 +204,18 @@ class Http:
     async def _exchange(
         self, method: str, path: str, body: object, timeout: httpx2.Timeout = _TIMEOUT
     ) -> bytes:
+        sending = self._client.request(
+            method,
+            self.server + path,
+            content=None if body is None else json.encode(body),
+            headers={"content-type": "application/json"},
+            timeout=timeout,
+        )
+        return await self._content_of(sending)
+
+    async def _content_of(self, sending: Awaitable[httpx2.Response]) -> bytes:
         try:
-            reply = await self._client.request(
-                method,
-                self.server + path,
-                content=None if body is None else json.encode(body),
-                headers={"content-type": "application/json"},
-                timeout=timeout,
-            )
+            reply = await sending
         except BROKEN as error:
             raise self._unreachable(error) from error
         if reply.status_code != 200:

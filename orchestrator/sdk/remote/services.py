@@ -26,6 +26,7 @@ from orchestrator.sdk.remote.http import Http
 from orchestrator.sdk.remote.link import ClientLink
 from orchestrator.sdk.remote.responses import RemoteResponses
 from orchestrator.sdk.remote.settings import RemoteSettings
+from orchestrator.sdk.remote.shelf import ServerShelf
 
 if TYPE_CHECKING:
     from orchestrator.sdk.remote.server_log import ServerLog
@@ -41,6 +42,7 @@ class RemoteServices:
         self._http = http
         self._pool = pool
         self._tasks = tasks
+        self._shelving = anyio.Lock()
         self._kept: dict[str, str] = {}  # by a suspended call's origin. The log has it encrypted
 
     @property
@@ -48,8 +50,14 @@ class RemoteServices:
         return self
 
     async def start(self, order: Order, forking: ms.Forking | None = None) -> Feed:
+        await self._store_files(order)
         callbacks = Callbacks(
-            order, self.settings, self._pool, self.responses, self._note_suspended
+            order,
+            self.settings,
+            self._pool,
+            self.responses,
+            self._note_suspended,
+            self._store_files,
         )
         start = ms.Start(
             callbacks.assigned(order),
@@ -90,6 +98,10 @@ class RemoteServices:
                 with anyio.move_on_after(WITHDRAWAL_SECONDS):
                     await self._pool.withdraw(kept, caller.tenant, keyless=True)
         return state
+
+    async def _store_files(self, order: Order) -> None:
+        if order.own_files:
+            await order.own_files.ensure(ServerShelf(self._http), self._shelving)
 
     def _note_suspended(self, origin: str, suspension: Suspension) -> None:
         self._kept[origin] = suspension.kept
