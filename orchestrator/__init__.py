@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         CallProgress,
         CallProgressed,
         CallStarted,
+        Cited,
         Event,
         Finished,
         HandedOff,
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     )
     from orchestrator.sdk.hosted import CodeInterpreter, FileSearch, WebSearch
     from orchestrator.sdk.log import Log
-    from orchestrator.sdk.result import Call, NoAnswer, Result, ToolQuestion
+    from orchestrator.sdk.result import Call, Citation, NoAnswer, Result, ToolQuestion
     from orchestrator.sdk.servers import MCPServer
     from orchestrator.sdk.sub_agents import SubAgent
 else:  # hidden from type checkers, which would otherwise accept any misspelt name
@@ -52,6 +53,8 @@ __all__ = [
     "CallProgressed",
     "CallStarted",
     "Change",
+    "Citation",
+    "Cited",
     "CodeInterpreter",
     "Context",
     "Deny",
@@ -82,6 +85,7 @@ _HOMES = {
     "App": "sdk.app",
     "Ask": "calls.guards.guard",
     "Call": "sdk.result",
+    "Citation": "sdk.result",
     "ToolQuestion": "sdk.result",
     "Change": "calls.guards.guard",
     "Deny": "calls.guards.guard",

@@ -15,6 +15,7 @@ from msgspec import UNSET, json
 
 from orchestrator.api.body import Json, unsupported
 from orchestrator.core import items as it
+from orchestrator.core.citations import annotation_of, citations_in
 from orchestrator.core.notes import left_out
 
 TextKind = type[it.InputText] | type[it.OutputText]
@@ -111,6 +112,9 @@ def _read(given: Any, text: TextKind) -> list[it.Part]:
         kind = next((key for key in given if key in _KNOWN), "")
     if kind in _TEXTS:
         said = given.get("text")
+        if text is it.OutputText and type(said) is str and given.get("annotations"):
+            cited = citations_in(it.OutputText(said, as_list(given["annotations"])))
+            return [it.OutputText(said, list(map(annotation_of, cited)))]
         return [text(said if type(said) is str else as_text(said))]
     if kind in _READERS:
         parts = _READERS[kind](given)

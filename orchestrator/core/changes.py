@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from orchestrator.core.events import Channel, Ended, Progress, Requested
+from orchestrator.core.events import Channel, CitedSpan, Ended, Progress, Requested
 from orchestrator.core.items import Item, Logprob
 
 _PORTION_BYTES = 256 * 1024
@@ -28,6 +28,14 @@ class TextGrew(Struct, frozen=True):
     channel: Channel
     deltas: list[str]
     logprobs: list[Logprob]  # of all these deltas together
+
+
+class TextCited(Struct, frozen=True):
+    index: int
+    item_id: str
+    number: int  # among the item's citations
+    citation: CitedSpan  # it ends where the item's text so far does
+    statement: str  # the text of its span
 
 
 class ItemClosed(Struct, frozen=True):
@@ -65,6 +73,7 @@ Change = (
     Began
     | ItemOpened
     | TextGrew
+    | TextCited
     | ItemClosed
     | CallAdvanced
     | StillWorking

@@ -21,6 +21,7 @@ _COPIED = (
     ev.GenerationStarted,
     ev.GenerationContinued,
     ev.DeltasReceived,
+    ev.SourcesCited,
     ev.CallParsed,
     ev.GenerationFinished,
     ev.BatchJudged,

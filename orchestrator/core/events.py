@@ -329,6 +329,39 @@ class DeltasReceived(_Event, tag="deltas", frozen=True, kw_only=True):
     content: Deltas = Deltas()
 
 
+def pieces_of(event: DeltasReceived | GenerationContinued) -> list[tuple[Channel, str]]:
+    if isinstance(event, GenerationContinued):
+        return event.content.pieces
+    if event.content.pieces is not None:
+        return event.content.pieces
+    if event.channel == "text" or event.channel == "reasoning":
+        return [(event.channel, text) for text in event.content.raw]
+    return []
+
+
+class CitedSpan(_Record, frozen=True, kw_only=True):
+    """A source for the text from `start` to `end`, in code points."""
+
+    start: int
+    end: int
+    source: str = ""  # its label
+    title: str = ""
+    url: str = ""
+    file_id: str = ""
+    marker: str | None = None  # what the model wrote at `end`. One for several is with the first
+    inserted: int = 0  # how many characters before `end` are the source's name, in its place
+
+
+class CitedSpans(_Record, frozen=True):
+    citations: list[CitedSpan] = []  # by their places in all of the generation's text
+
+
+class SourcesCited(_Event, tag="sources_cited", frozen=True, kw_only=True):
+    """The text so far ends with a statement that has a source."""
+
+    content: CitedSpans = CitedSpans()
+
+
 class CallText(_Record, frozen=True):
     name: str = ""
     arguments: str = ""
@@ -417,6 +450,7 @@ class Review(_Record, frozen=True):
     guard: str = ""
     reason: str = ""
     tool: str | None = None  # of a result
+    citations: list[CitedSpan] = []  # of an answer
 
 
 class ReviewAsked(_Event, tag="review_asked", frozen=True, kw_only=True):
@@ -425,10 +459,15 @@ class ReviewAsked(_Event, tag="review_asked", frozen=True, kw_only=True):
     content: Review = Review()
 
 
+class ApprovedAnswer(_Record, frozen=True):
+    message: str = ""
+    citations: list[CitedSpan] = []
+
+
 class AnswerReleased(_Event, tag="answer_released", frozen=True, kw_only=True):
     """The answer that an earlier response held back has been approved, and is this one's."""
 
-    content: Note = Note()
+    content: ApprovedAnswer = ApprovedAnswer()
 
 
 class ApprovalAsked(_Event, tag="approval_asked", frozen=True, kw_only=True):
@@ -622,6 +661,7 @@ Event = (
     | GenerationStarted
     | GenerationContinued
     | DeltasReceived
+    | SourcesCited
     | CallParsed
     | GenerationFinished
     | BatchJudged

@@ -24,8 +24,10 @@ from orchestrator.core.changes import (
     ItemOpened,
     ModelChanged,
     StillWorking,
+    TextCited,
     TextGrew,
 )
+from orchestrator.core.citations import cited_runs, shifted
 from orchestrator.core.defaults import with_defaults
 from orchestrator.core.display import (
     CallStatus,
@@ -103,6 +105,8 @@ def apply(state: State, event: ev.Event, changes: list[Change]) -> None:
             _take_listing(state, event, changes)
         case ev.GenerationContinued():
             _write_pieces(state, event.content.pieces, [], changes)
+        case ev.SourcesCited():
+            _cite(state, event.content.citations, changes)
         case ev.ApprovalAsked():
             call = state.calls[event.call]
             call.digest = event.digest
@@ -135,7 +139,7 @@ def apply(state: State, event: ev.Event, changes: list[Change]) -> None:
             state.sign_ins += 1
             _add(state, sign_in.listing_request(state, event), changes)
         case ev.AnswerReleased():
-            _release_answer(state, event.content.message, changes)
+            _release_answer(state, event.content, changes)
         case ev.KeptAlive():
             changes.append(StillWorking())
         case ev.Rerouted():
@@ -261,6 +265,26 @@ def _write(
     changes.append(TextGrew(writing.index, writing.id, channel, deltas, logprobs))
 
 
+def _cite(state: State, citations: list[ev.CitedSpan], changes: list[Change]) -> None:
+    generation = state.generations[-1]
+    generation.citations += citations
+    writing = state.open_item
+    if generation.holds_text or writing is None or writing.channel != "text":
+        return
+    if not writing.citations:
+        writing.offset = sum(map(len, generation.answer)) - sum(map(len, writing.parts))
+    _annotate(writing, citations, changes)
+
+
+def _annotate(writing: OpenItem, citations: list[ev.CitedSpan], changes: list[Change]) -> None:
+    for citation in citations:
+        citation = shifted(citation, -writing.offset)
+        statement = writing.last(citation.end - citation.start)
+        number = len(writing.citations)
+        changes.append(TextCited(writing.index, writing.id, number, citation, statement))
+        writing.citations.append(citation)
+
+
 def _close_text(state: State, finish: ev.Finish | None, changes: list[Change]) -> None:
     writing = state.open_item
     if writing is None:
@@ -283,19 +307,26 @@ def _start_generation(state: State, event: ev.GenerationStarted) -> None:
 
 
 def _show_held_text(state: State, generation: Generation, changes: list[Change]) -> None:
-    text = "".join(generation.answer)
+    runs = cited_runs("".join(generation.answer), generation.citations)
     generation.holds_text = False
     generation.answer = []
-    _write(state, "text", [text], [], changes)
+    generation.citations = []
+    for text, citations in runs:
+        _write(state, "text", [text], [], changes)
+        _cite(state, citations, changes)
     _close_text(state, generation.finish, changes)
 
 
-def _release_answer(state: State, text: str, changes: list[Change]) -> None:
-    state.released = text
+def _release_answer(state: State, answer: ev.ApprovedAnswer, changes: list[Change]) -> None:
+    state.released = answer
     item_id = ids.item_id(Message.prefix, state.id, ids.slot(0, len(state.output)))
     item = Message(id=item_id, role="assistant", content=[], status="in_progress")
-    state.open_item = OpenItem("text", _open(state, item, changes), item_id, [text])
-    changes.append(TextGrew(state.open_item.index, item_id, "text", [text], []))
+    writing = OpenItem("text", _open(state, item, changes), item_id)
+    state.open_item = writing
+    for text, citations in cited_runs(answer.message, answer.citations):
+        writing.parts.append(text)
+        changes.append(TextGrew(writing.index, item_id, "text", [text], []))
+        _annotate(writing, citations, changes)
     _close_text(state, "stop", changes)
 
 

@@ -32,11 +32,15 @@ def arguments_of(review: ev.Review) -> str:
     return json.encode(review).decode()
 
 
-def text_in(arguments: str) -> str:
+def review_in(arguments: str) -> ev.Review:
     try:
-        return json.decode(arguments, type=ev.Review).text
+        return json.decode(arguments, type=ev.Review)
     except DecodeError:  # a client may resend anything
-        return ""
+        return ev.Review()
+
+
+def text_in(arguments: str) -> str:
+    return review_in(arguments).text
 
 
 def request_item(
@@ -65,6 +69,7 @@ def answer_to_review(state: State) -> ev.ReviewAsked | None:
     if last.judged.verdict != "passed" or not last.answer:
         return None
     review = review_of(state.guarded["answer", ids.slot(last.number, 0)], "".join(last.answer))
+    review = replace(review, citations=last.citations)
     return ev.ReviewAsked(number=0, stage="answer", content=review)
 
 
@@ -86,7 +91,8 @@ def after_review(state: State, now: int) -> ev.AnswerReleased | ev.Ended | None:
                 at=now, status="failed", ended_by="error", failure=failure, content=note
             )
         if approval.tool == "answer":
-            return ev.AnswerReleased(content=ev.Note(text_in(approval.arguments)))
+            review = review_in(approval.arguments)
+            return ev.AnswerReleased(content=ev.ApprovedAnswer(review.text, review.citations))
     return None
 
 

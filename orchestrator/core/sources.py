@@ -7,12 +7,12 @@ source, since its text stays inside a JSON string.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from msgspec import DecodeError, Struct, field, json
 
-from orchestrator.core.items import Item, McpCall
+from orchestrator.core.items import Item, McpCall, has_any
 
 NOTHING_FOUND = "Nothing was found."
 HOW_TO_CITE = "After each statement that you take from a result, cite its `source`, as in [S1]."
@@ -52,6 +52,11 @@ def sources_text(sources: Iterable[Source]) -> str:
 def read_sources(text: str | None) -> list[Source]:
     lines = (line for line in (text or "").split("\n") if line.startswith("{"))
     return [source for source in map(_read_line, lines) if source]
+
+
+def has_search(history: Sequence[Item]) -> bool:
+    calls = (item for item in history if type(item) is McpCall)
+    return has_any(history, McpCall) and any(call.hosted in _SEARCHES for call in calls)
 
 
 def sources_in(history: Iterable[Item]) -> list[Source]:

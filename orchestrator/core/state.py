@@ -10,9 +10,11 @@ from msgspec.structs import replace
 
 from orchestrator.core import ids
 from orchestrator.core.access import Ownership, ownership_of
+from orchestrator.core.citations import annotation_of
 from orchestrator.core.defaults import without_defaults
 from orchestrator.core.events import (
     DEFAULT_DISPLAY,
+    ApprovedAnswer,
     BatchJudged,
     CallCheckpointed,
     CallParsed,
@@ -20,6 +22,7 @@ from orchestrator.core.events import (
     CallReturned,
     CallSuspended,
     Channel,
+    CitedSpan,
     Dispatched,
     Ended,
     Erased,
@@ -52,6 +55,17 @@ class OpenItem(Struct):
     id: str
     parts: list[str] = []
     logprobs: list[Logprob] = []
+    citations: list[CitedSpan] = []
+    offset: int = 0  # of its text in the generation's, once it has a citation
+
+    def last(self, characters: int) -> str:
+        """The end of its text so far."""
+        first = len(self.parts)
+        left = characters
+        while first and left > 0:
+            first -= 1
+            left -= len(self.parts[first])
+        return "".join(self.parts[first:])[max(-left, 0) :]
 
     def item(
         self, status: Literal["in_progress", "completed", "incomplete"]
@@ -59,7 +73,8 @@ class OpenItem(Struct):
         text = "".join(self.parts)
         if self.channel == "reasoning":
             return Reasoning(id=self.id, content=[ReasoningText(text)], status=status)
-        content = OutputText(text, [], self.logprobs)
+        annotations = list(map(annotation_of, self.citations)) if self.citations else []
+        content = OutputText(text, annotations, self.logprobs)
         return Message(id=self.id, role="assistant", content=[content], status=status)
 
 
@@ -72,6 +87,7 @@ class Generation(Struct):
     holds_text: bool = False  # until its verdict says whether it is tried again
     awaits_review: bool = False  # its text becomes no item, since a guard asked for approval
     answer: list[str] = []  # its text, without the reasoning
+    citations: list[CitedSpan] = []  # by their places in that text
     calls: list[CallParsed] = []
     finished: GenerationFinished | None = None
     judged: BatchJudged | None = None
@@ -125,7 +141,7 @@ class State(Struct):
     guarded: dict[tuple[GuardStage, str], list[Guarded]] = {}  # by stage and slot
     reviews: int = 0  # how many texts it has put up for approval
     sign_ins: int = 0  # how many of its listings wait for one
-    released: str | None = None  # the approved answer that it gives in place of generating
+    released: ApprovedAnswer | None = None  # which it gives in place of generating
     answered: int = 0  # how many of the request's approvals and resumptions are logged
     asides: dict[int, Message] = {}  # what only the model is told, before that output index
     abandoned: set[int] = set()  # output indexes that enter no prompt
@@ -188,8 +204,15 @@ class State(Struct):
     @property
     def answer(self) -> str:
         if self.released is not None:
-            return self.released
+            return self.released.message
         return "".join(self.generations[-1].answer) if self.generations else ""
+
+    @property
+    def citations(self) -> list[CitedSpan]:
+        """Of `answer`."""
+        if self.released is not None:
+            return self.released.citations
+        return self.generations[-1].citations if self.generations else []
 
     @property
     def status(self) -> FinalStatus | Literal["in_progress"]:

@@ -20,7 +20,9 @@ from orchestrator.engine import (
     RawRequest,
     Sampling,
 )
+from orchestrator.generation.citing import CitingOutput
 from orchestrator.generation.job import GenerationJob
+from orchestrator.generation.markers import scanner_for
 from orchestrator.generation.negotiation import Negotiation, words_of
 from orchestrator.generation.overrun import OutputAllowance, Read, limit_of
 from orchestrator.generation.tally import Tally
@@ -102,6 +104,11 @@ class Recorder:
         self.negotiation = Negotiation(model, engine, tenant, private=private)
         self.tally: Tally | None = None  # of the request under way, if it may be aborted
         self._job = job
+        self._append = job.append
+        # A summary is for the model, which goes on citing by it.
+        scanner = None if job.step.summarising else scanner_for(job.request, job.history)
+        if scanner:
+            self._append = CitingOutput(scanner, job.append).take
         self._engine = engine
         self._model = model
         self._estimated_input = estimated_input
@@ -218,7 +225,7 @@ class Recorder:
     def unchanged(self, channel: Channel, raw: list[str], logprobs: list[Logprob]) -> None:
         if channel == "reasoning":
             self._reasoning_chunks += len(raw)
-        self._job.append(ev.DeltasReceived(channel=channel, content=ev.Deltas(raw, None, logprobs)))
+        self._append(ev.DeltasReceived(channel=channel, content=ev.Deltas(raw, None, logprobs)))
 
     def parsed(
         self,
@@ -231,17 +238,17 @@ class Recorder:
             return self.unchanged(pieces[0][0], raw, logprobs)
         self._reasoning_chunks += min(sum(piece[0] == "reasoning" for piece in pieces), len(raw))
         deltas = ev.Deltas(raw, pieces, logprobs)
-        self._job.append(ev.DeltasReceived(channel=channel, content=deltas))
+        self._append(ev.DeltasReceived(channel=channel, content=deltas))
 
     def call_fragments(self, raw: list[str]) -> None:
-        self._job.append(ev.DeltasReceived(channel="call", content=ev.Deltas(raw)))
+        self._append(ev.DeltasReceived(channel="call", content=ev.Deltas(raw)))
 
     def continued(self, reason: str, content: ev.Continuation) -> None:
-        self._job.append(ev.GenerationContinued(at=clock.now(), reason=reason, content=content))
+        self._append(ev.GenerationContinued(at=clock.now(), reason=reason, content=content))
 
     def finished(self, ending: Ending | None, calls: Iterable[tuple[str, str, bool]]) -> None:
         """Close the generation. It has no `ending` if it was cancelled."""
-        append = self._job.append
+        append = self._append
         for name, arguments, complete in calls:
             append(ev.CallParsed(complete=complete, content=ev.CallText(name, arguments)))
         failure = None

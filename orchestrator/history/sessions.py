@@ -316,6 +316,7 @@ def _strip(loaded: dict[str, Stored]) -> int:
         state.listed = {}
         for generation in state.generations:
             generation.answer = []
+            generation.citations = []
             generation.calls = []
         size += items_bytes(state.history())
     return size

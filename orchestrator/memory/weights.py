@@ -149,7 +149,9 @@ def items_bytes(items: Sequence[Item]) -> int:
     others = []
     for item in items:
         part = item.content[0] if type(item) is Message and len(item.content) == 1 else None
-        plain = type(part) is InputText or (type(part) is OutputText and not part.logprobs)
+        plain = type(part) is InputText or (
+            type(part) is OutputText and not (part.logprobs or part.annotations)
+        )
         text = getattr(part, "text", "")
         if plain and text.isascii():
             size += len(text) + len(item.id or "") + 6 * _OBJECT_BYTES

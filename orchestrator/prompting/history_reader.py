@@ -16,9 +16,11 @@ from msgspec.structs import replace
 
 from orchestrator.core import ids
 from orchestrator.core import items as it
+from orchestrator.core.citations import KnownSources
 from orchestrator.core.deferred import found_text
 from orchestrator.core.request import Request
 from orchestrator.core.results import NOT_SENT
+from orchestrator.core.sources import sources_in
 from orchestrator.core.suspension import suspension_id
 from orchestrator.core.toolbox import Toolbox
 from orchestrator.core.tools import TOOL_SEARCH
@@ -99,6 +101,16 @@ class HistoryReader:
     def _last_compaction(self) -> it.Item:
         return next(item for item in reversed(self._history) if isinstance(item, it.Compaction))
 
+    @cached_property
+    def _sources(self) -> KnownSources:
+        return KnownSources(sources_in(self._history))
+
+    def _as_written(self, part: it.Part) -> it.Part:
+        """With its markers, so that the cached prefix holds and the model goes on citing."""
+        if type(part) is it.OutputText and part.annotations:
+            return it.OutputText(self._sources.as_written(part))
+        return part
+
     def _read_message(self, item: it.Message) -> None:
         if item.abandoned:
             return
@@ -106,6 +118,8 @@ class HistoryReader:
         role = item.role
         if len(parts) == 1 and isinstance(parts[0], _TEXT_PARTS) and role not in _INSTRUCTING:
             content: str | list[dict[str, Any]] = parts[0].text
+            if type(parts[0]) is it.OutputText and parts[0].annotations:
+                content = self._sources.as_written(parts[0])
         elif role in _INSTRUCTING:
             texts = texts_of(self._parts_of(item))
             content = "\n\n".join(filter(None, map(without_billing_header, texts)))
@@ -114,7 +128,7 @@ class HistoryReader:
         elif role == "user":
             content = self._users_content(item, self._parts_of(item))
         else:
-            content = "".join(texts_of(self._parts_of(item)))
+            content = "".join(texts_of(list(map(self._as_written, self._parts_of(item)))))
         if role != "assistant":
             self._say(role, content)
         elif content and isinstance(content, str):

@@ -14,11 +14,12 @@ from orchestrator.core.changes import (
     Change,
     ItemClosed,
     ItemOpened,
+    TextCited,
     TextGrew,
 )
 from orchestrator.core.items import McpCall
 from orchestrator.core.state import State
-from orchestrator.sdk.result import Call, Output, Result, denied_calls
+from orchestrator.sdk.result import Call, Citation, Output, Result, denied_calls
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +60,14 @@ class TextDelta(_Positioned):
 
     type = "text_delta"
     text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Cited(_Positioned):
+    """The text so far ends with a statement that has a source."""
+
+    type = "cited"
+    citation: Citation
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +121,14 @@ class Finished(_Positioned, Generic[Output]):
 
 
 Progress = (
-    Started | ReasoningDelta | TextDelta | CallStarted | CallProgressed | CallFinished | HandedOff
+    Started
+    | ReasoningDelta
+    | TextDelta
+    | Cited
+    | CallStarted
+    | CallProgressed
+    | CallFinished
+    | HandedOff
 )
 Event = Progress | Finished[Output]
 
@@ -137,6 +153,9 @@ class Teller:
                     kind = TextDelta if change.channel == "text" else ReasoningDelta
                     for text in change.deltas:
                         yield kind(text, position=self._next())
+                case TextCited():
+                    cited = Citation.of(change.citation, change.statement)
+                    yield Cited(cited, position=self._next())
                 case ItemOpened(item=McpCall() as item):
                     yield CallStarted(Call.of(item), position=self._next())
                 case ItemClosed(item=McpCall() as item):

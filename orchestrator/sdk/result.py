@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json as plain_json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Generic, Literal
 
@@ -14,6 +15,7 @@ from typing_extensions import TypeVar
 from orchestrator.calls.call import Call as Call
 from orchestrator.calls.call import arguments_of
 from orchestrator.calls.tool_question import ToolQuestion as ToolQuestion
+from orchestrator.core import events as ev
 from orchestrator.core.elicitation import ELICITATION
 from orchestrator.core.events import EndedBy, FinalStatus, Usage
 from orchestrator.core.ids import is_question
@@ -48,6 +50,26 @@ def denied_calls(state: State) -> list[Call]:
     ]
 
 
+@dataclass(frozen=True, slots=True)
+class Citation:
+    """A page or a file that a search found, and the part of the answer for which it is cited."""
+
+    text: str  # the answer from `start` to `end`
+    start: int
+    end: int
+    title: str  # of the page, or the file's name
+    url: str | None
+    file_id: str | None
+
+    @classmethod
+    def of(cls, cited: ev.CitedSpan, text: str) -> Citation:
+        url = cited.url or None
+        return cls(text, cited.start, cited.end, cited.title, url, cited.file_id or None)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
 class JsonObject(dict[str, Any]):
     """A dict whose keys can also be read as attributes."""
 
@@ -79,6 +101,7 @@ class Result(Generic[Output]):
     ended_by: EndedBy | None
     error: str | None  # why there is no answer
     usage: Usage  # with that of its sub-agents, at every depth
+    citations: list[Citation]  # in `text`
 
     def __init__(
         self, states: Sequence[State], parse: Parse[Output] | Mapping[str | None, Parse[Any]]
@@ -98,6 +121,7 @@ class Result(Generic[Output]):
         self.error = _why_unanswered(last)
         self._asked = [item for item in last.output if isinstance(item, McpApprovalRequest)]
         self._text = last.answer
+        self.citations = [Citation.of(c, self._text[c.start : c.end]) for c in last.citations]
         if not self.error and not self._text.strip():
             self.error = "The model ended its turn without saying anything."
         if not self.error:
@@ -171,6 +195,7 @@ class Result(Generic[Output]):
             "text": self._text if self.ok else None,
             "output": json.decode(output),
             "partial_text": self.partial_text,
+            "citations": [citation.to_dict() for citation in self.citations],
             "calls": [call.to_dict() for call in self.calls],
             "approvals": [call.to_dict() for call in self.approvals],
             "questions": [question.to_dict() for question in self.questions],

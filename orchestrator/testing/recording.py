@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import to_builtins
 
+from orchestrator.core.citations import with_markers
 from orchestrator.core.events import CallResult, CallReturned, ResultReceived
 from orchestrator.core.ids import is_log_id
 from orchestrator.core.items import McpApprovalResponse, Reasoning
@@ -149,7 +150,8 @@ def _queue(engine: ScriptedEngine, state: State, generation: Generation) -> None
     following = state.generations[generation.number : generation.number + 1]
     items = state.output[generation.first_item : following[0].first_item if following else None]
     reasoning = "".join(item.text for item in items if isinstance(item, Reasoning))
-    chunks = [f"<think>{reasoning}</think>" if reasoning else "", "".join(generation.answer)]
+    answer = with_markers("".join(generation.answer), generation.citations)
+    chunks = [f"<think>{reasoning}</think>" if reasoning else "", answer]
     for call in generation.calls:
         name = json.dumps(call.content.name)
         arguments = call.content.arguments

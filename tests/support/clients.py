@@ -24,10 +24,12 @@ OUR_FIELDS = {
     "warnings",
     "abandoned",
     "blocked_tools",
+    *("source", "marker", "inserted", "start_index"),  # of an annotation
 }
 # Fields that other readers know and this SDK's types leave out: Open Responses has the first
 # four, older SDKs the `name` in `function_call_arguments.done`, and Codex a custom call's `status`.
 SPEC_FIELDS = {"store", "presence_penalty", "frequency_penalty", "bytes", "name", "status"}
+SPEC_FIELDS |= {"annotations"}  # in a chunk's delta, from which the SDK's stream builds the message
 CHAT_WEATHER = {
     "type": "function",
     "function": {"name": "weather", "parameters": WEATHER["parameters"]},
@@ -151,6 +153,8 @@ def blocks_of(events):
             if "partial_json" in block:
                 block["input"] = json.loads(block.pop("partial_json"))
             blocks, block = [*blocks, block], None
+        elif event["delta"]["type"] == "citations_delta":
+            block.setdefault("citations", []).append(event["delta"]["citation"])
         else:
             [key] = event["delta"].keys() - {"type"}
             block[key] = block.get(key, "") + event["delta"][key]

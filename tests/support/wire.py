@@ -32,7 +32,7 @@ def check_stream(events):
     """Every event is valid and numbered, and the items add up to the final response. Return it."""
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert events[0]["type"] == "response.created"
-    added, done, text, summary = {}, {}, {}, {}
+    added, done, text, summary, annotations = {}, {}, {}, {}, {}
     for event in events:
         if event["type"] == "response.failed":  # the SDK lists only its vendor's error codes
             error = event["response"]["error"] | {"code": "server_error"}
@@ -49,6 +49,9 @@ def check_stream(events):
                 done[index] = event["item"]
             elif event["type"] == "response.reasoning_summary_text.delta":
                 summary[index] = summary.get(index, "") + event["delta"]
+            elif event["type"] == "response.output_text.annotation.added":
+                assert event["annotation_index"] == len(annotations.setdefault(index, []))
+                annotations[index].append(event["annotation"])
             elif event["type"].endswith(".delta"):
                 text[index] = text.get(index, "") + event["delta"]
     final = events[-1]["response"]
@@ -57,6 +60,8 @@ def check_stream(events):
     for index, item in done.items():
         if item["type"] == "reasoning":
             assert summary.get(index, "") == "".join(part["text"] for part in item["summary"])
+        if item["type"] == "message":
+            assert annotations.get(index, []) == item["content"][0]["annotations"]
         whole = item["content"][0]["text"] if "content" in item else item.get("arguments")
         if item["type"] == "shell_call":
             whole = "".join(item["action"]["commands"])

@@ -23,6 +23,7 @@ from orchestrator.core.changes import (
     StillWorking,
     TextGrew,
 )
+from orchestrator.core.citations import citations_in
 from orchestrator.core.display import waiting_notice
 from orchestrator.core.events import EndedBy
 from orchestrator.core.items import (
@@ -61,6 +62,7 @@ class ChatReply(TypedDict):
     refusal: None
     reasoning_content: NotRequired[str]
     reasoning: NotRequired[str]  # the same, under vLLM's name for it
+    annotations: NotRequired[list[Json]]
     tool_calls: NotRequired[list[Json]]
     function_call: NotRequired[Json]
 
@@ -151,6 +153,9 @@ class ChatView:
         thought = "".join(item.text for item in state.output if type(item) is Reasoning)
         if thought and not (inline or self._style.hides_reasoning):
             message["reasoning_content"] = message["reasoning"] = thought
+        annotations = self._annotations()
+        if annotations:
+            message["annotations"] = annotations
         if calls and self._style.functions:
             message["function_call"] = calls[0]["function"]
         elif calls:
@@ -252,6 +257,9 @@ class ChatView:
         notice = waiting_notice(self.state)
         if notice:
             frames.append(self._chunk({"content": notice}))
+        annotations = self._annotations()
+        if annotations:  # in one chunk, since the SDK cannot join lists whose entries have no index
+            frames.append(self._chunk({"annotations": annotations}))
         ended_by = change.ended.ended_by
         last: Json = {"index": self._index, "delta": {}, "logprobs": None}
         last["finish_reason"] = self._finish_reason(ended_by)
@@ -270,6 +278,22 @@ class ChatView:
     def _finish_reason(self, ended_by: EndedBy) -> FinishReason:
         reason = _FINISH_REASONS.get(ended_by, "stop")
         return "function_call" if reason == "tool_calls" and self._style.functions else reason
+
+    def _annotations(self) -> list[Json]:
+        """This API has no annotation for a file."""
+        annotations: list[Json] = []
+        offset = len(self._style.echo)
+        for item in self.state.output:
+            part = item.content[0] if type(item) is Message and item.content else None
+            if type(part) is OutputText and part.annotations:
+                for each in citations_in(part):
+                    span = {"start_index": offset + each.start, "end_index": offset + each.end}
+                    cited = {"url": each.url, "title": each.title, **span}
+                    if not each.file_id:
+                        annotations.append({"type": "url_citation", "url_citation": cited})
+            if type(item) is Message or self._style.inlines_reasoning:
+                offset += len(_inlined(item))
+        return annotations
 
     def _calls(self) -> list[Json]:
         calls: list[Json] = []

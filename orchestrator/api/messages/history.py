@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from orchestrator.api.body import Json
 from orchestrator.api.messages import hosted
 from orchestrator.api.messages.body import Turn
+from orchestrator.api.messages.citations import read_cited
 from orchestrator.api.messages.client_tools import tool_change
 from orchestrator.api.parts import as_list, as_text, read_part, read_parts, read_result, type_of
 from orchestrator.api.roles import read_message, role_of
@@ -92,6 +93,8 @@ def _pieces(blocks: list[Any], models: bool, new_at: str | None) -> Iterator[lis
                 yield parts
                 parts = []
             yield block
+        elif models and kind == "text" and block.get("citations"):
+            parts.append(read_cited(block))
         else:
             # Clients add a user's next words to a turn that was refused, so only its end is new.
             new = new_at and index == len(blocks) - 1

@@ -16,6 +16,7 @@ from orchestrator.api.endpoint import encode
 from orchestrator.api.extras import beside
 from orchestrator.api.late_opening import once_answered
 from orchestrator.api.messages import hosted
+from orchestrator.api.messages.citations import CitedBlocks
 from orchestrator.api.messages.errors import FailedMessage, messages_error
 from orchestrator.api.messages.history import signature
 from orchestrator.core import ids
@@ -27,8 +28,10 @@ from orchestrator.core.changes import (
     ItemOpened,
     ModelChanged,
     StillWorking,
+    TextCited,
     TextGrew,
 )
+from orchestrator.core.citations import has_annotations
 from orchestrator.core.display import waiting_notice
 from orchestrator.core.events import EndedBy, Usage
 from orchestrator.core.items import FunctionCall, Item, McpCall, Message, ProtocolError, Reasoning
@@ -64,6 +67,7 @@ class ContentBlock(TypedDict):
 
 class _TextContent(ContentBlock):
     text: str
+    citations: NotRequired[list[Json]]
 
 
 class _ThinkingContent(ContentBlock):
@@ -121,6 +125,9 @@ class MessagesView:
         self._frames: list[bytes] = []
         self._index = -1  # of the last block begun
         self._delta_form = b""  # empty while the text is not shown
+        self._cited: CitedBlocks | None = None  # of the open message, once it has a citation
+        self._block_start = 0  # in its message's text
+        self._cited_to = 0  # where that block ends, if it is cited
         self._batch: int | None = None
         self._unanswered: dict[int, McpCall | None] = {}  # uses shown, and results held back
 
@@ -129,7 +136,7 @@ class MessagesView:
         content: list[ContentBlock] = []
         for _, run in groupby(filter(self._shows, state.output), _batch):
             items = list(run)
-            content += map(self._block, items)
+            content += (block for item in items for block in self._blocks(item))
             content += [self._result(item) for item in items if type(item) is McpCall]
         notice = waiting_notice(state)
         if notice:
@@ -152,6 +159,8 @@ class MessagesView:
         for change in changes:
             match change:
                 case TextGrew():
+                    if self._cited_to:
+                        self._divide()
                     if self._delta_form:
                         # One event for each of the engine's chunks. This line runs once per token.
                         frames += map(self._delta_form.__mod__, map(encode, change.deltas))
@@ -159,6 +168,8 @@ class MessagesView:
                     self._item_opened(change.index, change.item)
                 case ItemClosed() if self._shows(change.item):
                     self._item_closed(change.index, change.item)
+                case TextCited() if not change.citation.file_id:
+                    self._cite(change)
                 case Began():
                     self._emit("message_start", message=self._message([], _usage(Usage())))
                 case ModelChanged():
@@ -212,6 +223,11 @@ class MessagesView:
             "stop_sequence": None,
             "usage": usage,
         }
+
+    def _blocks(self, item: Item) -> list[ContentBlock]:
+        if type(item) is Message and has_annotations(item):
+            return cast("list[ContentBlock]", list(CitedBlocks(self._state).whole(item)))
+        return [self._block(item)]
 
     def _block(self, item: Item) -> ContentBlock:
         if isinstance(item, FunctionCall | McpCall):
@@ -268,12 +284,31 @@ class MessagesView:
             shown = not self._omits_thinking
             self._delta_form = _DELTA.format(self._index, "thinking").encode() if shown else b""
         else:
-            self._begin(_TextContent(type="text", text=""))
-            self._delta_form = _DELTA.format(self._index, "text").encode()
+            self._cited = None
+            self._begin_text(0)
+
+    def _begin_text(self, start: int) -> None:
+        self._begin(_TextContent(type="text", text=""))
+        self._delta_form = _DELTA.format(self._index, "text").encode()
+        self._block_start = start
+
+    def _cite(self, change: TextCited) -> None:
+        cited = self._cited = self._cited or CitedBlocks(self._state)
+        shown = cited.shown(change.citation, change.statement, self._block_start)
+        delta = {"type": "citations_delta", "citation": shown}
+        self._emit("content_block_delta", index=self._index, delta=delta)
+        if cited.divides:
+            self._cited_to = change.citation.end
+
+    def _divide(self) -> None:
+        self._end()
+        self._begin_text(self._cited_to)
+        self._cited_to = 0
 
     def _item_closed(self, index: int, item: Item) -> None:
         if isinstance(item, Message):
             self._end()
+            self._cited_to = 0
         elif isinstance(item, Reasoning):
             self._end({"type": "signature_delta", "signature": signature(item)})
         elif isinstance(item, McpCall):

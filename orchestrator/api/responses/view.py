@@ -30,8 +30,10 @@ from orchestrator.core.changes import (
     ItemOpened,
     ModelChanged,
     StillWorking,
+    TextCited,
     TextGrew,
 )
+from orchestrator.core.citations import annotation_of
 from orchestrator.core.display import is_listing
 from orchestrator.core.events import EndedBy, FinalStatus, Requested, Usage
 from orchestrator.core.items import (
@@ -288,6 +290,15 @@ class ResponsesView:
                     self._item_opened(change.index, as_shown(change.item, ()))
                 case ItemClosed():
                     self._item_closed(change.index, as_shown(change.item, self._include))
+                case TextCited():
+                    self._emit(
+                        "output_text.annotation.added",
+                        item_id=change.item_id,
+                        output_index=change.index,
+                        content_index=0,
+                        annotation_index=change.number,
+                        annotation=annotation_of(change.citation),
+                    )
                 case Began():
                     self._began(changes)
                 case ModelChanged():
@@ -313,7 +324,7 @@ class ResponsesView:
         """The other items move up, so that their indexes are those of the response object."""
         hidden = self._hidden
         for change in changes:
-            if not isinstance(change, ItemOpened | TextGrew | ItemClosed):
+            if not isinstance(change, ItemOpened | TextGrew | TextCited | ItemClosed):
                 yield change
             elif type(change) is ItemOpened and type(change.item) is Reasoning:
                 hidden.append(change.index)

@@ -7,6 +7,7 @@ noted part is refused in the user's newest message.
 from orchestrator.api.table.row import Fate, rows
 
 _VENDORS_WORK = "A record of another vendor's own work, which its answer then used."
+_CITED = "Those of a search in the history become the markers that the model wrote."
 _CACHING = "Engines cache prefixes by themselves."
 _HOSTED = "It runs at the vendor. A request with no other tool is refused."
 _IF_OURS = "If this server made it. Another vendor's is left out."
@@ -58,7 +59,8 @@ RESPONSES_PARTS = {
 RESPONSES_PARTS_FIELDS = {
     **rows("type text refusal image_url detail file_data file_url filename", Fate.OBEYED),
     **rows("file_id", Fate.OBEYED),
-    **rows("annotations logprobs", Fate.IGNORED, "They describe an earlier answer."),
+    **rows("annotations", Fate.CONVERTED, _CITED),
+    **rows("logprobs", Fate.IGNORED, "They describe an earlier answer."),
     **rows("prompt_cache_breakpoint", Fate.IGNORED, _CACHING),
 }
 
@@ -140,7 +142,7 @@ MESSAGES_BLOCKS_FIELDS = {
     **rows("type text source title context content thinking signature id name", Fate.OBEYED),
     **rows("input server_name tool_use_id is_error status tool tool_changes", Fate.OBEYED),
     **rows("tool_name tabs state_changes", Fate.CONVERTED),
-    **rows("citations", Fate.IGNORED, "An answer has no citations."),
+    **rows("citations", Fate.CONVERTED, _CITED),
     **rows("caller toolset_name transformations encrypted_content", Fate.IGNORED),
     **rows("cache_control", Fate.IGNORED, _CACHING),
 }

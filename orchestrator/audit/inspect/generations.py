@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -119,13 +119,6 @@ async def prompt_of(logs: Logs, response_id: str, generation: int = 1) -> ShownP
 
 def parsed_text(events: Iterable[ev.Event], channel: ev.Channel) -> str:
     """What the parser of the day made of a generation's output."""
-    return "".join(text for where, text in _pieces(events) if where == channel)
-
-
-def _pieces(events: Iterable[ev.Event]) -> Iterator[tuple[str | None, str]]:
-    for event in events:
-        if isinstance(event, ev.GenerationContinued):
-            yield from event.content.pieces
-        elif isinstance(event, ev.DeltasReceived):
-            pieces = event.content.pieces
-            yield from [(event.channel, "".join(event.content.raw))] if pieces is None else pieces
+    written = (e for e in events if isinstance(e, ev.DeltasReceived | ev.GenerationContinued))
+    pieces = (piece for event in written for piece in ev.pieces_of(event))
+    return "".join(text for where, text in pieces if where == channel)

@@ -9,8 +9,10 @@ from msgspec import Struct
 from orchestrator.audit.inspect.generations import Recorded, parsed_text
 from orchestrator.core import events as ev
 from orchestrator.core.problems import Problem
+from orchestrator.core.sources import has_search
 from orchestrator.core.state import Generation
 from orchestrator.core.toolbox import Toolbox
+from orchestrator.generation.markers import scanner_for
 from orchestrator.log.reader import Logs
 from orchestrator.parsing import Parsed, format_names, parse
 
@@ -50,7 +52,9 @@ async def reparse(logs: Logs, response_id: str, format: str | None = None) -> Re
         events = recorded.events_of(generation.number)
         today = _parse(events, started, finished.finish, name, toolbox)
         result.compared.append(generation.number)
-        result.differences += _differences(generation, events, today)
+        result.differences += _differences(
+            generation, events, today, _shown(recorded, generation, today.text)
+        )
     return result
 
 
@@ -83,11 +87,22 @@ def _parse(
     )
 
 
+def _shown(recorded: Recorded, generation: Generation, text: str) -> str:
+    """Without its citation markers."""
+    if generation.started.summarising or not has_search(recorded.past + recorded.state.history()):
+        return text
+    state = recorded.before(generation.number)
+    scanner = scanner_for(state.request, recorded.past + state.history())
+    if scanner is None:
+        return text
+    return "".join(scanned.shown for scanned in scanner.feed(text) + scanner.close())
+
+
 def _differences(
-    generation: Generation, events: Sequence[ev.Event], today: Parsed
+    generation: Generation, events: Sequence[ev.Event], today: Parsed, text: str
 ) -> Iterator[Difference]:
     then = {"reasoning": parsed_text(events, "reasoning"), "text": parsed_text(events, "text")}
-    now = {"reasoning": today.reasoning, "text": today.text}
+    now = {"reasoning": today.reasoning, "text": text}
     for number, old in enumerate(generation.calls, 1):
         then[f"call {number}"] = _call(old.content.name, old.content.arguments, old.complete)
     for number, new in enumerate(today.calls, 1):

@@ -61,6 +61,13 @@ class WrittenCall(Struct):
     reason: str = ""
 
 
+class CitedSource(Struct):
+    source: str  # its label
+    title: str
+    place: str  # a URL, or a file's id
+    statements: list[str]
+
+
 class GenerationStep(Struct, tag="generation"):
     seq: int
     at: int
@@ -73,6 +80,7 @@ class GenerationStep(Struct, tag="generation"):
     raw: list[Raw] = []
     reasoning: str = ""
     text: str = ""
+    sources: list[CitedSource] = []
     calls: list[WrittenCall] = []
     ended_at: int | None = None
     finish: ev.Finish | None = None

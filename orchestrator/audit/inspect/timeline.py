@@ -257,6 +257,7 @@ def _generation(seq: int, generation: Generation, events: Sequence[ev.Event]) ->
         step.raw.append(st.Raw(parts[0].source, "".join(part.text for part in parts)))
     step.reasoning = parsed_text(events, "reasoning")
     step.text = parsed_text(events, "text")
+    step.sources = _cited_sources(step.text, generation.citations)
     step.calls = [
         st.WrittenCall(call.content.name, call.content.arguments, call.complete)
         for call in generation.calls
@@ -277,6 +278,14 @@ def _generation(seq: int, generation: Generation, events: Sequence[ev.Event]) ->
         for call, ruled in zip(step.calls, judged.content.calls, strict=False):
             call.reason = ruled.reason
     return step
+
+
+def _cited_sources(text: str, citations: Sequence[ev.CitedSpan]) -> list[st.CitedSource]:
+    sources: dict[str, st.CitedSource] = {}
+    for each in citations:
+        first = st.CitedSource(each.source, each.title, each.url or each.file_id, [])
+        sources.setdefault(each.source, first).statements.append(text[each.start : each.end])
+    return list(sources.values())
 
 
 def _raw(events: Sequence[ev.Event]) -> Iterator[st.Raw]:

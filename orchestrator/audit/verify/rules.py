@@ -17,7 +17,13 @@ from orchestrator.core.tools import ListedTool
 
 _NOT_RUN = ("refuse", "withhold")
 _OF_SUSPENSION = (ev.CallSuspended, ev.QuestionsAsked, ev.CallResumed, ev.UsageReported)
-_IN_GENERATION = (ev.DeltasReceived, ev.GenerationContinued, ev.CallParsed, ev.GenerationFinished)
+_IN_GENERATION = (
+    ev.DeltasReceived,
+    ev.SourcesCited,
+    ev.GenerationContinued,
+    ev.CallParsed,
+    ev.GenerationFinished,
+)
 
 
 def breaches(state: State, event: ev.Event, *, content: bool) -> Iterator[str]:

@@ -21,9 +21,12 @@ from msgspec.structs import replace
 
 from orchestrator import clock
 from orchestrator.calls.guards.chain import Checked, Guards, Subject, can_review, denied
+from orchestrator.calls.guards.moved_citations import moved
+from orchestrator.concurrency.threads import in_thread
 from orchestrator.concurrency.waiting import together
 from orchestrator.core import events as ev
 from orchestrator.core import gate, ids
+from orchestrator.core.citations import cited_runs
 from orchestrator.core.display import call_item_id
 from orchestrator.core.state import State
 from orchestrator.core.toolbox import Choice, Toolbox
@@ -55,12 +58,12 @@ class HeldOutput:
         self._holds_text = self._guards_text or (
             self._hides_unseen and state.request.wants_logprobs
         )
-        self._held: list[_Written] = []
+        self._held: list[_Written | ev.SourcesCited] = []
         self._calls: list[ev.CallParsed] = []
         self._finished: ev.GenerationFinished | None = None
         self._decided = False
         self._decisions: list[ev.Guarded] = []
-        self._left: Pieces | None = None  # the text and reasoning, if a guard changed them
+        self._left: list[ev.Event] | None = None  # the text and reasoning, if a guard changed them
         self._denial: ev.Guarded | None = None  # of the answer
         self._verdict: ev.BatchJudged | None = None
         self._calls_changed = False
@@ -69,6 +72,8 @@ class HeldOutput:
         may_remove = self._guards_text or self._hides_unseen
         if may_remove and isinstance(event, ev.DeltasReceived | ev.GenerationContinued):
             self._take_written(event)
+        elif isinstance(event, ev.SourcesCited) and self._holds_text:
+            self._held.append(event)
         elif isinstance(event, ev.CallParsed):
             self._calls.append(event)
         elif isinstance(event, ev.GenerationFinished):
@@ -81,7 +86,7 @@ class HeldOutput:
             event = replace(event, content=replace(event.content, discarded=""))
         if self._holds_text:
             return self._held.append(event)
-        pieces = _pieces_of(event)
+        pieces = ev.pieces_of(event)
         if pieces and event.content.pieces is None and not self._held:
             return self._append(event)
         if pieces:
@@ -101,7 +106,8 @@ class HeldOutput:
     async def _decide_on_text(self) -> None:
         slot = ids.slot(len(self._state.generations), 0)
         pieces = self._pieces()
-        answer = Checked("".join(text for channel, text in pieces if channel == "text"))
+        written = "".join(text for channel, text in pieces if channel == "text")
+        answer = Checked(written)
         thought = Checked("".join(text for channel, text in pieces if channel == "reasoning"))
         summarising = self._state.generations[-1].started.summarising
         is_final = not (self._calls or summarising)
@@ -121,9 +127,21 @@ class HeldOutput:
         if withheld or thought.removes:
             self._left = []
             if not (withheld or thought.denial) and thought.text:
-                self._left.append(("reasoning", thought.text))
+                self._left.append(_text_alone([("reasoning", thought.text)]))
             if not answer.denial and answer.text:
-                self._left.append(("text", answer.text))
+                self._left += await self._with_citations(written, answer.text)
+
+    async def _with_citations(self, written: str, left: str) -> list[ev.Event]:
+        cited = (event for event in self._held if isinstance(event, ev.SourcesCited))
+        citations = [citation for event in cited for citation in event.content.citations]
+        if citations:
+            citations = await in_thread(moved, citations, written, left)
+        events: list[ev.Event] = []
+        for text, at_its_end in cited_runs(left, citations):
+            events.append(_text_alone([("text", text)]))
+            if at_its_end:
+                events.append(ev.SourcesCited(content=ev.CitedSpans(at_its_end)))
+        return events
 
     async def _decide_on_calls(self) -> None:
         """The gate comes first, so that guards see valid arguments, and again after a change."""
@@ -233,7 +251,8 @@ class HeldOutput:
             self._append(self._verdict)
 
     def _pieces(self) -> Pieces:
-        return [piece for event in self._held for piece in _pieces_of(event)]
+        written = (event for event in self._held if not isinstance(event, ev.SourcesCited))
+        return [piece for event in written for piece in ev.pieces_of(event)]
 
     def _remains(self) -> list[ev.Event]:
         events: list[ev.Event] = [
@@ -241,18 +260,16 @@ class HeldOutput:
             for event in self._held
             if isinstance(event, ev.GenerationContinued)
         ]
-        pieces = self._pieces() if self._left is None else self._left
+        if self._left is not None:
+            return events + self._left
+        pieces: Pieces = []
+        for event in self._held:
+            if not isinstance(event, ev.SourcesCited):
+                pieces += ev.pieces_of(event)
+                continue
+            events += [_text_alone(pieces), event] if pieces else [event]
+            pieces = []
         return [*events, _text_alone(pieces)] if pieces else events
-
-
-def _pieces_of(event: _Written) -> Pieces:
-    if isinstance(event, ev.GenerationContinued):
-        return event.content.pieces
-    if event.content.pieces is not None:
-        return event.content.pieces
-    if event.channel == "text" or event.channel == "reasoning":
-        return [(event.channel, text) for text in event.content.raw]
-    return []
 
 
 def _text_alone(pieces: Pieces) -> ev.DeltasReceived:

@@ -184,6 +184,8 @@ class _Response:
             )
         yield from self._text("reasoning", step.reasoning, "italic")
         yield from self._text("text", step.text)
+        for cited in step.sources:
+            yield from self._text("cites", f"{cited.source} {cited.title} {cited.place}")
         for call in step.calls:
             ruling = _ACTIONS.get(call.action or "", "not judged yet")
             yield from self._text("call", f"{call.name} {call.arguments}")

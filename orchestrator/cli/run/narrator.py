@@ -16,13 +16,14 @@ from orchestrator.sdk.events import (
     CallFinished,
     CallProgressed,
     CallStarted,
+    Cited,
     Event,
     Finished,
     ReasoningDelta,
     Started,
     TextDelta,
 )
-from orchestrator.sdk.result import Call, Result, ToolQuestion
+from orchestrator.sdk.result import Call, Citation, Result, ToolQuestion
 
 _RESULT_LINES = 5
 _ARGUMENT_CHARACTERS = 400
@@ -37,6 +38,7 @@ class Narrator:
         self._running: dict[str, str] = {}
         self._last_call = ""  # the id of the call on the last line
         self._spinner: Status | None = None
+        self._sources: dict[str, tuple[int, str]] = {}  # number and title, by URL or file id
 
     def tell(self, event: Event[Any]) -> None:
         match event:
@@ -44,6 +46,8 @@ class Narrator:
                 self._write(ReasoningDelta, event.text, "dim italic")
             case TextDelta() if self._with_text:
                 self._write(TextDelta, event.text, "")
+            case Cited(citation) if self._with_text:
+                self._write(TextDelta, f"[{self._number(citation)}]", "cyan")
             case CallStarted(call):
                 self._running[call.id] = call.name
                 self.line(("→ ", "cyan"), signature(call, _ARGUMENT_CHARACTERS))
@@ -71,6 +75,7 @@ class Narrator:
         self.console.print(Text.assemble(*parts), soft_wrap=True)
 
     def summary(self, result: Result[Any]) -> None:
+        self._list_sources(result.citations)
         if result.approvals or result.questions:
             for question in result.questions:
                 self.question(question)
@@ -109,6 +114,18 @@ class Narrator:
         self._writing = None
         self._blanks = ""
         self._last_call = ""
+
+    def _number(self, citation: Citation) -> int:
+        place = citation.url or citation.file_id or ""
+        return self._sources.setdefault(place, (len(self._sources) + 1, citation.title))[0]
+
+    def _list_sources(self, citations: list[Citation]) -> None:
+        for citation in citations:
+            self._number(citation)
+        for place, (number, title) in self._sources.items():
+            whole = one_line(place, len(place) * 10)
+            self.line((f"[{number}] ", "cyan"), one_line(title, 100), (f" {whole}", "dim"))
+        self._sources = {}
 
     def _wait_for_calls(self) -> None:
         last_call = self._last_call

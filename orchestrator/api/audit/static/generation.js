@@ -35,6 +35,7 @@ export function Generation({ step, turn }) {
         <div class="pane"><${Text} text=${step.reasoning} kind="prose reasoning" growing=${growing} /></div>
       <//>`}
       ${step.text && html`<${Text} text=${step.text} growing=${growing} excerpt=${3000} />`}
+      ${step.sources.map((cited) => html`<${Source} cited=${cited} />`)}
       ${!step.text && !step.reasoning && !step.refused && html`<p class="note">${silence(step, turn, growing)}</p>`}
       <${Trouble} step=${step} turn=${turn} />
     </div>
@@ -42,6 +43,17 @@ export function Generation({ step, turn }) {
     ${calls.map((call) => html`<${WrittenCall} call=${call} />`)}
     ${inspected && html`<${Inspection} step=${step} turn=${turn} growing=${growing} />`}
   </div>`;
+}
+
+// The address is text and no link: a stranger chose it.
+function Source({ cited }) {
+  const summary = html`<b>cites ${cited.source}</b><${Line} text=${`${cited.title} ${cited.place}`} />`;
+  return html`<${Fold} kind="aside source" summary=${summary}>
+    <div class="pane">
+      <${Text} text=${cited.place} kind="code" />
+      <h5>Cited for</h5>${cited.statements.map((text) => html`<${Text} text=${text} />`)}
+    </div>
+  <//>`;
 }
 
 function Trouble({ step, turn }) {
