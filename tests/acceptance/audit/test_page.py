@@ -837,3 +837,15 @@ def test_under_a_prefix_and_with_no_keys_it_tells_a_crash_from_tampering(
         page.goto(f"{url}/audit#resp_none")
         expect(page.locator("main")).to_contain_text("This session cannot be shown")
         page.goto("about:blank")
+
+
+def test_an_answer_lists_the_sources_that_it_cites(page, team):
+    ours = team.asks("Hi")["output"][-1]["id"].replace("msg_", "ws_")
+    found = {"source": "S1", "url": "javascript:alert(1)", "title": "<b>Dances</b>"}
+    search = {"type": "web_search_call", "id": ours, "status": "completed", "results": [found]}
+    team.opens(team.asks([{"role": "user", "content": "Bees?"}, search], "They dance [S1]."))
+    source = page.locator(".generation .source")
+    expect(source).to_contain_text("cites S1<b>Dances</b> javascript:alert(1)")
+    source.get_by_text("cites S1").click()
+    expect(source.locator(".pane")).to_contain_text("Cited forThey dance")
+    expect(source.locator("a")).to_have_count(0)
