@@ -43,6 +43,7 @@ _COPIES = 3  # of a file while it is decoded
 
 _CHARSET = re.compile(r"(?:charset|encoding)=[\"']?([\w-]+)", re.IGNORECASE)
 _LEGACY_CHARSETS = ("iso", "windows", "gb", "shift", "euc", "big5", "koi8", "latin", "cp")
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{5}")  # Windows-1252 would make nonsense of it
 _HTML_START = re.compile(r"\s*(<\?xml[^>]*>\s*)?<(!doctype html|html)", re.IGNORECASE)
 _TEXT_NAMES = (".txt", ".md", ".markdown", ".csv", ".tsv", ".log", ".rst")
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # also the wrapping of a newer file that has a password
@@ -218,19 +219,24 @@ def _plain_text(data: bytes, name: str, media_type: str, most: int) -> Extracted
     whole = len(data) <= most
     encodings = ["utf-8-sig"]
     declared = _CHARSET.search(media_type)
+    labelled = "text/" in media_type or name.lower().endswith(_TEXT_NAMES)
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
     elif declared and declared[1].lower().startswith(_LEGACY_CHARSETS):
         encodings.insert(1 if data.startswith(codecs.BOM_UTF8) else 0, declared[1])
-    elif "text/" in media_type or name.lower().endswith(_TEXT_NAMES):
+    elif labelled and not _NOT_WESTERN.search(data, 0, most):
         encodings.append("cp1252")
     for encoding in encodings:
         with suppress(UnicodeError, LookupError):
             text = codecs.getincrementaldecoder(encoding)().decode(data[:most], whole)
             if not text:
                 raise Unreadable("it is empty")
+            if labelled and text.count("\0") <= 1 + len(text) // 1000:  # stray ones, as in a log
+                text = text.replace("\0", "")
             if "\0" not in text:
                 return Extracted(text, cut=None if whole else _TOO_LONG)
+    if labelled:
+        raise Unreadable("it is not text in a known encoding. Save it as UTF-8")
     raise Unsupported("only PDF, Word, HTML and text files can be read")
 
 

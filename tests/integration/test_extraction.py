@@ -63,6 +63,10 @@ async def test_word_keeps_its_tables_insertions_and_headers():
     assert await read_document(word_file()) == text
 
 
+async def test_text_is_read_as_windows_saves_it_and_despite_a_stray_nul():
+    assert (await extract("Größe\0 – 5 €".encode("cp1252"), "a.md")).text == "Größe – 5 €"
+
+
 async def test_a_missing_extra_is_named(monkeypatch):
     data = word_file()
     monkeypatch.setattr(sys, "path", [])
@@ -80,6 +84,7 @@ async def test_a_missing_extra_is_named(monkeypatch):
         (b"\xd0\xcf\x11\xe0" + "EncryptedPackage".encode("utf-16-le"), "a.docx", "password"),
         (b"\xd0\xcf\x11\xe0\0\0", "a.doc", "Save it as .docx"),
         (b"\x89PNG\r\n\x1a\n\0\0", "a.png", "only PDF, Word"),
+        ("Договор аренды".encode("cp1251"), "a.txt", "Save it as UTF-8"),
         (b"", "a.txt", "empty"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
