@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from orchestrator.calls.guards.policy import GuardPolicy
-from orchestrator.calls.hosted.catalog import Host, HostedTools
+from orchestrator.calls.hosted.catalog import HostedTools, ToolHost
 from orchestrator.calls.mcp.oauth.desk import OAuthDesk
 from orchestrator.calls.mcp.pool import McpPool
 from orchestrator.calls.providers import Providers
@@ -294,13 +294,13 @@ async def open_services(
         )
 
 
-def _file_host(files: Library) -> Host:
+def _file_host(files: Library) -> ToolHost:
     from orchestrator.calls.hosted.file_search import FileSearchHost
 
     return FileSearchHost(files)
 
 
-def _web_host(settings: Settings, pool: McpPool) -> Host | str:
+def _web_host(settings: Settings, pool: McpPool) -> ToolHost | str:
     if settings.web_search is None:
         return "Its operator can set `searxng`, or `server` and `tool`, under [web_search]."
     from orchestrator.calls.hosted.web.provider import WebHost

@@ -1,27 +1,58 @@
-"""What a search among deferred tools found, as an item of the history.
+"""Tools that wait to be found, and what a search among them found.
 
-That item is the record of which tools are loaded. As in OpenAI's API, it shows the tools of a
-provider as a namespace whose name is the provider's label after `mcp_`.
+An item of the history is the record of which tools are loaded. As in OpenAI's API, it shows the
+tools of a provider as a namespace whose name is the provider's label after `mcp_`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from orchestrator.core.events import LoadedTool
 from orchestrator.core.items import ToolSearchOutput
+from orchestrator.core.request import Request
 from orchestrator.core.tools import (
     ClientToolSpec,
     CustomTool,
     FunctionTool,
     ListedTool,
+    McpTool,
     NamespaceTool,
     ToolSpec,
 )
 
+if TYPE_CHECKING:
+    from orchestrator.core.toolbox import OfferedTool
+
+_MOST_OF_A_GROUP = 120  # characters
+_MOST_OF_AN_OVERVIEW = 1000
 PROVIDERS = "mcp_"  # with no label after it, the namespace stands for any provider
+
+
+def is_deferred(tool: ListedTool, server: McpTool | None) -> bool:
+    if server is None:
+        return tool.deferred
+    return server.defer_loading != (tool.name in server.defer_exceptions)
+
+
+def overview(deferred: Sequence[OfferedTool], request: Request) -> str:
+    """Each server and namespace, then single tools by name, for as long as that stays short."""
+    about = {spec.server_label: spec.server_description for spec in request.servers}
+    about |= {s.name: s.description for s in request.tools if isinstance(s, NamespaceTool)}
+    groups = dict.fromkeys(tool.namespace or tool.server for tool in deferred)
+    names = [
+        f"{group} ({(about[group] or '')[:_MOST_OF_A_GROUP]})" if about[group] else group
+        for group in groups
+        if group in about
+    ]
+    names += [tool.name for tool in deferred if (tool.namespace or tool.server) not in about]
+    text = ", ".join(names)
+    if len(text) > _MOST_OF_AN_OVERVIEW:
+        text = f"{text[:_MOST_OF_AN_OVERVIEW].rpartition(', ')[0]} and many more"
+    return text and f"It can find: {text}."
 
 
 def found_text(names: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.core.actions import definition
-from orchestrator.core.deferred import clients_part, providers_part
+from orchestrator.core.deferred import clients_part, is_deferred, overview, providers_part
 from orchestrator.core.events import ToolKind
 from orchestrator.core.items import AdditionalTools, Item, ToolSearchOutput, has_any
 from orchestrator.core.problems import Problem
@@ -26,7 +26,6 @@ from orchestrator.core.tools import (
     FunctionTool,
     HostedToolSearch,
     ListedTool,
-    McpTool,
     NamespaceTool,
     Schema,
     ToolSearchTool,
@@ -41,8 +40,6 @@ _SELECTED_AS = {
     **dict.fromkeys(("computer", "computer_use", "computer_use_preview"), "computer"),
 }
 _HOSTED = ("web_search", "file_search", "code_interpreter")  # each is its provider's label
-_MOST_OF_A_GROUP = 120  # characters
-_MOST_OF_AN_OVERVIEW = 1000
 NO_PARAMETERS: Schema = {"type": "object", "properties": {}}
 _FREE_TEXT: Schema = {
     "type": "object",
@@ -158,7 +155,7 @@ class Toolbox:
                     needs_approval=entry.needs_approval,
                     repeatable=entry.repeatable,
                     by_client=entry.by_client,
-                    deferred=we_search and _is_deferred(entry, specs.get(server)),
+                    deferred=we_search and is_deferred(entry, specs.get(server)),
                 )
         if toggles:
             tools = _still_offered(tools, toggles)
@@ -237,12 +234,6 @@ def flat_name(namespace: str | None, name: str) -> str:
     return "".join(c if c.isalnum() or c in "_-" else "_" for c in namespace) + "__" + name
 
 
-def _is_deferred(tool: ListedTool, server: McpTool | None) -> bool:
-    if server is None:
-        return tool.deferred
-    return server.defer_loading != (tool.name in server.defer_exceptions)
-
-
 def _is_among(tool: OfferedTool, loaded: Container[tuple[str | None, str]]) -> bool:
     if tool.server:
         return (tool.server, tool.own_name) in loaded or ("", tool.own_name) in loaded
@@ -261,28 +252,11 @@ def _with_search(
     offered = {}
     for name, tool in tools.items():
         if tool.server == TOOL_SEARCH:
-            about = f"{tool.description} {_overview(deferred, request)}"
+            about = f"{tool.description} {overview(deferred, request)}"
             offered[name] = replace(tool, description=about.rstrip())
         elif not tool.deferred or _is_among(tool, loaded) or forced.intersection(_selectors(tool)):
             offered[name] = tool
     return offered
-
-
-def _overview(deferred: Sequence[OfferedTool], request: Request) -> str:
-    """Each server and namespace, then single tools by name, for as long as that stays short."""
-    about = {spec.server_label: spec.server_description for spec in request.servers}
-    about |= {s.name: s.description for s in request.tools if isinstance(s, NamespaceTool)}
-    groups = dict.fromkeys(tool.namespace or tool.server for tool in deferred)
-    names = [
-        f"{group} ({(about[group] or '')[:_MOST_OF_A_GROUP]})" if about[group] else group
-        for group in groups
-        if group in about
-    ]
-    names += [tool.name for tool in deferred if (tool.namespace or tool.server) not in about]
-    text = ", ".join(names)
-    if len(text) > _MOST_OF_AN_OVERVIEW:
-        text = f"{text[:_MOST_OF_AN_OVERVIEW].rpartition(', ')[0]} and many more"
-    return text and f"It can find: {text}."
 
 
 def _still_offered(

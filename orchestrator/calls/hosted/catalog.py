@@ -12,24 +12,24 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.tools import HostedKind, HostedTool
 
 
-class Host(Protocol):
+class ToolHost(Protocol):
     """What a process keeps for one kind of hosted tool."""
 
     def provider(self, tool: Any, caller: Caller, session: SessionSoFar, param: str) -> Provider:
         """With no I/O. Raises a 400 that names `param` for an option that it cannot obey."""
 
 
-def _tool_search() -> Host:
+def _tool_search() -> ToolHost:
     from orchestrator.calls.hosted.tool_search import ToolSearchHost
 
     return ToolSearchHost()
 
 
 class HostedTools:
-    def __init__(self, hosts: Mapping[HostedKind, Callable[[], Host | str]]) -> None:
+    def __init__(self, hosts: Mapping[HostedKind, Callable[[], ToolHost | str]]) -> None:
         """Each of `hosts` is called at its tool's first use. A text says why that cannot run."""
         self._makers = {"tool_search": _tool_search, **hosts}
-        self._hosts: dict[HostedKind, Host | str] = {}
+        self._hosts: dict[HostedKind, ToolHost | str] = {}
 
     def obstacle(self, kind: HostedKind) -> str | None:
         host = self._host(kind)
@@ -44,7 +44,7 @@ class HostedTools:
             raise Problem(why, code="unsupported_parameter", param=param)
         return host.provider(tool, caller, session, param)
 
-    def _host(self, kind: HostedKind) -> Host | str:
+    def _host(self, kind: HostedKind) -> ToolHost | str:
         if kind not in self._hosts:
             make = self._makers.get(kind)
             self._hosts[kind] = make() if make else "This server does not have it."
