@@ -21,6 +21,7 @@ from orchestrator.core.events import (
     CallReturned,
     DeltasReceived,
     Event,
+    SourcesCited,
     ToolsListed,
 )
 from orchestrator.core.items import (
@@ -54,7 +55,7 @@ _HOLDERS = {dict, list, tuple}
 _CALLS = (McpCall, FunctionCall, McpApprovalRequest)
 _CLIPS = (InputAudio, InputVideo)
 _SPECIAL = {*_CLIPS, InputImage, Screenshot, Logprob, McpCall, FunctionCall, McpApprovalRequest}
-_WITH_OUTPUT = {DeltasReceived, CallReturned, ToolsListed, CallParsed}
+_WITH_OUTPUT = {DeltasReceived, SourcesCited, CallReturned, ToolsListed, CallParsed}
 _BATCH = 20_000  # objects in one call, which no other thread can interrupt
 
 
@@ -219,6 +220,8 @@ def output_bytes(events: Sequence[Event]) -> int:
         elif type(event) is CallReturned:
             weight = weigh(event.content)
             size += weight.held + 2 * weight.text
+        elif type(event) is SourcesCited:  # as a record, a change and an annotation
+            size += 3 * weigh(event.content).held
         elif type(event) is CallParsed:
             size += len(event.content.arguments) * _TEXT_COPIES
     return size

@@ -237,9 +237,26 @@ def test_a_resent_marker_brings_no_words_into_the_prompt():
         ),
         ("Ask [email] about bees. Wasps sting.", ["Ask [email] about bees", "Wasps sting"]),
         ("Wasps sting.", ["Wasps sting"]),
+        ("Ask ada@x.example about bees.", ["Ask ada@x.example about bees"]),
         ("I cannot talk about that.", []),
+        ("", []),
     ],
 )
 def test_citations_follow_their_statements_through_a_change(after, statements):
     before, citations = scan(["Ask ada@x.example about bees [S1]. Wasps sting [S2]."])
     assert [after[each.start : each.end] for each in moved(citations, before, after)] == statements
+
+
+def test_any_change_leaves_citations_in_order_and_inside_the_text():
+    words = ["a", "b", "🐝", "cd", ".", "e"]
+    count = 0
+    for seed in range(500):
+        rng = random.Random(seed)
+        before, citations = scan([" ".join(rng.choices([*words, "[S1]"], k=30))])
+        edits = (rng.choice([each] * 4 + ["", f"{each} x", "y"]) for each in before.split())
+        after = " ".join(edits)
+        kept = moved(citations, before, after)
+        assert all(0 <= each.start < each.end <= len(after) for each in kept)
+        assert [each.end for each in kept] == sorted(each.end for each in kept)
+        count += len(kept)
+    assert count > 500
