@@ -244,15 +244,16 @@ class EngineBusy(EngineUnavailable):
 
 
 class Stream(Protocol):
-    ending: Ending | None  # set by the `read` that returns the last output, which may be none
+    ending: Ending | None  # set by the read that returns the last output, which may be none
 
     async def read(self) -> list[Chunks | CallFragment]:
         """Wait for output, and return all that has arrived. Faults become the `ending`."""
 
     def pause(self) -> None:
-        """Leave what arrives in the kernel until `resume`. Does nothing after the ending."""
+        """Leave what arrives in the kernel until the next `read` or `poll`."""
 
-    def resume(self) -> None: ...
+    def poll(self) -> list[Chunks | CallFragment] | None:
+        """`read` without the wait, after a `pause`. None if only a `read` can tell what came."""
 
     def close(self) -> None:
         """Abort the generation unless it has ended. Always call it; twice is harmless."""

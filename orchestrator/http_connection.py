@@ -23,7 +23,7 @@ import httptools
 _IDLE_SECONDS = 4  # uvicorn, Node and llama.cpp close an idle connection after 5
 _LINGER_SECONDS = 1  # the end of a body may follow its last event: waiting saves the connection
 _UNREAD_BYTES = 1 << 20
-_TICK_BYTES = 16 * 1024  # more than a stream usually gets in one tick
+_POLL_BYTES = 64 * 1024
 
 OutgoingBody = bytes | Callable[[], Iterator[bytes]]  # whole, or what makes its pieces
 
@@ -60,7 +60,7 @@ class HttpConnection(asyncio.Protocol):
         self._fault: OSError | None = None
         self._patience = 0.0
         self._congested = False
-        self._owes_resume = False
+        self._paused = False
         self._waiter: asyncio.Future[None] | None = None
         # One timer serves every wait, and is moved only when a deadline comes before it.
         self._deadline: float | None = None
@@ -117,44 +117,48 @@ class HttpConnection(asyncio.Protocol):
         """All of the body that has arrived. Raises OSError if the connection fails first."""
         while not self._body and not self.complete:
             await self._wait()
-        data = b"".join(self._body)
-        self._body.clear()
-        if self._unread > _UNREAD_BYTES:
-            self.resume()
-        self._unread = 0
-        return data
+        return self._take_body()
 
     def pause(self) -> None:
+        """Leave what arrives in the kernel, until a `read` has to wait for it."""
         # The socket is paused, and never TLS. Paused TLS goes on reading into a buffer of its own,
         # which uvloop throws away if the engine closes without close_notify.
-        self._owes_resume = False
         if not self.complete and not self._fault:
+            self._paused = True
             self._socket.pause_reading()
 
-    def resume_briefly(self) -> None:
-        """`resume`, for a reader who is likely to pause again as soon as it has read.
+    def poll(self) -> bytes | None:
+        """What has arrived since a `pause`, which goes on. None if only a `read` can tell.
 
-        What is waiting is read here, which spares the two system calls that watching the socket
-        would take. It is really resumed only if the reader waits without having paused.
+        It is read past the event loop, which would take two more system calls to watch the socket.
         """
-        data = b""
-        is_plain = self._transport is self._socket and os.name == "posix"
-        if is_plain and self._waiter and not self._socket.is_closing():
+        if self._transport is not self._socket or os.name != "posix":
+            return None
+        while not self.complete and not self._socket.is_closing():
             try:
-                data = os.read(self._descriptor, _TICK_BYTES)
+                data = os.read(self._descriptor, _POLL_BYTES)
             except BlockingIOError:
-                pass
+                return self._take_body()
             except OSError as error:
-                return self.close(error)
-        if data:
-            self._owes_resume = True
+                self.close(error)
+                break
+            if not data:  # the event loop will find the same, and report it
+                break
             self.data_received(data)
-        if not 0 < len(data) < _TICK_BYTES:
-            self.resume()
+            if len(data) < _POLL_BYTES or self._unread > _UNREAD_BYTES:
+                return self._take_body()
+        return self._take_body() or None
 
-    def resume(self) -> None:
-        self._owes_resume = False
-        if not self._fault:
+    def _take_body(self) -> bytes:
+        data = b"".join(self._body)
+        if data:
+            self._body.clear()
+            self._unread = 0
+        return data
+
+    def _resume(self) -> None:
+        if self._paused:
+            self._paused = False
             self._socket.resume_reading()
 
     def release(self, *, linger: bool = False) -> None:
@@ -163,7 +167,7 @@ class HttpConnection(asyncio.Protocol):
         self._body.clear()
         if self._fault or not self._reusable or not (self.complete or linger):
             return self.close()
-        self.resume()
+        self._resume()
         self._unread = 0
         if self.complete:
             self._idle[self] = None
@@ -181,8 +185,7 @@ class HttpConnection(asyncio.Protocol):
     async def _wait(self) -> None:
         if self._fault:
             raise self._fault
-        if self._owes_resume:
-            self.resume()
+        self._resume()
         self._expect_within(self._patience)
         self._waiter = self._loop.create_future()
         try:

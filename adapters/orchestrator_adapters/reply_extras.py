@@ -221,7 +221,7 @@ class WholeReply:
     def pause(self) -> None:
         pass
 
-    def resume(self) -> None:
+    def poll(self) -> None:
         pass
 
     def close(self) -> None:

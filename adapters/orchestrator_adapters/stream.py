@@ -41,20 +41,29 @@ class HttpStream:
                 else:  # the engine closed, so only a finish reason tells that it did not die
                     reader.end(failures.unavailable(_BROKE))
         if reader.ending is not None:
-            self.ending = reader.ending
-            self._release(linger=self.ending.error is None)
+            self._end(reader.ending)
         return output
 
     def pause(self) -> None:
         if self._connection:
             self._connection.pause()
 
-    def resume(self) -> None:
-        if self._connection:
-            self._connection.resume_briefly()
+    def poll(self) -> Output | None:
+        data = self._connection.poll() if self._connection else None
+        if not data:
+            return None if data is None else []
+        reader = self._reader
+        output = reader.feed(data)
+        if reader.ending is not None:
+            self._end(reader.ending)
+        return output
 
     def close(self) -> None:
         self._release(linger=False)
+
+    def _end(self, ending: Ending) -> None:
+        self.ending = ending
+        self._release(linger=ending.error is None)
 
     def _release(self, *, linger: bool) -> None:
         connection = self._connection

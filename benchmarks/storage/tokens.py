@@ -21,7 +21,7 @@ class Load:
 
 
 LOADS = {
-    "light": Load(streams=16, rate=50, tokens=96_000),  # the most that get a commit for each token
+    "light": Load(streams=16, rate=50, tokens=96_000),  # nearly a row for each token
     "paced": Load(streams=200, rate=50, tokens=400_000),
     "unpaced": Load(streams=8, rate=0, tokens=400_000),
 }

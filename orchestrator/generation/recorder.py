@@ -160,7 +160,19 @@ class Recorder:
         tally = self.tally
         chunks = 0
         allowance = OutputAllowance(limit, raw=type(request) is RawRequest)
+        aborted = False
         stream = await self._engine.generate(request)
+
+        def take_and_count(parts: Read) -> bool:
+            """Returns whether that was the last read."""
+            nonlocal chunks, aborted
+            chunks += allowance.spend(parts)
+            if tally:
+                tally.add(parts)
+            if parts:
+                aborted = take(parts)
+            return aborted or allowance.exceeded or stream.ending is not None
+
         try:
             if not self._accepted:
                 self._accepted = True
@@ -173,19 +185,18 @@ class Recorder:
                         job.answering()
                     if negotiation.unsettled and (parts or _is_clean(stream.ending)):
                         negotiation.accepted()
-                chunks += allowance.spend(parts)
-                if tally:
-                    tally.add(parts)
-                if parts and take(parts):
-                    return None
-                if allowance.exceeded:
-                    return Ending("length")
-                if stream.ending:
-                    if request.sampling.passed and _was_asked_to_cut(request, stream.ending):
-                        return replace(stream.ending, finish="length", error=None)
-                    return stream.ending
-                if chunks:
-                    job.pacer.pace(stream)
+                if take_and_count(parts):
+                    break
+                if chunks and await job.pacer.pace(stream, take_and_count):
+                    break
+            if aborted:
+                return None
+            if allowance.exceeded:
+                return Ending("length")
+            ending = stream.ending
+            if ending and request.sampling.passed and _was_asked_to_cut(request, ending):
+                return replace(ending, finish="length", error=None)
+            return ending
         finally:
             job.pacer.forget(stream)
             stream.close()

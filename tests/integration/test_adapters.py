@@ -247,23 +247,20 @@ async def test_closing_a_stream_aborts_the_generation(script, engine):
     stream.pause()
     stream.close()
     stream.close()
-    stream.resume()
+    assert stream.poll() is None
     async with asyncio.timeout(10):
         while script.aborted != 1:
             await asyncio.sleep(0.01)
 
 
 @only("kind", ["vllm"])
-async def test_a_paused_stream_gives_everything_once_resumed(script, engine):
+async def test_a_paused_stream_gives_everything_when_it_is_read(script, engine):
     script.says("Wait", hold=(hold := threading.Event()))
     stream = await engine.generate(raw())
     await stream.read()
     stream.pause()
     hold.set()
-    reading = asyncio.create_task(drain(stream))
-    assert not (await asyncio.wait([reading], timeout=0.1))[0]
-    stream.resume()
-    assert (await reading)[1].finish == "stop"
+    assert (await drain(stream))[1].finish == "stop"
     stream.pause()  # must not stall the next stream, which has the same connection
     script.says("Next")
     assert said((await run(engine, raw()))[0], "raw") == "Next"

@@ -138,8 +138,7 @@ async def test_more_output_than_is_buffered_arrives_whole_after_a_pause(reach, d
     stream = await (await reach(double.url)).generate(REQUEST)
     stream.pause()
     await anyio.sleep(0.1)
-    stream.resume()
-    [first] = await stream.read()
+    [first] = stream.poll()
     assert len(first.texts) <= 8
     assert "".join(first.texts) + (await drain(stream))[0] == "1" * 200
 

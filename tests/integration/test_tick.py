@@ -1,7 +1,9 @@
 """The tick, on real connections. Where the order of things matters, the test rings it by hand."""
 
+import asyncio
 import ssl
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from types import SimpleNamespace
 
 import anyio
@@ -10,13 +12,13 @@ import trustme
 
 from orchestrator.engine import ChatRequest
 from orchestrator.generation import pacer as pacer_module
-from orchestrator.generation.pacer import Pacer
+from orchestrator.generation.pacer import Pacer, tick_seconds
 from orchestrator_adapters import connect
 from tests.support.generating import Run, catalog_of
 from tests.support.manual_engine import CHUNKED, CLOSING, ManualEngine
 from tests.support.streams import closing
 
-QUIET = 16  # up to this many streams, nothing waits
+QUIET = 2  # up to this many streams, nothing waits
 CHAT = ChatRequest(model="manual", request_id="0" * 32, max_tokens=9, messages=[])
 
 
@@ -56,9 +58,8 @@ def test_paused_https_streams_keep_their_end_without_close_notify(run_on_loop, t
     async def read_forty():
         async with closing(await connect(server.url)) as engine:
             streams = [await engine.generate(CHAT) for _ in range(40)]
-            pacer = Pacer(1)
             for stream in streams:
-                pacer.pace(stream)
+                stream.pause()
             for written in server.streams:
                 written.finish("The end.")
                 written.close()
@@ -76,7 +77,7 @@ def test_a_paused_https_stream_that_is_cut_keeps_its_text_and_fails(run_on_loop,
             server.streams[0].say("Half")
             server.streams[0].close()
             await anyio.sleep(0.02)
-            stream.resume()
+            assert stream.poll() is None
             return await rest_of(stream), stream.ending.error.status
 
     with ManualEngine(tls=tls) as server:
@@ -133,12 +134,23 @@ class Crowd:
         with scope:
             await run
 
-    def call_later(self, seconds, tick):
+    def call_later(self, seconds, tick, context):
         self.due.append((seconds, tick))
+
+    def create_future(self):
+        return asyncio.get_running_loop().create_future()
 
     def ring(self):
         _, tick = self.due.pop()
         tick()
+
+    async def ring_until(self, condition):
+        """What was written may take a moment to arrive."""
+        with anyio.fail_after(20):
+            while not condition():
+                if self.due:
+                    self.ring()
+                await anyio.sleep(0.002)
 
     @property
     def texts(self):
@@ -148,8 +160,8 @@ class Crowd:
 @pytest.fixture
 def crowd_of(monkeypatch):
     @asynccontextmanager
-    async def crowd_of(count, max_tick=1):
-        with ManualEngine() as server:
+    async def crowd_of(count, max_tick=1, tls=None):
+        with ManualEngine(tls=tls) as server:
             async with catalog_of(server) as catalog, anyio.create_task_group() as group:
                 crowd = Crowd(server, await catalog.model(None), group, Pacer(max_tick))
                 timers = SimpleNamespace(get_running_loop=lambda: crowd)
@@ -159,6 +171,22 @@ def crowd_of(monkeypatch):
                 group.cancel_scope.cancel()
 
     return crowd_of
+
+
+@pytest.mark.parametrize(
+    ("streams", "most", "seconds"),
+    [
+        (QUIET, 0.1, 0),
+        (QUIET + 1, 0.1, 0.025),
+        (30, 0.1, 0.025),
+        (100, 0.1, 0.08),
+        (5000, 0.1, 0.1),
+        (10, 0.01, 0.01),
+        (5000, 0, 0),
+    ],
+)
+def test_the_tick_grows_with_the_streams_up_to_its_limit(streams, most, seconds):
+    assert tick_seconds(streams, most) == pytest.approx(seconds)
 
 
 @pytest.mark.parametrize(("count", "max_tick"), [(QUIET, 1), (QUIET + 4, 0)])
@@ -177,7 +205,7 @@ async def test_a_first_read_never_waits(crowd_of):
         assert crowd.texts == ["a"] * (QUIET + 4)
 
 
-async def test_paused_streams_resume_together_with_all_that_came_meanwhile(crowd_of):
+async def test_paused_streams_are_read_together_with_all_that_came_meanwhile(crowd_of):
     async with crowd_of(QUIET + 4, max_tick=0.005) as crowd:
         for word in "bc":
             for stream in crowd.written[QUIET:]:
@@ -186,8 +214,7 @@ async def test_paused_streams_resume_together_with_all_that_came_meanwhile(crowd
         await until(lambda: crowd.texts[0] == "ab")
         assert crowd.texts[QUIET:] == ["a"] * 4
         assert [seconds for seconds, _ in crowd.due] == [0.005]
-        crowd.ring()
-        await until(lambda: crowd.texts[QUIET:] == ["abc"] * 4)
+        await crowd.ring_until(lambda: crowd.texts[QUIET:] == ["abc"] * 4)
         assert len(crowd.due) == 1
 
 
@@ -196,8 +223,7 @@ async def test_a_stream_that_ends_while_paused_loses_nothing_and_leaves_the_crow
         for stream in crowd.written[QUIET:]:
             stream.finish("z")
             stream.close()
-        crowd.ring()
-        await until(lambda: all(run.ended for run in crowd.runs[QUIET:]))
+        await crowd.ring_until(lambda: all(run.ended for run in crowd.runs[QUIET:]))
         assert [(run.text, run.finished.finish) for run in crowd.runs[QUIET:]] == [
             ("az", "stop")
         ] * 2
@@ -217,3 +243,66 @@ async def test_a_paused_stream_is_cancelled_at_once_and_the_others_go_on(crowd_o
         crowd.ring()
         await until(lambda: crowd.texts[-1] == "ab")
         assert not crowd.due
+
+
+async def test_a_stream_stays_in_the_tick_through_a_short_silence_but_not_a_long_one(crowd_of):
+    async with crowd_of(QUIET + 1) as crowd:
+        crowd.ring()
+        crowd.ring()
+        crowd.written[-1].say("b")
+        await anyio.sleep(0.02)
+        assert crowd.texts[-1] == "a"
+        await crowd.ring_until(lambda: crowd.texts[-1] == "ab")
+        await crowd.ring_until(lambda: not crowd.due)
+        crowd.written[-1].say("c")
+        await until(lambda: crowd.texts[-1] == "abc")
+
+
+async def test_https_streams_wait_for_the_tick_too(crowd_of, tls):
+    async with crowd_of(QUIET + 1, tls=tls) as crowd:
+        crowd.written[-1].say("b")
+        await anyio.sleep(0.02)
+        assert crowd.texts[-1] == "a"
+        crowd.ring()
+        await until(lambda: crowd.texts[-1] == "ab")
+        assert len(crowd.due) == 1
+
+
+async def test_a_stream_that_is_cut_while_paused_keeps_its_text_and_fails(crowd_of):
+    async with crowd_of(QUIET + 1) as crowd:
+        crowd.written[-1].say("b")
+        crowd.written[-1].close()
+        await crowd.ring_until(lambda: crowd.runs[-1].ended)
+        assert (crowd.texts[-1], crowd.runs[-1].finished.finish) == ("ab", "error")
+
+
+async def test_output_is_taken_in_its_own_context_and_an_error_stays_with_its_own_task():
+    owner = ContextVar("owner")
+    taken = []
+    outcomes = {}
+
+    async def follow(name, stream):
+        def take(parts):
+            if name == "failing":
+                raise LookupError
+            taken.append((owner.get(), parts[0].texts))
+            return True
+
+        owner.set(name)
+        try:
+            outcomes[name] = await pacer.pace(stream, take)
+        except LookupError:
+            outcomes[name] = "raised"
+
+    pacer = Pacer(0.02)
+    names = ["first", "second", "failing", "last"]
+    with ManualEngine() as server:
+        async with closing(await connect(server.url)) as engine:
+            streams = [await engine.generate(CHAT) for _ in names]
+            for written in server.streams:
+                written.say("a")
+            async with anyio.create_task_group() as group:
+                for name, stream in zip(names, streams, strict=True):
+                    group.start_soon(follow, name, stream)
+    assert outcomes == {"first": False, "second": False, "failing": "raised", "last": True}
+    assert taken == [("last", ["a"])]

@@ -34,7 +34,6 @@ class GrpcStream:
         self._loop = asyncio.get_running_loop()
         self._unread: list[Any] = []
         self._fault: EngineError | None = None  # it counts once all before it has been read
-        self._paused = False
         self._completed = False
         self._waiter: asyncio.Future[None] | None = None
         self._room: anyio.Event | None = None
@@ -52,8 +51,7 @@ class GrpcStream:
                     return
                 self._unread.append(message)
                 self._completed = message.HasField("complete")
-                if not self._paused:
-                    self._wake()
+                self._wake()
                 if len(self._unread) >= _MOST_UNREAD and not call.cancelled():
                     self._room = anyio.Event()
                     await self._room.wait()
@@ -78,30 +76,30 @@ class GrpcStream:
             raise self._fault
 
     async def read(self) -> Output:
+        output: Output = []
+        while not output and self.ending is None:
+            await self._arrival()
+            output = self.poll()
+        return output
+
+    def pause(self) -> None:
+        """gRPC's own thread reads the socket."""
+
+    def poll(self) -> Output:
         reader = self._reader
         output: Output = []
-        while not output and reader.ending is None:
-            await self._arrival()
-            messages = self._unread
-            self._unread = []
-            if self._room:
-                self._room.set()
-            if messages:
-                output = reader.feed(messages)
-            elif self._fault:
-                reader.fail(self._fault)
+        messages = self._unread
+        self._unread = []
+        if self._room:
+            self._room.set()
+        if messages:
+            output = reader.feed(messages)
+        elif self._fault:
+            reader.fail(self._fault)
         if reader.ending is not None:
             self.ending = reader.ending
             self.close()
         return output
-
-    def pause(self) -> None:
-        self._paused = True
-
-    def resume(self) -> None:
-        self._paused = False
-        if self._unread:
-            self._wake()
 
     def close(self) -> None:
         if not self._completed:
@@ -110,7 +108,7 @@ class GrpcStream:
             self._room.set()
 
     async def _arrival(self) -> None:
-        while not self._fault and (self._paused or not self._unread):
+        while not self._fault and not self._unread:
             self._waiter = self._loop.create_future()
             timer = self._loop.call_later(self._channel.timeout, self._give_up)
             try:

@@ -140,7 +140,7 @@ class LocalStream:
     def pause(self) -> None:
         """There is no socket to leave unread."""
 
-    def resume(self) -> None:
+    def poll(self) -> None:
         pass
 
     def close(self) -> None:
