@@ -5,9 +5,9 @@ RUN pip install --no-cache-dir uv==0.14.0
 ENV UV_PROJECT_ENVIRONMENT=/opt/orchestrator UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 UV_PYTHON_DOWNLOADS=never
 WORKDIR /src
 COPY pyproject.toml uv.lock ./
-RUN uv sync --frozen --no-dev --extra otel --extra grpc --no-install-project
+RUN uv sync --frozen --no-dev --extra code --extra otel --extra grpc --no-install-project
 COPY . .
-RUN uv sync --frozen --no-dev --extra otel --extra grpc --no-editable
+RUN uv sync --frozen --no-dev --extra code --extra otel --extra grpc --no-editable
 
 FROM python:3.13-slim
 RUN useradd --uid 10001 --user-group --create-home --home-dir /data orchestrator

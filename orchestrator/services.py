@@ -119,8 +119,8 @@ async def open_services(
         files = Library(settings, store, serves=serves)
         stack.push_async_callback(files.close)
         catalog = await stack.enter_async_context(Catalog(settings))
-        listeners = await stack.enter_async_context(open_tasks())
-        oauth = OAuthDesk(settings, OAuthValues(database, keyring), listeners)
+        side_tasks = await stack.enter_async_context(open_tasks())
+        oauth = OAuthDesk(settings, OAuthValues(database, keyring), side_tasks)
         pool = await stack.enter_async_context(McpPool(settings, oauth))
         providers = Providers(
             pool,
@@ -128,6 +128,7 @@ async def open_services(
                 {
                     "web_search": partial(_web_host, settings, pool),
                     "file_search": partial(_file_host, files),
+                    "code_interpreter": partial(_code_host, settings, files, pool, side_tasks),
                 }
             ),
         )
@@ -306,6 +307,12 @@ def _web_host(settings: Settings, pool: McpPool) -> ToolHost | str:
     from orchestrator.calls.hosted.web.provider import WebHost
 
     return WebHost(settings.web_search, pool)
+
+
+def _code_host(settings: Settings, files: Library, pool: McpPool, tasks: Tasks) -> ToolHost | str:
+    from orchestrator.calls.hosted.code.host import code_host
+
+    return code_host(settings, files.containers, pool, tasks)
 
 
 async def _open_tokens(settings: OidcSettings, database: Database, tasks: Tasks) -> TokenVerifier:

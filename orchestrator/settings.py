@@ -436,6 +436,40 @@ class FileSearchSettings(_Section):
     )
 
 
+class CodeSettings(_Section):
+    sandbox: Literal["monty", "bubblewrap", "off"] = Field(
+        default="monty", description="Where code runs, unless `server` is given."
+    )
+    python: Path | None = Field(
+        default=None, description="For bubblewrap: the Python to run. Else the server's own."
+    )
+    server: str | None = Field(default=None, description="The label of a configured MCP server.")
+    tool: str | None = Field(default=None, description="That server's tool that runs Python.")
+    timeout_seconds: PositiveFloat = Field(
+        default=60, le=86_400, description="The longest that one call may run."
+    )
+    memory_mb: int = Field(default=1024, ge=64, le=2**24, description="A sandbox's memory.")
+    disk_mb: int = Field(
+        default=128, ge=1, le=2**24, description="Its files, which are in memory besides."
+    )
+    idle_seconds: PositiveFloat = Field(
+        default=1200, description="How long an unused sandbox and unstored variables are kept."
+    )
+    max_sandboxes: PositiveInt = Field(default=16, description="The most that a process keeps.")
+    max_sandboxes_per_tenant: PositiveInt = Field(default=8, description="The same, for a tenant.")
+
+    @model_validator(mode="after")
+    def _has_one_place(self) -> Self:
+        if bool(self.server) != bool(self.tool):
+            raise ValueError("give both server and tool")
+        unused = self.model_dump(exclude_defaults=True, exclude={"server", "tool"})
+        if self.server and unused:
+            raise ValueError(f"{min(unused)} does not apply to an MCP server; leave it out")
+        if self.python and self.sandbox != "bubblewrap":
+            raise ValueError('python is only for sandbox = "bubblewrap"')
+        return self
+
+
 class Settings(EngineSettings):
     models: dict[str, ModelSettings] = Field(
         default={}, description="Models by name, each with its own engine settings."
@@ -455,6 +489,9 @@ class Settings(EngineSettings):
     )
     web_search: WebSearchSettings | None = Field(
         default=None, description="Where the hosted tool `web_search` searches."
+    )
+    code_interpreter: CodeSettings = Field(
+        default_factory=CodeSettings, description="Where the hosted tool `code_interpreter` runs."
     )
 
     database: str | None = Field(

@@ -1,7 +1,7 @@
 """The Alembic history of the log's schema."""
 
 # Oldest first. Listed here so that start-up can check a database without importing Alembic.
-REVISIONS = ("0001", "0002", "0003", "0004", "0005", "0006", "0007", "0008")
+REVISIONS = ("0001", "0002", "0003", "0004", "0005", "0006", "0007", "0008", "0009")
 # Processes of an earlier release cannot write once one of these is applied.
 NEED_STOPPED_SERVERS = ("0002",)
 # By revision, the indexes that Postgres builds before it, without locking their tables.

@@ -254,6 +254,11 @@ def _tool_reference(given: Json) -> list[it.Part]:
     return [it.InputText(f"The tool {_string(given, 'tool_name', 'name')} can be called.")]
 
 
+def _container_upload(given: Json) -> list[it.Part]:
+    """The description of the tool that runs code says where the file is."""
+    return [it.InputText(f"[Attached, for code to read: {_string(given, 'file_id')}]")]
+
+
 _TEXTS = frozenset({"text", "input_text", "output_text", "summary_text", "reasoning_text"})
 _EMBEDS = ("image_embeds", "audio_embeds", "video_embeds", "prompt_embeds")
 _READERS: dict[str, Callable[[Json], list[it.Part]]] = {
@@ -265,9 +270,7 @@ _READERS: dict[str, Callable[[Json], list[it.Part]]] = {
     "search_result": _search_result,
     "refusal": _refusal,
     "tool_reference": _tool_reference,
+    "container_upload": _container_upload,
 }
-_UNREAD = {
-    "encrypted_content": "only another vendor can read it",
-    "container_upload": "no files are stored here",
-}
+_UNREAD = {"encrypted_content": "only another vendor can read it"}
 _KNOWN = {*_TEXTS, *_READERS, *_UNREAD}

@@ -80,6 +80,7 @@ class Providers:
     def end_state_of(self, response_ids: Collection[str]) -> None:
         """These responses were erased, so what their calls left in a server goes too."""
         self._pool.end_state_of(response_ids)
+        self.hosted.end_state_of(response_ids)
 
 
 def join_session(providers: Mapping[str, Provider], state: State, past: Sequence[Item]) -> None:

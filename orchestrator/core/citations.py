@@ -26,6 +26,10 @@ _WORDLESS = re.compile(r"(?:[ \[\]【】()^,;:†\dSL–-]|ources?|and){0,200}+"
 
 def annotation_of(citation: CitedSpan) -> Annotation:
     annotation: Annotation
+    if citation.container_id:
+        annotation = {"type": "container_file_citation", "container_id": citation.container_id}
+        annotation |= {"file_id": citation.file_id, "filename": citation.title}
+        return annotation | {"start_index": citation.start, "end_index": citation.end}
     if citation.file_id:
         annotation = {"type": "file_citation", "file_id": citation.file_id}
         annotation |= {"filename": citation.title, "index": citation.end}

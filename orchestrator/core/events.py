@@ -350,6 +350,7 @@ class CitedSpan(_Record, frozen=True, kw_only=True):
     file_id: str = ""
     marker: str | None = None  # what the model wrote at `end`. One for several is with the first
     inserted: int = 0  # how many characters before `end` are the source's name, in its place
+    container_id: str = ""  # if the text names a file that code wrote
 
 
 class CitedSpans(_Record, frozen=True):

@@ -28,6 +28,7 @@ from orchestrator.core.changes import (
     TextGrew,
 )
 from orchestrator.core.citations import cited_runs, shifted
+from orchestrator.core.containers import files_named
 from orchestrator.core.defaults import with_defaults
 from orchestrator.core.display import (
     CallStatus,
@@ -289,6 +290,11 @@ def _close_text(state: State, finish: ev.Finish | None, changes: list[Change]) -
     writing = state.open_item
     if writing is None:
         return
+    if writing.channel == "text" and state.providers:
+        for citation in files_named("".join(writing.parts), state.output):
+            number = len(writing.citations)
+            changes.append(TextCited(writing.index, writing.id, number, citation, ""))
+            writing.citations.append(citation)
     state.open_item = None
     item = writing.item("completed" if finish == "stop" else "incomplete")
     keys = state.requested.content.envelope

@@ -169,6 +169,9 @@ class AutoContainer(Struct, tag_field="type", tag="auto", frozen=True, omit_defa
     file_ids: list[str] | None = None
     memory_limit: Literal["1g", "4g", "16g", "64g"] | None = None
     network_policy: dict[str, Any] | None = None
+    # These two are for Messages, which names a container and files side by side.
+    id: str | None = None
+    earlier_file_ids: list[str] | None = None  # of its history, which may have been deleted since
 
 
 class CodeInterpreterTool(

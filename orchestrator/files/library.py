@@ -12,6 +12,7 @@ import anyio
 from orchestrator.concurrency.tasks import Tasks
 from orchestrator.concurrency.waiting import Work
 from orchestrator.core.problems import Problem
+from orchestrator.files.containers import Containers
 from orchestrator.files.ingestion import Ingestion
 from orchestrator.files.own_files import DatabaseShelf
 from orchestrator.files.removal import Removal
@@ -47,6 +48,7 @@ class Library:
         self._embedder = embedder_for(settings.file_search)
         self.wakeup = Wakeup()
         self.uploads = Uploads(self._database, settings, self.wakeup)
+        self.containers = Containers(self._database, self.uploads, self.wakeup)
         self.stores = Stores(self._database, self.uploads, self.wakeup)
         self.search = Search(self._database, self.stores, self._embedder, self.wakeup)
         self.shelf = DatabaseShelf(self.uploads, self.stores)

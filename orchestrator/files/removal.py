@@ -21,12 +21,14 @@ from orchestrator.files.chunks import of_file
 from orchestrator.files.rows import in_transaction, owner_named, seen_by
 from orchestrator.files.stores import DAY_MS
 from orchestrator.files.wakeup import Wakeup
+from orchestrator.log.container_tables import containers
 from orchestrator.log.database import Database, DatabaseUnavailable
 from orchestrator.log.file_tables import (
     file_batches,
     file_chunks,
     file_vectors,
     files,
+    remove_containers,
     remove_files,
     store_files,
     take_out,
@@ -90,6 +92,10 @@ class Removal:
         await self._each(_remove_stores, _store.id, _store.id == store_id)
         await self._finish_request()
 
+    async def delete_container(self, container_id: str) -> None:
+        await self._each(remove_containers, containers.c.id, containers.c.id == container_id)
+        await self._finish_request()
+
     async def take_out(self, number: int) -> None:
         which = store_files.c.number == number
         await in_transaction(self._database, partial(take_out, which=which))
@@ -101,6 +107,8 @@ class Removal:
         their_stores = seen_by(vector_stores, caller) & (_store.owner == owner_named(user))
         file_count = await self._each(remove_files, files.c.id, their_files)
         store_count = await self._each(_remove_stores, _store.id, their_stores)
+        theirs = seen_by(containers, caller) & (containers.c.owner == owner_named(user))
+        await self._each(remove_containers, containers.c.id, theirs)
         await self._finish_request()
         return file_count, store_count
 
@@ -144,11 +152,15 @@ class Removal:
         """It returns the seconds until the next expiry."""
         now = clock.now()
         count = await self._each(remove_files, files.c.id, files.c.expires_at <= now)
+        count += await self._each(
+            remove_containers, containers.c.id, containers.c.expires_at <= now
+        )
         await self._each(_empty_stores, _store.id, (_store.expires_at <= now) & _MAY_EXPIRE)
         await self._delete_leftovers(changed=bool(count))
         first = (
             select(func.min(files.c.expires_at)).where(files.c.expires_at.is_not(None)),
             select(func.min(_store.expires_at)).where(_MAY_EXPIRE),
+            select(func.min(containers.c.expires_at)),
         )
         times = (await self._database.run(select(*(each.scalar_subquery() for each in first))))[0]
         return float(min(filter(None, times), default=math.inf) - clock.now()) / 1000

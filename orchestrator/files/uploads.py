@@ -20,6 +20,7 @@ from orchestrator.memory.budget import reserve
 from orchestrator.settings import Settings
 
 PART_BYTES = 1024 * 1024
+VARIABLES = "code_variables"  # the purpose of a sandbox's saved state, which no caller sees
 _LONGEST_NAME = 1024
 _UNKNOWN_TYPE = "application/octet-stream"
 
@@ -37,9 +38,12 @@ class StoredFile(Struct, frozen=True):
     response_id: str | None
 
 
+def is_unexpired() -> ColumnElement[bool]:
+    return files.c.expires_at.is_(None) | (files.c.expires_at > clock.now())
+
+
 def files_of(caller: Caller) -> ColumnElement[bool]:
-    expiry = files.c.expires_at
-    return seen_by(files, caller) & (expiry.is_(None) | (expiry > clock.now()))
+    return seen_by(files, caller) & is_unexpired() & (files.c.purpose != VARIABLES)
 
 
 class Uploads:
@@ -117,13 +121,16 @@ class Uploads:
     async def get_all(
         self, file_ids: Collection[str], caller: Caller, param: str | None = None
     ) -> dict[str, StoredFile]:
-        named = self._database.among(files.c.id, map(storable, file_ids))
-        rows = await self._database.run(select(files).where(named, files_of(caller)))
-        found = {row.id: StoredFile(*row) for row in rows}
+        found = await self.find_all(file_ids, caller)
         for file_id in file_ids:
             if file_id not in found:
                 raise not_found("file", file_id[:100], param)
         return found
+
+    async def find_all(self, file_ids: Collection[str], caller: Caller) -> dict[str, StoredFile]:
+        named = self._database.among(files.c.id, map(storable, file_ids))
+        rows = await self._database.run(select(files).where(named, files_of(caller)))
+        return {row.id: StoredFile(*row) for row in rows}
 
     async def page(
         self,

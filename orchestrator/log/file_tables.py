@@ -21,6 +21,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from orchestrator.log.container_tables import code_snapshots, container_files, containers
 from orchestrator.log.schema import Id, partial_index
 from orchestrator.log.schema import metadata as metadata
 
@@ -147,6 +148,34 @@ async def remove_files(connection: AsyncConnection, which: ColumnElement[bool]) 
     if count:
         named = select(files.c.id).where(which)
         await take_out(connection, store_files.c.file_id.in_(named))
+        listed = container_files.c.file_id.in_(named)
+        await connection.execute(delete(container_files).where(listed))
         await connection.execute(delete(file_parts).where(file_parts.c.file_id.in_(named)))
         await connection.execute(delete(files).where(which))
     return count
+
+
+async def drop_variables(connection: AsyncConnection, snapshots: ColumnElement[bool]) -> None:
+    saved = select(code_snapshots.c.variables_id).where(snapshots)
+    if await remove_files(connection, files.c.id.in_(saved)):
+        await connection.execute(update(code_snapshots).where(snapshots).values(variables_id=None))
+
+
+async def void_variables(connection: AsyncConnection, erased: ColumnElement[bool]) -> None:
+    """Every later snapshot in a container may hold what an erased response's code computed."""
+    touched = set(await connection.scalars(select(code_snapshots.c.container_id).where(erased)))
+    if touched:
+        theirs = update(containers).where(containers.c.id.in_(touched))
+        await connection.execute(theirs.values(life=containers.c.life + 1))
+        await drop_variables(connection, code_snapshots.c.container_id.in_(touched))
+        await connection.execute(delete(code_snapshots).where(erased))
+
+
+async def remove_containers(connection: AsyncConnection, which: ColumnElement[bool]) -> None:
+    gone = set(await connection.scalars(delete(containers).where(which).returning(containers.c.id)))
+    theirs = container_files.c.container_id.in_(gone)
+    own = select(container_files.c.file_id).where(theirs, container_files.c.is_own)
+    await remove_files(connection, files.c.id.in_(set(await connection.scalars(own))))
+    await connection.execute(delete(container_files).where(theirs))
+    await drop_variables(connection, code_snapshots.c.container_id.in_(gone))
+    await connection.execute(delete(code_snapshots).where(code_snapshots.c.container_id.in_(gone)))

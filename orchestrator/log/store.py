@@ -16,9 +16,10 @@ from orchestrator.core.events import Erased
 from orchestrator.core.problems import Problem
 from orchestrator.log import migrate
 from orchestrator.log.appender import WITHOUT_CONTENT, Appender, end_after
+from orchestrator.log.container_tables import code_snapshots
 from orchestrator.log.database import TIMEOUT_SECONDS, Database, data_folder
 from orchestrator.log.failures import DatabaseUnavailable, is_deadlock, is_text_conflict
-from orchestrator.log.file_tables import files, remove_files
+from orchestrator.log.file_tables import files, remove_files, void_variables
 from orchestrator.log.keyring import Keyring, generated_secret
 from orchestrator.log.pool import as_own_work
 from orchestrator.log.reader import Reader
@@ -179,6 +180,8 @@ class Store:
             values = [as_stored(row)._asdict() for row in rows]
             added = await connection.execute(adding.returning(log_rows.c.log_id), values)
             buried = set(added.scalars())
+            ran_code = self.database.among(code_snapshots.c.response_id, buried)
+            await void_variables(connection, ran_code)
             if not tombstone.content_kept:
                 theirs = update(log_rows).where(self.database.among(log_rows.c.log_id, buried))
                 await connection.execute(theirs.values(content=None, salt=None, size=None))

@@ -40,6 +40,7 @@ class SettingArguments(TypedDict, total=False):
     api_key: str | None
     oidc: Mapping[str, Any]
     web_search: Mapping[str, Any]
+    code_interpreter: Mapping[str, Any]
     quotas: Mapping[str, Any]
     keep_unstored: bool
     search_index: Literal["auto", "on", "off"]

@@ -153,7 +153,7 @@ class Teller:
                     kind = TextDelta if change.channel == "text" else ReasoningDelta
                     for text in change.deltas:
                         yield kind(text, position=self._next())
-                case TextCited():
+                case TextCited() if not change.citation.container_id:
                     cited = Citation.of(change.citation, change.statement)
                     yield Cited(cited, position=self._next())
                 case ItemOpened(item=McpCall() as item):

@@ -17,7 +17,7 @@ from orchestrator.api import keys, openapi, passthrough, sign_ins, status, usage
 from orchestrator.api.audit import routes as audit
 from orchestrator.api.chat import routes as chat
 from orchestrator.api.endpoint import Endpoint, error_reply, log_refusal
-from orchestrator.api.files import stores, uploads
+from orchestrator.api.files import containers, stores, uploads
 from orchestrator.api.messages import routes as messages
 from orchestrator.api.responses import conversations, websocket
 from orchestrator.api.responses import routes as responses
@@ -42,6 +42,7 @@ ENDPOINTS = [
     *passthrough.ENDPOINTS,
     *uploads.ENDPOINTS,
     *stores.ENDPOINTS,
+    *containers.ENDPOINTS,
     *sdk.ENDPOINTS,
     *audit.ENDPOINTS,
     *usage.ENDPOINTS,

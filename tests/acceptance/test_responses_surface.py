@@ -59,12 +59,12 @@ def test_additional_tools_are_offered(server, engine):
 
 def test_a_hosted_tool_is_left_out_and_logged_and_cannot_be_forced(server, engine):
     engine.says("No idea.")
-    hosted = [{"type": "web_search"}, {"type": "code_interpreter", "container": {"type": "auto"}}]
+    hosted = [{"type": "web_search"}, {"type": "image_generation"}]
     response = respond(server, input="Hi", tools=[*hosted, WEATHER], service_tier="flex")
     assert [tool["type"] for tool in response["tools"]] == ["function"]
     assert "web_search" not in prompt(engine)
     logged = server.events(response["id"])[0].content.ignored_tools
-    assert logged == ["web_search", "code_interpreter"]
+    assert logged == ["web_search", "image_generation"]
     for forced in ({"type": "web_search_preview"}, "required"):
         with pytest.raises(openai.BadRequestError) as raised:
             server.client.responses.create(input="Hi", tools=hosted, tool_choice=forced)

@@ -63,6 +63,8 @@ def check_stream(events):
         if item["type"] == "message":
             assert annotations.get(index, []) == item["content"][0]["annotations"]
         whole = item["content"][0]["text"] if "content" in item else item.get("arguments")
+        if item["type"] == "code_interpreter_call":
+            whole = item["code"]
         if item["type"] == "shell_call":
             whole = "".join(item["action"]["commands"])
         assert item["type"] in ("mcp_approval_request", "tool_search_call") or (

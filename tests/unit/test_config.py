@@ -153,5 +153,6 @@ def test_every_setting_has_help_and_a_row_in_the_manual():
     assert rows.keys() == fields.keys()
     for name, field in fields.items():
         assert field.description, name
-        default = "" if field.default in (None, [], {}) else f"`{json.dumps(field.default)}`"
+        has_none = field.default_factory or field.default in (None, [], {})
+        default = "" if has_none else f"`{json.dumps(field.default)}`"
         assert rows[name] == default, name

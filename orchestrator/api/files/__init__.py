@@ -1,1 +1,1 @@
-"""/v1/files and /v1/vector_stores."""
+"""/v1/files, /v1/vector_stores and /v1/containers."""

@@ -134,7 +134,7 @@ async def _named(exchange: Exchange) -> StoredFile:
     return await exchange.services.files.uploads.get(exchange.path("id"), exchange.caller)
 
 
-async def _read_form(exchange: Exchange) -> tuple[Upload, UploadFile]:
+async def read_form(exchange: Exchange) -> dict[str, Any]:
     headers = exchange.http.headers
     if not headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise Problem("Send the file as multipart/form-data, in the field 'file'.", param="file")
@@ -150,9 +150,13 @@ async def _read_form(exchange: Exchange) -> tuple[Upload, UploadFile]:
     parser = MultiPartParser(headers, pieces(), max_files=1, max_fields=16)
     parser.spool_max_size = len(body) + 1  # nothing of it goes to disk
     try:
-        fields = dict(await parser.parse())
+        return dict(await parser.parse())
     except (MultiPartException, ValueError) as error:
         raise Problem(f"The form cannot be read: {error}", param="file") from None
+
+
+async def _read_upload(exchange: Exchange) -> tuple[Upload, UploadFile]:
+    fields = await read_form(exchange)
     file = fields.pop("file", None)
     if file is None:
         raise missing("file")
@@ -163,7 +167,7 @@ async def _read_form(exchange: Exchange) -> tuple[Upload, UploadFile]:
 
 async def upload_file(exchange: Exchange) -> ASGIApp:
     """Store a file."""
-    form, sent = await _read_form(exchange)
+    form, sent = await _read_upload(exchange)
     exchange.caller = exchange.caller.claiming(form.user)
     await count_request(exchange)
     with sent.file:
@@ -218,7 +222,10 @@ async def retrieve_file(exchange: Exchange) -> ASGIApp:
 
 async def download_file(exchange: Exchange) -> ASGIApp:
     """Read a file's bytes."""
-    file = await _named(exchange)
+    return await content_reply(exchange, await _named(exchange))
+
+
+async def content_reply(exchange: Exchange, file: StoredFile) -> ASGIApp:
     reserve(3 * min(file.size, PART_BYTES))
     parts = exchange.services.files.uploads.parts(file)
     # Never its own type: a browser would run an uploaded page as one of ours.

@@ -98,6 +98,11 @@ class UserMetadata(Struct):
     user_id: str | None = None
 
 
+class NamedContainer(Struct, frozen=True):
+    id: str | None = None
+    skills: list[Any] | None = None
+
+
 class CountBody(SamplingOptions, frozen=True, kw_only=True):
     messages: Annotated[list[Turn], Meta(min_length=1)]
     model: str | None = None
@@ -109,6 +114,7 @@ class CountBody(SamplingOptions, frozen=True, kw_only=True):
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None
     context_management: ContextEdits | None = None
+    container: str | NamedContainer | None = None
 
 
 class MessagesBody(CountBody, frozen=True, kw_only=True):

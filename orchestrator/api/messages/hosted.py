@@ -15,12 +15,14 @@ from typing import Any
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from orchestrator import clock
 from orchestrator.api.body import Json, unsupported
-from orchestrator.api.messages.body import MessagesTool
+from orchestrator.api.messages.body import CountBody, MessagesTool, NamedContainer
 from orchestrator.api.parts import as_list, as_text, type_of
 from orchestrator.core import ids
 from orchestrator.core import items as it
 from orchestrator.core import tools as tl
+from orchestrator.core.containers import STORED_MINUTES, UNSTORED_MINUTES, written_in
 from orchestrator.core.deferred import PROVIDERS
 from orchestrator.core.results import NOT_SENT, tool_error
 from orchestrator.core.sources import Source, read_sources, sources_text
@@ -32,6 +34,7 @@ _KINDS: dict[str, tl.HostedKind] = {
     "code_execution": "code_interpreter",
     "tool_search": "tool_search",
 }
+_UPLOAD = "container_upload"
 _NAMES = {kind: name for name, kind in _KINDS.items()}
 _SEARCH_ERRORS = {
     "No search is left": "max_uses_exceeded",
@@ -45,7 +48,7 @@ def kind_of(name: str | None) -> tl.HostedKind | None:
     return next((kind for start, kind in _KINDS.items() if (name or "").startswith(start)), None)
 
 
-def hosted_tool(tool: MessagesTool, at: str) -> tl.HostedToolSpec:
+def hosted_tool(tool: MessagesTool, at: str, body: CountBody) -> tl.HostedToolSpec:
     if tool.allowed_callers is not None and "direct" not in tool.allowed_callers:
         raise unsupported(f"{at}.allowed_callers", "Only the model calls tools here.")
     match kind_of(tool.type):
@@ -60,9 +63,33 @@ def hosted_tool(tool: MessagesTool, at: str) -> tl.HostedToolSpec:
                 external_web_access=False,
             )
         case "code_interpreter":
-            return tl.CodeInterpreterTool()
+            return tl.CodeInterpreterTool(container=_container(body))
     by_pattern = "regex" in (tool.type or "")
     return tl.HostedToolSearch(name=f"tool_search_tool_{'regex' if by_pattern else 'bm25'}")
+
+
+def _container(body: CountBody) -> tl.AutoContainer:
+    """Only the last message's uploads must exist: the client will send the others for ever."""
+    named = body.container
+    if isinstance(named, NamedContainer) and named.skills:
+        raise unsupported("container.skills", "Put their instructions in `system`.")
+    uploads = [
+        [as_text(b.get("file_id")) for b in as_list(turn.content) if type_of(b) == _UPLOAD]
+        for turn in body.messages
+    ]
+    return tl.AutoContainer(
+        id=named.id if isinstance(named, NamedContainer) else named,
+        file_ids=uploads[-1] or None,
+        earlier_file_ids=[file_id for earlier in uploads[:-1] for file_id in earlier] or None,
+    )
+
+
+def container_used(state: State) -> Json | None:
+    calls = (item for item in reversed(state.output) if type(item) is it.McpCall)
+    used = next((call.container_id for call in calls if call.container_id), None)
+    minutes = STORED_MINUTES if state.request.store else UNSTORED_MINUTES
+    expires_at = state.requested.at + minutes * 60_000
+    return {"id": used, "expires_at": clock.iso(expires_at)} if used else None
 
 
 def use_name(call: it.McpCall, tools: Iterable[tl.ToolSpec]) -> str:
@@ -86,7 +113,8 @@ def result_block(call: it.McpCall, state: State) -> Json:
         references = [{"type": "tool_reference", "tool_name": n} for n in _loaded(call, state)]
         content = {"type": "tool_search_tool_search_result", "tool_references": references}
     block = {"type": kind, "tool_use_id": call.id, "content": content}
-    return block | {"notice": call.notice} if call.notice else block
+    extras = {"notice": call.notice, "images": call.images}
+    return block | {name: value for name, value in extras.items() if value}
 
 
 def searches_made(output: Iterable[it.Item]) -> dict[str, int]:
@@ -126,6 +154,7 @@ def read_result(call: it.McpCall, block: Json) -> tuple[it.McpCall, list[it.Item
         return replace(call, output=sources_text(sources), status="completed"), []
     fields = content if type(content) is dict else {}
     if call.hosted == "code_interpreter":
+        call = replace(call, images=list(map(as_text, as_list(block.get("images")))) or UNSET)
         logs = as_text(fields.get("stdout")) + as_text(fields.get("stderr"))
         if fields.get("return_code"):
             return replace(call, error=tool_error(logs)), []
@@ -169,7 +198,10 @@ def _run(call: it.McpCall) -> Json:
         "stdout": call.output or "",
         "stderr": (call.result_text or "") if failed else "",
         "return_code": int(failed),
-        "content": [],
+        "content": [
+            {"type": "code_execution_output", "file_id": file.file_id}
+            for file in written_in(call.result_text)
+        ],
     }
 
 

@@ -145,7 +145,7 @@ def _tools(body: wire.CountBody) -> list[ToolSpec]:
             is_deferred = we_search and tool.defer_loading
             tools.append(replace(function, defer_loading=True) if is_deferred else function)
         elif kind_of(tool.type):
-            tools.append(hosted_tool(tool, at))
+            tools.append(hosted_tool(tool, at, body))
         elif tool.type in ("function", "mcp"):
             why = "That is OpenAI's form. Send `name` and `input_schema`, or `mcp_servers`."
             raise unsupported(f"{at}.type", why)

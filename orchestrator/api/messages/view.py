@@ -93,6 +93,7 @@ class _Stop(TypedDict):
     stop_sequence: str | None
     ended_by: EndedBy
     warnings: NotRequired[list[str]]
+    container: NotRequired[Json]
 
 
 class _MessageBase(TypedDict):
@@ -249,6 +250,9 @@ class MessagesView:
         if sequence in state.request.stop:
             stop["stop_reason"] = "stop_sequence"
             stop["stop_sequence"] = sequence
+        container = hosted.container_used(state) if self._hosted else None
+        if container:
+            stop["container"] = container
         if state.warnings:
             stop["warnings"] = state.warnings
         if finished and finished.content.extras:

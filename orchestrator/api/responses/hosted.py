@@ -132,9 +132,9 @@ def read_call(item: Json) -> list[Item]:
     outputs = [each for each in as_list(item.get("outputs")) if type(each) is dict]
     error = _error(item.get("error"))
     output = None
-    if error is None and "outputs" in item:
+    if error is None and item.get("outputs") is not None:
         output = "\n".join(as_text(each["logs"]) for each in outputs if "logs" in each)
-    elif error is None and "results" in item:
+    elif error is None and item.get("results") is not None:
         output = sources_text(filter(None, map(_source, as_list(item["results"]))))
     status = item.get("status")
     if kind == TOOL_SEARCH:  # the item after it says what was found

@@ -220,7 +220,7 @@ _SERVICE = {
     **_ignored("routed_dp_rank disagg_prefill_dp_rank data_parallel_rank"),
     **_refused("prompt_cache_options.prewarm", "Set the token limit to 1."),
     **_refused("moderation", "No moderation runs here."),
-    **_refused("container", "No code runs here."),
+    **_refused("container", "Set it on the tool `code_interpreter` of /v1/responses."),
     **_refused("compaction", "Use `context_management` of /v1/responses."),
     **_refused("thread", "Send the whole history in `messages`."),
     **_refused("resumption", "Resume with GET /v1/responses/{id}?stream=true."),
@@ -304,6 +304,7 @@ CHAT_FIELDS: Rows = {
 MESSAGES_FIELDS: Rows = {
     **_COMMON,
     **_obeyed("messages system mcp_servers context_management metadata output_format"),
+    **_obeyed("container"),
     **_obeyed("max_tokens", values.messages_limit),
     **_obeyed("stop_sequences", values.stops),
     **_obeyed("tool_choice", values.messages_choice),

@@ -125,7 +125,7 @@ MESSAGES_BLOCKS = {
     **rows("image mcp_tool_result mcp_tool_use text thinking tool_result tool_use", Fate.OBEYED),
     **rows("compaction tool_addition tool_removal", Fate.OBEYED),
     **rows("document search_result tool_reference browser_state", Fate.CONVERTED, "Text."),
-    **rows("container_upload", Fate.NOTED, "No files are stored here."),
+    **rows("container_upload", Fate.OBEYED, "Code can read the file."),
     **rows(
         "code_execution_tool_result server_tool_use tool_search_tool_result web_search_tool_result",
         Fate.OBEYED,
@@ -140,7 +140,7 @@ MESSAGES_BLOCKS = {
 }
 MESSAGES_BLOCKS_FIELDS = {
     **rows("type text source title context content thinking signature id name", Fate.OBEYED),
-    **rows("input server_name tool_use_id is_error status tool tool_changes", Fate.OBEYED),
+    **rows("input server_name tool_use_id is_error status tool tool_changes file_id", Fate.OBEYED),
     **rows("tool_name tabs state_changes", Fate.CONVERTED),
     **rows("citations", Fate.CONVERTED, _CITED),
     **rows("caller toolset_name transformations encrypted_content", Fate.IGNORED),

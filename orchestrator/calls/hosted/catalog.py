@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Protocol, runtime_checkable
 
 from orchestrator.calls.hosted.provider import SessionSoFar
 from orchestrator.calls.provider import Provider
@@ -17,6 +17,11 @@ class ToolHost(Protocol):
 
     def provider(self, tool: Any, caller: Caller, session: SessionSoFar, param: str) -> Provider:
         """With no I/O. Raises a 400 that names `param` for an option that it cannot obey."""
+
+
+@runtime_checkable
+class KeepsState(Protocol):
+    def end_state_of(self, response_ids: Collection[str]) -> None: ...
 
 
 def _tool_search() -> ToolHost:
@@ -43,6 +48,11 @@ class HostedTools:
             why = f"The hosted tool {tool.kind!r} cannot run here. {host}"
             raise Problem(why, code="unsupported_parameter", param=param)
         return host.provider(tool, caller, session, param)
+
+    def end_state_of(self, response_ids: Collection[str]) -> None:
+        for host in self._hosts.values():
+            if isinstance(host, KeepsState):
+                host.end_state_of(response_ids)
 
     def _host(self, kind: HostedKind) -> ToolHost | str:
         if kind not in self._hosts:

@@ -135,7 +135,7 @@ class Lineage:
         """The newest first."""
         history = self._history()
         if approval_id is None:
-            yield from self._own_calls()
+            yield from _own_calls(self.state, self._label)
         else:
             history = _before(approval_id, history)
         for clue in _clues_in(history, self._slots):
@@ -148,16 +148,22 @@ class Lineage:
         for key in [*map(call_approved_by, self.answered), *self.answered]:
             yield Clue(self._label, key, ran=False)
 
-    def _own_calls(self) -> Iterator[Clue]:
-        """Also those of an earlier worker, or of the attempt that this response continues."""
-        state = self.state
-        for call in reversed(state.calls.values()):
-            returned = call.returned
-            if call.ruling.server == self._label and (returned or call.dispatched):
-                maker = (returned and returned.recorded_in) or state.id
-                ran = not returned or returned.outcome != "not_run"
-                prefix = display_of(state, self._label).prefix
-                yield Clue(self._label, ids.item_id(prefix, maker, call.slot), ran)
+
+def _own_calls(state: State, label: str) -> Iterator[Clue]:
+    """Also those of an earlier worker, or of the attempt that this response continues."""
+    for call in reversed(state.calls.values()):
+        returned = call.returned
+        if call.ruling.server == label and (returned or call.dispatched):
+            maker = (returned and returned.recorded_in) or state.id
+            ran = not returned or returned.outcome != "not_run"
+            prefix = display_of(state, label).prefix
+            yield Clue(label, ids.item_id(prefix, maker, call.slot), ran)
+
+
+def calls_before(state: State, past: Sequence[Item], label: str, slots: Slots) -> list[Clue]:
+    """Those of one label that a response has behind it, the newest first."""
+    clues = _clues_in(chain(reversed(state.request.input), reversed(past)), slots)
+    return [*_own_calls(state, label), *(clue for clue in clues if clue.label in (label, None))]
 
 
 def call_approved_by(approval_id: str) -> str:

@@ -19,20 +19,21 @@ from msgspec import DecodeError, json
 from msgspec.structs import replace
 
 from orchestrator.calls.mcp.known_server import KnownServer
-from orchestrator.calls.mcp.lineage import note_summary
+from orchestrator.calls.mcp.lineage import calls_before, note_summary
 from orchestrator.calls.mcp.oauth.desk import OAuthDesk
 from orchestrator.calls.mcp.oauth.holders import holder_for
 from orchestrator.calls.mcp.oauth.provider import OAuthProvider
 from orchestrator.calls.mcp.paused_calls import PausedCalls
 from orchestrator.calls.mcp.provider import McpProvider
 from orchestrator.calls.mcp.rounds import CallPlace, KeptCall
-from orchestrator.calls.mcp.slots import Slot, Slots
+from orchestrator.calls.mcp.slots import Clue, Slot, Slots
 from orchestrator.calls.mcp.targets import Policy, Target
 from orchestrator.concurrency.tasks import open_tasks
 from orchestrator.concurrency.threads import in_thread
 from orchestrator.core.access import Caller
 from orchestrator.core.items import Compaction, Item
 from orchestrator.core.problems import Problem
+from orchestrator.core.state import State
 from orchestrator.core.tools import McpTool
 from orchestrator.memory.budget import Share, current_share
 from orchestrator.settings import Settings
@@ -173,6 +174,9 @@ class McpPool:
     def end_state_of(self, response_ids: Collection[str]) -> None:
         """End the state that these responses called, unless its scope is wider than a session."""
         self._slots.empty_used_by(response_ids)
+
+    def calls_before(self, state: State, past: Sequence[Item], label: str) -> list[Clue]:
+        return calls_before(state, past, label, self._slots)
 
     def note_summary(self, summary: Compaction, history: Sequence[Item]) -> None:
         note_summary(summary, history, self._slots)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,7 +23,7 @@ import anyio
 from orchestrator.calls.mcp.http.cookies import Cookies
 from orchestrator.calls.mcp.known_server import KnownServer
 from orchestrator.calls.mcp.targets import Target
-from orchestrator.core.problems import Problem
+from orchestrator.calls.places import Places
 from orchestrator.settings import Settings
 
 if TYPE_CHECKING:
@@ -56,6 +56,10 @@ class Slot:
     callers: set[str] = field(default_factory=set)  # the responses of a session that used it
     approvals: dict[str, float] = field(default_factory=dict)  # those that wait, and until when
 
+    @property
+    def awaited_until(self) -> float:
+        return max(self.approvals.values(), default=0)
+
 
 class Mark(NamedTuple):
     slot: Slot
@@ -69,46 +73,6 @@ class Clue(NamedTuple):
     label: str | None  # None: of any server
     item_id: str
     ran: bool  # it is a call that reached the server
-
-
-class _Room:
-    """The places for one kind of slot."""
-
-    def __init__(self, what: str, setting: str, most: int, most_per_tenant: int) -> None:
-        self.taken: set[Slot] = set()
-        self.per_tenant: Counter[str | None] = Counter()
-        self.idle: dict[Slot, asyncio.TimerHandle] = {}  # the longest idle comes first
-        self._what = what
-        self._setting = setting
-        self._most = most
-        self._most_per_tenant = most_per_tenant
-
-    def is_full(self, tenant: str | None) -> bool:
-        return len(self.taken) >= self._most or self._has_its_share(tenant)
-
-    def next_to_go(self, tenant: str | None) -> Slot | None:
-        own_only = self._has_its_share(tenant)
-        now = anyio.current_time()
-        awaited = None
-        for slot in self.idle:
-            if own_only and slot.tenant != tenant:
-                continue
-            if max(slot.approvals.values(), default=0) <= now:
-                return slot
-            awaited = awaited or slot
-        return awaited
-
-    def refusal(self, tenant: str | None) -> Problem:
-        limit = self._most
-        setting = self._setting
-        if self._has_its_share(tenant):
-            limit = self._most_per_tenant
-            setting += "_per_tenant"
-        reason = f"all {limit} MCP {self._what} are in use ({setting}); try again shortly"
-        return Problem(reason, status=429, code="rate_limit_exceeded", retry_after=1)
-
-    def _has_its_share(self, tenant: str | None) -> bool:
-        return self.per_tenant[tenant] >= self._most_per_tenant
 
 
 def _trim(oldest_first: OrderedDict[Any, Any], most: int) -> None:
@@ -128,14 +92,14 @@ def _most_open_files() -> int:
 class Slots:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._connections = _Room(
-            "connections",
+        self._connections: Places[Slot] = Places(
+            "MCP connections",
             "max_mcp_connections",
             settings.max_mcp_connections,
             settings.max_mcp_connections_per_tenant,
         )
-        self._processes = _Room(
-            "processes",
+        self._processes: Places[Slot] = Places(
+            "MCP processes",
             "max_mcp_processes",
             settings.max_mcp_processes,
             settings.max_mcp_processes_per_tenant,
@@ -212,8 +176,7 @@ class Slots:
         if leaving:
             ending = leaving.connection
             self.empty(leaving)
-        room.taken.add(slot)
-        room.per_tenant[slot.tenant] += 1
+        room.take(slot)
         return ending
 
     def hand_over(self, giver: Slot, taker: Slot) -> None:
@@ -225,12 +188,7 @@ class Slots:
 
     def empty(self, slot: Slot) -> None:
         """End its state, and free its place. Those who hold it can go on to use it."""
-        room = self._room(slot)
-        if slot in room.idle:
-            room.idle.pop(slot).cancel()
-        if slot in room.taken:
-            room.taken.remove(slot)
-            room.per_tenant[slot.tenant] -= 1
+        if self._room(slot).free(slot):
             self._wake(slot)
         if slot.name and not slot.holders:
             self._named.pop(slot.name, None)
@@ -297,7 +255,7 @@ class Slots:
     def is_second_try(self, approval: ItemKey) -> bool:
         return approval in self._second_tries
 
-    def _room(self, slot: Slot) -> _Room:
+    def _room(self, slot: Slot) -> Places[Slot]:
         return self._processes if slot.server.is_process else self._connections
 
     def _wake(self, slot: Slot) -> None:

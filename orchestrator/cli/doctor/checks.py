@@ -13,6 +13,7 @@ from orchestrator.calls.mcp.pool import McpPool
 from orchestrator.calls.mcp.redaction import Redactor
 from orchestrator.calls.mcp.secrets import secrets_in
 from orchestrator.calls.mcp.tool_names import permits
+from orchestrator.cli.doctor.code import code_facts, offers_code
 from orchestrator.cli.doctor.file_search import file_search_facts
 from orchestrator.cli.doctor.oidc import issuer_facts
 from orchestrator.cli.doctor.routing import routing_facts, uses_routing
@@ -49,6 +50,7 @@ async def examine(settings: Settings) -> list[Diagnosis]:
         *([partial(_issuer, settings.oidc)] if settings.oidc else []),
         *([partial(_web_search, settings.web_search, settings)] if settings.web_search else []),
         partial(_file_search, settings),
+        *([partial(_code, settings)] if offers_code(settings) else []),
         partial(_database, settings),
     ]
     diagnoses = [diagnosis for found in await together(checks) for diagnosis in found]
@@ -120,6 +122,11 @@ def _model(model: Model) -> Diagnosis:
 async def _web_search(search: WebSearchSettings, settings: Settings) -> list[Diagnosis]:
     works, facts = await web_search_facts(search, settings)
     return [Diagnosis("ok" if works else "fault", "Web search", facts)]
+
+
+async def _code(settings: Settings) -> list[Diagnosis]:
+    works, facts = await code_facts(settings)
+    return [Diagnosis("ok" if works else "fault", "Code", facts)]
 
 
 async def _mcp_server(label: str, settings: Settings) -> list[Diagnosis]:

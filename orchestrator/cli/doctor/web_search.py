@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from orchestrator.calls.hosted.mcp_back_end import McpBackEnd
 from orchestrator.calls.hosted.web.domains import Domains
 from orchestrator.calls.hosted.web.mcp_search import arguments_for
 from orchestrator.calls.hosted.web.results import SearchFailed
 from orchestrator.calls.hosted.web.searxng import Searxng
-from orchestrator.calls.mcp.pool import McpPool
-from orchestrator.core.access import DEFAULT_TENANT, Caller
+from orchestrator.cli.doctor.back_ends import tool_schema
 from orchestrator.core.problems import Problem
 from orchestrator.settings import Settings, WebSearchSettings
 
@@ -31,18 +29,8 @@ async def web_search_facts(search: WebSearchSettings, settings: Settings) -> tup
 
 
 async def _tool_fact(server: str, tool: str, settings: Settings) -> str:
-    """The tool is not called: it may cost money, or need approval."""
-    config = settings.mcp_servers.get(server)
-    if config is None:
-        raise Problem(f"web_search.server is {server!r}, which is not under mcp_servers.")
-    if config.oauth:
+    schema = await tool_schema("web_search", server, tool, settings)
+    if schema is None:
         return f"{server} needs a token, so its tool {tool} was not looked for."
-    alone = {server: config.model_copy(update={"tenants": None})}
-    async with McpPool(settings.model_copy(update={"mcp_servers": alone})) as pool:
-        back_end = McpBackEnd(pool, "web_search", server, tool, Caller(DEFAULT_TENANT))
-        try:
-            schema = await back_end.schema()
-        finally:
-            back_end.release()
     arguments = arguments_for(_QUERY, Domains(None, ""), schema)
     return f"A search for {_QUERY!r} would call {tool} of {server} with {arguments}."
