@@ -41,17 +41,19 @@ _TRACEPARENT = re.compile(rb"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9
 
 
 async def authenticate(connection: HTTPConnection, services: Services, access: Access) -> Caller:
-    headers: dict[bytes, bytes] = dict(connection.scope["headers"])
+    scope = connection.scope
+    headers: dict[bytes, bytes] = dict(scope["headers"])
     offered = _offered(headers) if access != "public" else []
     caller = None
-    if offered:
+    # With no keys at all, only one that was made a moment ago could be found.
+    if offered and (services.keys.required or _OURS in offered[0] + offered[-1]):
         first = offered[0]
         if services.tokens and len(offered) == 1 and not first.startswith(_OURS):
             caller = services.tokens.remembered(first)
         caller = caller or services.keys.remembered(first) or await _identified(offered, services)
     if caller is None:
         if not services.keys.required:
-            _require_local(connection.scope, headers, services.settings.cors_origins)
+            _require_local(scope, headers, services.settings.cors_origins)
         elif offered:
             raise invalid_key()
         elif access != "public":

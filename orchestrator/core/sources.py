@@ -55,8 +55,9 @@ def read_sources(text: str | None) -> list[Source]:
 
 
 def has_search(history: Sequence[Item]) -> bool:
-    calls = (item for item in history if type(item) is McpCall)
-    return has_any(history, McpCall) and any(call.hosted in _SEARCHES for call in calls)
+    if not has_any(history, McpCall):
+        return False
+    return any(item.hosted in _SEARCHES for item in history if type(item) is McpCall)
 
 
 def sources_in(history: Iterable[Item]) -> list[Source]:

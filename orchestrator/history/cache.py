@@ -78,8 +78,8 @@ class HistoryCache:
 
     def newest_under(self, root: str) -> str | None:
         """The id of the session with this root that was kept last."""
-        session = self._newest.get(root)
-        return session.id if session else None
+        session = self._newest.get(root) or self.get(root)
+        return session.id if isinstance(session, Session) else None
 
     def keep(self, entry: Session | ReadConversation, parent: str | None = None) -> None:
         """Only a session's newest response is kept; going back to an older one reads the log."""
@@ -88,7 +88,7 @@ class HistoryCache:
         for replaced in (parent, entry.id):
             if replaced and replaced in self._entries:
                 self._drop(replaced)
-        if isinstance(entry, Session):
+        if isinstance(entry, Session) and entry.id != entry.root:  # or its own id finds it
             self._newest[entry.root] = entry
         if entry.size > _CACHE_BYTES // 64:
             self._in_use[entry.id] = (

@@ -16,6 +16,7 @@ from orchestrator.calls.provider import Provider
 from orchestrator.calls.providers import Providers, displays_of
 from orchestrator.core.defaults import wanted_defaults, with_defaults
 from orchestrator.core.events import VERSION, Event, RequestContent, Requested, Rules, StopRequested
+from orchestrator.core.items import McpApprovalResponse, has_any
 from orchestrator.core.problems import Problem
 from orchestrator.core.trust import check_trust
 from orchestrator.history.cache import Session
@@ -52,6 +53,9 @@ if TYPE_CHECKING:
     from orchestrator.calls.guards.chain import Decided, Guards
 
     GuardRequest = Callable[..., Awaitable[tuple[RequestContent, list[Event]]]]
+
+
+_NOTHING_TO_VERIFY = Verified([], [])
 
 
 class Admitted(Struct, frozen=True):
@@ -316,8 +320,8 @@ class Admission:
         if order.ignored_tools:
             check_some_tool_runs(order, chain(past.items, items), self._providers.hosted)
         labels = None if order.called_off else providers  # it calls none of them
-        verified = Verified([], [])
-        if order.purpose == "respond":
+        verified = _NOTHING_TO_VERIFY
+        if order.purpose == "respond" and (past.items or has_any(items, McpApprovalResponse)):
             verified = await self._approvals.verified(items, past.items, labels, caller)
         encrypts = (
             "reasoning.encrypted_content" in request.include

@@ -123,7 +123,7 @@ class Writer:
     @property
     def is_stalled(self) -> bool:
         """New work would only queue behind the commit under way."""
-        return self.stalled_for > _STALLED_SECONDS
+        return bool(self._began or self._held_up) and self.stalled_for > _STALLED_SECONDS
 
     def commit_soon(self, journal: Journal) -> None:
         self._soon[journal] = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -41,6 +42,10 @@ class Metrics:
         self._registry = CollectorRegistry()
         self._tenants: set[str] = set()
         self._unanswered: set[str] = set()  # responses that have yet to get a token
+        # What every response adds waits here for the next sample. Together it costs far less.
+        self._counts: defaultdict[Counter, int] = defaultdict(int)
+        self._timings: list[tuple[Histogram, float]] = []
+        self._has_workers = METRICS_FOLDER in os.environ  # then another may be asked, so none waits
 
         def make(kind: Any, name: str, about: str, *labels: str, **options: Any) -> Any:
             metric = kind(_PREFIX + name, about, labels, registry=self._registry, **options)
@@ -103,26 +108,28 @@ class Metrics:
         tenant = self._tenant(tenant)
         self._passed(tenant, model, route).inc()
         self._count_tokens(tenant, model, usage)
+        self._add_up()
 
     def _count_tokens(self, tenant: str, model: str, usage: ev.Usage) -> None:
-        self._tokens(tenant, model, "input").inc(max(usage.input_tokens, 0))
-        self._tokens(tenant, model, "output").inc(max(usage.output_tokens, 0))
+        counts = self._counts
+        counts[self._tokens(tenant, model, "input")] += max(usage.input_tokens, 0)
+        counts[self._tokens(tenant, model, "output")] += max(usage.output_tokens, 0)
         if usage.cached_tokens > 0:
-            self._tokens(tenant, model, "cached").inc(usage.cached_tokens)
+            counts[self._tokens(tenant, model, "cached")] += usage.cached_tokens
         if usage.reasoning_tokens > 0:
-            self._tokens(tenant, model, "reasoning").inc(usage.reasoning_tokens)
+            counts[self._tokens(tenant, model, "reasoning")] += usage.reasoning_tokens
 
     async def text(self, services: Services, caller: Caller) -> bytes:
         self._sample(services)
         source = self._registry
-        if METRICS_FOLDER in os.environ:
+        if self._has_workers:
             source = CollectorRegistry()
             MultiProcessCollector(source)  # type: ignore[no-untyped-call]
         shown = _Shown(source, None if caller.spans_tenants else caller.tenant)
         return await in_thread(generate_latest, shown)
 
     def time_commit(self, seconds: float) -> None:
-        self._commits.observe(seconds)
+        self._timings.append((self._commits, seconds))
 
     def observe(self, state: State, events: list[ev.Event], _caller: Caller) -> None:
         for event in events:
@@ -133,12 +140,14 @@ class Metrics:
                 self._unanswered.add(event.id)
             elif type(event) in _COUNTED:
                 self._count(state, event)
+        if self._has_workers:
+            self._add_up()
 
     def _answered(self, state: State) -> None:
         requested = state.requested
         self._unanswered.remove(requested.id)
         series = self._first_token(self._tenant(requested.tenant), state.model)
-        series.observe((clock.now() - requested.at) / 1000)
+        self._timings.append((series, (clock.now() - requested.at) / 1000))
 
     def _count(self, state: State, event: ev.Event) -> None:
         requested = state.requested
@@ -151,8 +160,9 @@ class Metrics:
                 model = next((g.model for g in state.generations if g.finished is event), model)
             self._count_tokens(tenant, model, event.usage)
         elif type(event) is ev.Ended:
-            self._responses(tenant, model, requested.api, event.status, event.ended_by).inc()
-            self._duration(tenant, model).observe((event.at - requested.at) / 1000)
+            ends = self._responses(tenant, model, requested.api, event.status, event.ended_by)
+            self._counts[ends] += 1
+            self._timings.append((self._duration(tenant, model), (event.at - requested.at) / 1000))
             self._unanswered.discard(requested.id)
         elif type(event) is ev.BatchJudged:
             if event.rulings or event.code:
@@ -175,7 +185,16 @@ class Metrics:
             self._tenants.add(name)
         return name
 
+    def _add_up(self) -> None:
+        while self._counts:
+            counter, amount = self._counts.popitem()
+            counter.inc(amount)
+        for histogram, seconds in self._timings:
+            histogram.observe(seconds)
+        self._timings.clear()
+
     def _sample(self, services: Services) -> None:
+        self._add_up()
         running = services.runtime.running
         capacity = services.capacity
         self._running.set(len(running))

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import re
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
-import httpx2
 from yarl import URL
+
+if TYPE_CHECKING:
+    import httpx2
 
 _MOST_COOKIES = 50  # the least that a browser keeps for a site
 _LONGEST_COOKIE = 8192
@@ -28,6 +31,8 @@ class Cookies:
     def added_to(self, headers: dict[str, str], url: URL) -> dict[str, str]:
         if self._jar is None:
             return headers
+        import httpx2
+
         request = httpx2.Request("POST", str(url), cookies=self._jar)
         kept = _pairs(request.headers.get("cookie", ""))
         names = {pair.partition("=")[0] for pair in kept}
@@ -38,6 +43,8 @@ class Cookies:
     def take(self, set_cookies: list[str], url: URL) -> None:
         if not set_cookies:
             return
+        import httpx2  # 2 MB, which few servers need
+
         if self._jar is None:
             self._jar = httpx2.Cookies()
         fit = (_DOMAIN.sub("", each) for each in set_cookies if len(each) <= _LONGEST_COOKIE)
