@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
-import anyio
-
+from orchestrator.concurrency.beat import next_beat
 from orchestrator.core.access import Caller
 from orchestrator.history.cache import HistoryCache
 from orchestrator.log.database import DatabaseUnavailable
@@ -49,7 +48,7 @@ class Eraser:
             with suppress(DatabaseUnavailable):
                 await self._catch_up()
             await self._store.scrubber.catch_up()
-            await anyio.sleep(_POLL_SECONDS)
+            await next_beat(_POLL_SECONDS)
 
     async def _catch_up(self) -> None:
         if self._seen is None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-import anyio
 from sqlalchemy import delete, exists, func, select, table, text
 
+from orchestrator.concurrency.beat import next_beat
 from orchestrator.log.database import TIMEOUT_SECONDS, Database, DatabaseUnavailable
 from orchestrator.log.schema import hot_rows, leases, log_rows, responses
 
@@ -61,7 +61,7 @@ async def keep_shrinking(database: Database) -> None:
     """Give back the table's room whenever nothing runs. A vacuum never shrinks an index."""
     was_idle = False
     while True:
-        await anyio.sleep(_LOOK_SECONDS)
+        await next_beat(_LOOK_SECONDS)
         idle = False
         with suppress(DatabaseUnavailable):  # such as when a backup is reading the table
             idle = bool((await database.poll(_WORTH_SHRINKING))[0][0])

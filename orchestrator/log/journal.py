@@ -125,11 +125,15 @@ class Journal:
 
     def append(self, event: Event) -> None:
         """Fold the event, and commit it at once if a client would see it."""
-        before = len(self._changes)
-        self.append_unhurried(event)
-        if self.watched and len(self._changes) > before:
+        changes = self._changes
+        before = len(changes)
+        apply(self.state, event, changes)
+        self._events.append(event)
+        if self.watched and len(changes) > before:
             self.shown_at = clock.now()
             self._writer.commit_now(self)
+        else:
+            self._writer.commit_soon(self)
 
     def append_unhurried(self, event: Event) -> None:
         apply(self.state, event, self._changes)

@@ -9,6 +9,7 @@ from hashlib import sha256
 import anyio
 from sqlalchemy import func, select
 
+from orchestrator.concurrency.beat import until_beat
 from orchestrator.core.access import DEFAULT_TENANT, Caller, KeyLimits
 from orchestrator.diagnostics import get_logger
 from orchestrator.log.api_keys import PREFIX, ApiKey, list_keys, seed_key
@@ -114,7 +115,7 @@ class KnownKeys:
 
     async def watch(self) -> None:
         while True:
-            with anyio.move_on_after(POLL_SECONDS):
+            with anyio.move_on_after(until_beat(POLL_SECONDS)):
                 await self._asked.wait()
             was_asked = self._asked.is_set()
             self._asked.clear()

@@ -20,7 +20,7 @@ logger = get_logger(__name__)
 
 NOBODY = ""  # the worker of a response that has been handed over
 
-# Hops from worker to worker in the index: every process asks this more than once a second, so
+# Hops from worker to worker in the index: every process asks this once a second, so
 # its cost must not grow with the number of running responses.
 _GONE = text("""WITH RECURSIVE busy (name) AS (
     SELECT min(worker) FROM responses WHERE worker IS NOT NULL

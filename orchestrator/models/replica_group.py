@@ -15,6 +15,7 @@ from functools import partial
 
 import anyio
 
+from orchestrator.concurrency.beat import next_beat
 from orchestrator.concurrency.tasks import Tasks
 from orchestrator.concurrency.waiting import CLEAN_UP_SECONDS, together
 from orchestrator.core.problems import Problem
@@ -145,7 +146,7 @@ class ReplicaGroup:
                 self._unheard.discard(url)
                 if self.models or not self._unheard:
                     self._examined.set()
-                await anyio.sleep(_CHECK_SECONDS)
+                await next_beat(_CHECK_SECONDS)
 
     async def _check(self, url: str, *, anew: bool = False) -> None:
         """Callers who arrive during a check share its result."""

@@ -18,6 +18,7 @@ from functools import partial
 
 import anyio
 
+from orchestrator.concurrency.beat import next_beat
 from orchestrator.concurrency.waiting import together
 from orchestrator.core.problems import Problem
 from orchestrator.diagnostics import get_logger
@@ -28,7 +29,7 @@ from orchestrator.runtime.worker import Worker
 
 logger = get_logger(__name__)
 
-_ROUND_SECONDS = 0.7  # under a second, so that a cancel or an expired lease is acted on within two
+_ROUND_SECONDS = 1  # so that a cancel or an expired lease is acted on within two
 _TAKEOVERS_PER_ROUND = 32  # few, so that the survivors share a dead worker's responses
 _LEAVE_ALONE_SECONDS = 60
 
@@ -90,7 +91,7 @@ class Recovery:
             except DatabaseUnavailable:
                 self._answered = False
             if adopted < _TAKEOVERS_PER_ROUND:
-                await anyio.sleep(self._period)
+                await next_beat(self._period)
 
     async def _check_our_own(self) -> None:
         self._worker.let_go_of_fenced()

@@ -10,6 +10,7 @@ import anyio
 
 from orchestrator import clock
 from orchestrator.calls.providers import release_all
+from orchestrator.concurrency.beat import next_beat
 from orchestrator.concurrency.tasks import Tasks
 from orchestrator.concurrency.waiting import CLEAN_UP_SECONDS
 from orchestrator.core import events as ev
@@ -112,7 +113,7 @@ class Worker:
     async def keep_time(self) -> None:
         """Keep-alives, deadlines, revoked keys, and callers who wait too long for the database."""
         while True:
-            await anyio.sleep(min(0.25, self._settings.keep_alive_seconds / 2))
+            await next_beat(min(0.25, self._settings.keep_alive_seconds / 2))
             self._check_times()
 
     def _check_times(self) -> None:

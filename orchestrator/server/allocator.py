@@ -66,5 +66,5 @@ def _resident() -> int:
 
 @cache
 def _statm() -> int:
-    """Opening it ten times a second would be much of an idle server's work."""
+    """Opening it for each look would be much of an idle server's work."""
     return os.open(_STATM, os.O_RDONLY)

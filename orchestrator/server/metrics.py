@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-import anyio
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.exposition import generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
@@ -18,6 +17,7 @@ from starlette.types import ASGIApp
 
 from orchestrator import clock
 from orchestrator.api.endpoint import Endpoint, Exchange
+from orchestrator.concurrency.beat import next_beat
 from orchestrator.concurrency.threads import in_thread
 from orchestrator.core import events as ev
 from orchestrator.core.access import Caller
@@ -206,7 +206,7 @@ class Metrics:
     async def keep_sampling(self, services: Services) -> None:
         while True:
             self._sample(services)
-            await anyio.sleep(_SAMPLE_SECONDS)
+            await next_beat(_SAMPLE_SECONDS)
 
 
 class _Shown(Collector):

@@ -14,12 +14,14 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import cycle
 from types import FrameType
 
 import anyio
 import uvicorn
 
 from orchestrator.api.access import MAKE_A_KEY, is_loopback
+from orchestrator.concurrency.beat import next_beat
 from orchestrator.concurrency.waiting import together, until_first_ends
 from orchestrator.config import require_engine
 from orchestrator.core.problems import Problem
@@ -34,6 +36,8 @@ from orchestrator.settings import Settings
 
 logger = get_logger(__name__)
 
+_TICKS_A_SECOND = 4
+
 
 class Server(uvicorn.Server):
     def __init__(
@@ -46,8 +50,9 @@ class Server(uvicorn.Server):
         self._reread = reread
         self.settings = settings
         self._on_serving = on_serving
-        # Uvicorn wakes ten times a second. Chores share that, as waking is most of what they cost.
         self._tick = asyncio.Event()
+        self._exiting = asyncio.Event()
+        self._loop: asyncio.AbstractEventLoop | None = None
         self.app = create_app(settings)
         super().__init__(
             uvicorn.Config(
@@ -86,11 +91,19 @@ class Server(uvicorn.Server):
             watch = partial(reloader.watch, self._tick.wait)
             self.app.state.services.tasks.start_chore("reload", watch, vital=False)
 
-    async def on_tick(self, counter: int) -> bool:
-        self._tick.set()
-        self._tick.clear()
-        await self._accept_backlog()
-        return await super().on_tick(counter) or (counter % 5 == 0 and workers.orphaned())
+    async def main_loop(self) -> None:
+        """Uvicorn's own wakes ten times a second, to see whether it should exit."""
+        self._loop = asyncio.get_running_loop()
+        await until_first_ends(self._keep_ticking, self._exiting.wait)
+
+    async def _keep_ticking(self) -> None:
+        for counter in cycle(range(_TICKS_A_SECOND)):  # at 0, uvicorn renews the Date header
+            if await self.on_tick(counter) or workers.orphaned():
+                return
+            self._tick.set()
+            self._tick.clear()
+            await self._accept_backlog()
+            await next_beat(1 / _TICKS_A_SECOND)
 
     async def _accept_backlog(self) -> None:
         """uvloop accepts one connection a turn, so on a busy loop a queue waits for seconds."""
@@ -112,6 +125,8 @@ class Server(uvicorn.Server):
         """Unlike uvicorn, do not raise the signal again at the end: a drain is a clean exit."""
         self.force_exit |= self.should_exit and sig == signal.SIGINT
         self.should_exit = True
+        if self._loop and self._loop.is_running():
+            self._loop.call_soon_threadsafe(self._exiting.set)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Keep listening meanwhile: probes must see that we are not ready, and callers why.

@@ -1,6 +1,7 @@
 """Our real server, on loopback, in a thread."""
 
 import asyncio
+import signal
 import threading
 import time
 
@@ -52,7 +53,7 @@ class Served:
 
     def stop(self):
         """As SIGTERM does."""
-        self._server.should_exit = True
+        self._server.handle_exit(signal.SIGTERM, None)
         self._thread.join(30)
         assert not self._thread.is_alive()
 

@@ -31,6 +31,7 @@ from sqlalchemy import (
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from orchestrator import clock
+from orchestrator.concurrency.beat import next_beat
 from orchestrator.core.problems import Problem
 from orchestrator.log.database import TIMEOUT_SECONDS, DatabaseUnavailable, sending_seconds
 from orchestrator.log.failures import is_read_only, sqlstate
@@ -126,7 +127,7 @@ class SearchIndex:
                 await self._add_newer(math.inf, _VERY_LATE_MS if sweep else 0, gently=True)
                 if not await self._add_older(time.monotonic() + _POLL_SECONDS, gently=True):
                     continue
-            await anyio.sleep(_POLL_SECONDS)
+            await next_beat(_POLL_SECONDS)
 
     async def rebuild(self, progress: Callable[[int], None] = lambda responses: None) -> None:
         """Empty it, and fill it again if it is wanted."""
