@@ -16,6 +16,7 @@ from itertools import accumulate
 
 from sqlalchemy import select
 
+from benchmarks.audit import cpu_seconds
 from orchestrator.core.access import Caller
 from orchestrator.files.keywords import KeywordSearch
 from orchestrator.files.terms import Terms
@@ -102,6 +103,7 @@ def main():
         ScriptedEngine() as engine,
         Served(engine=engine.url, chat_template=CHATML, database=options.database) as server,
     ):
+        database = server.services.reader.database
         name = f"{options.chunks} chunks"
         store = next(
             (each for each in server.client.vector_stores.list() if each.name == name), None
@@ -116,11 +118,14 @@ def main():
         for kind, make, filters in kinds:
             times = []
             checked = []
+            cpu = 0
             for number in range(QUESTIONS):
                 body = {"query": " ".join(make()), "filters": filters}
+                cpu -= server.call(cpu_seconds(database))
                 began = time.perf_counter()
                 reply = server.http.post(f"/v1/vector_stores/{store.id}/search", json=body)
                 times.append((time.perf_counter() - began) * 1000)
+                cpu += server.call(cpu_seconds(database))
                 hits = reply.raise_for_status().json()["data"]
                 assert hits
                 if number < options.check and not filters:
@@ -128,7 +133,8 @@ def main():
                     checked.append(hits[0]["score"] >= best - 1e-9)
             median = statistics.median(times)
             quality = f", best found {sum(checked)} of {len(checked)}" if checked else ""
-            print(f"{kind}: median {median:.0f} ms, slowest {max(times):.0f} ms{quality}")
+            clock = f"by the clock {median:.0f} ms, slowest {max(times):.0f}"
+            print(f"{kind}: {cpu / QUESTIONS * 1000:.0f} ms of CPU, {clock}{quality}")
 
 
 if __name__ == "__main__":

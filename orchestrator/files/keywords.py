@@ -16,6 +16,7 @@ from collections.abc import Collection, Mapping
 from heapq import nlargest
 from typing import NamedTuple
 
+from anyio.lowlevel import checkpoint
 from msgspec import json
 from sqlalchemy import select, text
 
@@ -27,6 +28,7 @@ from orchestrator.log.file_tables import file_chunks
 _BUDGET = 24_000  # entries of the index
 _OFTEN_BUDGET = 6_000
 _CANDIDATES = 250
+_SCORED_AT_ONCE = 32  # and then other requests get the loop
 _K1 = 1.2
 _B = 0.75
 
@@ -94,6 +96,8 @@ class KeywordSearch:
             gain = self._weight(key[:-1]) * _saturated(TIMES[key[-1]], 1)
             for number in numbers:
                 sums[number] = sums.get(number, 0) + gain
+            if len(numbers) > _CANDIDATES:
+                await checkpoint()
         files = self._corpus.files
         wanted = [number for number in sums if number >> PLACE_BITS in files]
         return nlargest(_CANDIDATES, wanted, key=sums.__getitem__)
@@ -110,6 +114,8 @@ class KeywordSearch:
             levels = ((weight, level_in(terms, term)) for term, weight in weights.items())
             total = sum(weight * _saturated(TIMES[at], length) for weight, at in levels if at)
             scores[number] = 1 - math.exp(-2 * total / whole)
+            if len(scores) % _SCORED_AT_ONCE == 0:
+                await checkpoint()
         return scores
 
     def _by_budget(self) -> tuple[list[str], list[str]]:

@@ -8,6 +8,7 @@ import anthropic
 import openai
 import pytest
 
+from orchestrator.files import keywords
 from tests.support.pdf import pdf
 from tests.support.stores import found, store_of, strict_anthropic, strict_openai, upload
 
@@ -245,3 +246,21 @@ def test_bad_input_is_refused_by_name(server, store):
             path,
             json.loads(reply.text),
         )
+
+
+def test_common_words_do_not_crowd_out_the_best_chunk(client, monkeypatch):
+    monkeypatch.setattr(keywords, "_BUDGET", 40)
+    monkeypatch.setattr(keywords, "_CANDIDATES", 10)
+    lines = [f"Order {number} was paid. {'. ' * 170}" for number in range(400)]
+    late = "Order 7 was paid late."
+    file_ids = [upload(client, "orders.txt", "\n\n".join(lines)), upload(client, "late.txt", late)]
+    sizes = {"max_chunk_size_tokens": 100, "chunk_overlap_tokens": 0}
+    store = client.vector_stores.create().id
+    client.vector_stores.file_batches.create_and_poll(
+        store, file_ids=file_ids, chunking_strategy={"type": "static", "static": sizes}
+    )
+    assert found(client, store, "Which order was paid late?")[0] == "late.txt"
+    assert len(found(client, store, "order paid")) == 10
+    client.vector_stores.files.update(file_ids[1], vector_store_id=store, attributes={"a": 1})
+    only_late = {"type": "eq", "key": "a", "value": 1}
+    assert found(client, store, "order paid", filters=only_late) == ["late.txt"]
