@@ -14,9 +14,9 @@ from orchestrator.concurrency.waiting import Work
 from orchestrator.core.problems import Problem
 from orchestrator.files.containers import Containers
 from orchestrator.files.ingestion import Ingestion
-from orchestrator.files.own_files import DatabaseShelf
 from orchestrator.files.removal import Removal
 from orchestrator.files.search import Search
+from orchestrator.files.shelf import DatabaseShelf
 from orchestrator.files.stores import Stores
 from orchestrator.files.uploads import Uploads
 from orchestrator.files.wakeup import Wakeup

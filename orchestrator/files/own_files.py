@@ -18,10 +18,9 @@ import anyio
 from orchestrator.concurrency.threads import in_thread
 from orchestrator.core.access import Caller
 from orchestrator.core.problems import Problem
-from orchestrator.files.rows import Page
-from orchestrator.files.stores import BY_NAME, MOST_AT_ONCE, Addition, Stores
-from orchestrator.files.uploads import Uploads
 
+MOST_AT_ONCE = 2000  # files that are added to a store
+BY_NAME = "local_"  # a name that begins so stands for the id of the newest store that has it
 KEPT_DAYS = 30
 KEPT_SECONDS = KEPT_DAYS * 86_400
 AUTHOR = Caller("\tagents")  # no key can have this tenant, so only the agent reaches its files
@@ -128,28 +127,3 @@ def _as_text(name: str) -> str:
 
 def _unreadable(error: OSError) -> Problem:
     return Problem(f"FileSearch cannot read {error.filename!r}: {error.strerror}.")
-
-
-class DatabaseShelf:
-    def __init__(self, uploads: Uploads, stores: Stores) -> None:
-        self._uploads = uploads
-        self._stores = stores
-
-    async def standing(self, name: str) -> Standing | None:
-        store = await self._stores.find(name, AUTHOR)
-        if store is None:
-            return None
-        [tally] = await self._stores.tallies([store.id])
-        failure = None
-        if tally.files["failed"]:
-            for failed in (await self._stores.files(store, Page(1), "failed"))[0]:
-                file = await self._uploads.get(failed.file_id, AUTHOR)
-                failure = Failure(file.filename, failed.error_code, failed.error)
-        return Standing(tally.files.total(), tally.files["in_progress"], failure)
-
-    async def upload(self, filename: str, data: bytes) -> str:
-        return (await self._uploads.save(AUTHOR, filename, data, seconds=KEPT_SECONDS)).id
-
-    async def create(self, name: str, file_ids: list[str]) -> None:
-        additions = list(map(Addition, file_ids))
-        await self._stores.create(AUTHOR, additions, name=name, idle_days=KEPT_DAYS)

@@ -18,8 +18,8 @@ AnyRow = Row[*tuple[Any, ...]]
 class Page(NamedTuple):
     limit: int = 20
     order: Literal["asc", "desc"] = "desc"
-    after: str | int | None = None
-    before: str | int | None = None
+    after: str | None = None
+    before: str | None = None
 
 
 def seen_by(table: Table, caller: Caller) -> ColumnElement[bool]:
@@ -45,7 +45,7 @@ async def page_of(
     rising = page.order == "asc"
     for cursor, above in ((page.after, rising), (page.before, not rising)):
         if cursor is not None:
-            edge = storable(cursor) if isinstance(cursor, str) else cursor
+            edge = storable(cursor)
             query = query.where(key > edge if above else key < edge)
     backwards = page.before is not None and page.after is None
     ordered = query.order_by(key.asc() if rising != backwards else key.desc())

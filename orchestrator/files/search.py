@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from heapq import nlargest
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from msgspec import Meta, Struct, json
+from msgspec import json
 from sqlalchemy import select, update
 
 from orchestrator.core.access import Caller
 from orchestrator.core.problems import Problem
 from orchestrator.files.chunks import PLACE_BITS
-from orchestrator.files.filters import Filter, Test, Value, as_test
+from orchestrator.files.filters import Test, Value
 from orchestrator.files.keywords import Corpus, KeywordSearch
+from orchestrator.files.options import HybridWeights, Options, Ranking
 from orchestrator.files.rows import AnyRow
 from orchestrator.files.stores import Stores, check_not_expired
 from orchestrator.files.terms import Terms
@@ -26,34 +27,10 @@ from orchestrator.memory.budget import reserve
 if TYPE_CHECKING:
     from orchestrator.files.embeddings import Embedder, Nearness, Vectors
 
-ResultCount = Annotated[int, Meta(ge=1, le=50)]
 MOST_QUESTIONS = 10
 LONGEST_QUESTION = 4096
 _NEAREST = 100
 _file = store_files.c
-
-
-class HybridWeights(Struct, frozen=True):
-    embedding_weight: Annotated[float, Meta(ge=0)]
-    text_weight: Annotated[float, Meta(ge=0)]
-
-
-class Ranking(Struct, frozen=True, forbid_unknown_fields=True):
-    ranker: str | None = None  # there is one, whatever its name
-    score_threshold: Annotated[float, Meta(ge=0, le=1)] | None = None
-    hybrid_search: HybridWeights | None = None
-
-
-class Options(NamedTuple):
-    limit: int
-    test: Test | None  # of a file's attributes
-    ranking: Ranking
-
-
-def options_of(
-    limit: int | None, filters: Filter | None, ranking: Ranking | None, at: str = "filters"
-) -> Options:
-    return Options(limit or 10, as_test(filters, at) if filters else None, ranking or Ranking())
 
 
 class Hit(NamedTuple):

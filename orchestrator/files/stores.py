@@ -18,6 +18,7 @@ from orchestrator.core.problems import Problem, not_found
 from orchestrator.files.chunks import Chunking, of_file
 from orchestrator.files.filters import Value
 from orchestrator.files.keywords import SQLITE_INDEX
+from orchestrator.files.own_files import BY_NAME
 from orchestrator.files.rows import AnyRow, Page, in_transaction, page_of, seen_by, storable
 from orchestrator.files.uploads import Uploads, files_of
 from orchestrator.files.wakeup import Wakeup
@@ -32,8 +33,6 @@ from orchestrator.log.file_tables import (
 )
 
 DAY_MS = 86_400_000
-MOST_AT_ONCE = 2000  # files that are added
-BY_NAME = "local_"  # a name that begins so stands for the id of the newest store that has it
 _ACTIVITY_MS = 60_000  # a search notes its time no more often than this
 _CHUNKS_AT_ONCE = 64
 _store = vector_stores.c
@@ -246,14 +245,8 @@ class Stores:
             query = query.where(_file.status == status)
         if batch_id:
             query = query.where(_file.batch_id == batch_id)
-        after, before = [
-            await self._place_of(store, cursor) for cursor in (page.after, page.before)
-        ]
-        by_number = page._replace(after=after, before=before)
-        return await page_of(self._database, query, _file.number, by_number)
-
-    async def _place_of(self, store: AnyRow, cursor: str | int | None) -> int | None:
-        return int((await self.file(store, cursor)).number) if isinstance(cursor, str) else cursor
+        # By id, so that a cursor still works once its file has been deleted.
+        return await page_of(self._database, query, _file.file_id, page)
 
     async def set_attributes(
         self, store: AnyRow, file_id: str, attributes: Mapping[str, Value]

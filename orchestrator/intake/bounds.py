@@ -29,7 +29,7 @@ from orchestrator.core.tools import (
     WebSearchTool,
 )
 from orchestrator.files.filters import Filter
-from orchestrator.files.search import Ranking, ResultCount
+from orchestrator.files.options import Ranking, ResultCount
 from orchestrator.intake.conversion import convert
 
 _LONGEST_NAME = 256

@@ -109,6 +109,7 @@ store_files = Table(  # a file in a store, and the work that is still to be done
     Column("worker", Id),
     Column("attempts", Integer, nullable=False, server_default="0"),
     Index("store_files_by_store", "store_id", "number"),
+    Index("store_files_listed", "store_id", "file_id"),
     Index("store_files_by_file", "file_id", "store_id", unique=True),
     Index("store_files_by_tenant", "tenant", "size"),
     partial_index("store_files_pending", "tenant number", "pending"),

@@ -41,6 +41,7 @@ class SettingArguments(TypedDict, total=False):
     oidc: Mapping[str, Any]
     web_search: Mapping[str, Any]
     code_interpreter: Mapping[str, Any]
+    file_search: Mapping[str, Any]
     quotas: Mapping[str, Any]
     keep_unstored: bool
     search_index: Literal["auto", "on", "off"]
@@ -74,6 +75,7 @@ class SettingArguments(TypedDict, total=False):
     mcp_approval_seconds: float
     max_run_seconds: float
     max_body_bytes: int
+    max_file_bytes_per_tenant: int
     max_nesting: int
     max_json_values: int
     max_upload_seconds: float

@@ -98,7 +98,8 @@ def firm(tmp_path_factory):
 
         def send(who, method, path, body=None, **headers):
             headers |= bearer(keys[who]) if who else {}
-            return server.http.request(method, path, json=body, headers=headers)
+            sent = {"files": body} if (method, path) == ("POST", "/v1/files") else {"json": body}
+            return server.http.request(method, path, headers=headers, **sent)
 
         def made(path, body):
             return send("acme", "POST", path, body).raise_for_status().json()
@@ -123,7 +124,13 @@ def firm(tmp_path_factory):
         )
         back = sign_in(json.loads(paused["output"][-1]["arguments"])["url"]).url
         made("/v1/mcp/sign_ins", {"callback_url": str(back)})
+        file = made("/v1/files", {"file": (PRIVATE, PRIVATE)})["id"]
+        store = made("/v1/vector_stores", {"name": PRIVATE})["id"]
+        batch = made(f"/v1/vector_stores/{store}/file_batches", {"file_ids": [file]})["id"]
+        server.call(server.services.files.stores.until_read([store], 20))
         yield SimpleNamespace(
+            stored={"files": file, "vector_stores": store},
+            within={"file": file, "batch": batch, "item": items["data"][0]["id"]},
             sign_in=send("acme", "GET", "/v1/mcp/sign_ins").json()["last_id"],
             server=server,
             engine=engine,
@@ -160,7 +167,9 @@ def routes(firm):
         owned = firm.conversation if "conversations" in path else firm.response["id"]
         owned = id_of(firm.keys["acme"]) if is_for_admins(path) else owned
         owned = firm.sign_in if "sign_ins" in path else owned
-        url = path.format(id=owned, item=firm.item, model="scripted", name="index.html")
+        owned = firm.stored.get(path.removeprefix("/v1/").partition("/")[0], owned)
+        url = path.format(id=owned, model="scripted", name="index.html", **firm.within)
+        url += f"?user={OWNER}" if (method, path) == ("DELETE", "/v1/files") else ""
         if path.endswith("/image"):
             taken = next(item for item in firm.pictured["output"] if item["type"] == "mcp_call")
             url = f"{path.format(id=firm.pictured['id'])}?item={taken['id']}"
@@ -178,6 +187,11 @@ def routes(firm):
             body = {"query": "Hi", "documents": ["Hi"]}
         elif path == "/v1/sdk/holder":
             body = {"key": "order/1", "identity": ""}
+        elif path == "/v1/files":
+            body = {"file": ("hi.txt", "Hi")}
+        elif "vector_stores/" in path:
+            file = firm.within["file"]
+            body = {"query": PRIVATE, "file_id": file, "file_ids": [file], "attributes": {}}
         yield method, path, url, body if method == "POST" else None
 
 

@@ -96,6 +96,7 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_index("store_files_by_store", "store_files", ["store_id", "number"])
+    op.create_index("store_files_listed", "store_files", ["store_id", "file_id"])
     op.create_index("store_files_by_file", "store_files", ["file_id", "store_id"], unique=True)
     op.create_index("store_files_by_tenant", "store_files", ["tenant", "size"])
     _partial("store_files_pending", "store_files", "tenant number", "pending")

@@ -9,9 +9,10 @@ from msgspec import UNSET, Meta, Struct, UnsetType, json
 from orchestrator.core.problems import Problem
 from orchestrator.files.chunks import Chunking
 from orchestrator.files.filters import Attributes, Filter
+from orchestrator.files.options import Ranking, ResultCount
+from orchestrator.files.own_files import MOST_AT_ONCE
 from orchestrator.files.rows import AnyRow, Page
-from orchestrator.files.search import Ranking, ResultCount
-from orchestrator.files.stores import MOST_AT_ONCE, Addition, Tally, has_expired
+from orchestrator.files.stores import Addition, Tally, has_expired
 from orchestrator.intake.bounds import Metadata
 
 T = TypeVar("T")

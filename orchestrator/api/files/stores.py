@@ -13,8 +13,8 @@ from orchestrator.api.endpoint import Endpoint, Exchange, encode, json_reply
 from orchestrator.api.files import shapes
 from orchestrator.api.files.uploads import count_request, page_object
 from orchestrator.core.problems import Problem
+from orchestrator.files.options import options_of
 from orchestrator.files.rows import AnyRow
-from orchestrator.files.search import options_of
 from orchestrator.intake.conversion import convert
 from orchestrator.memory.budget import reserve
 

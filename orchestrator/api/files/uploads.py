@@ -25,13 +25,14 @@ from orchestrator.intake.conversion import convert, missing
 from orchestrator.memory.budget import reserve
 
 Lifetime = Annotated[int, Meta(ge=1, le=365 * 86_400)]
+Purpose = Literal["assistants", "batch", "evals", "fine-tune", "user_data", "vision"]
 _LISTED_BYTES = 2048  # of memory, for each file of a list
 _CURSOR = "page_"
 
 
 class Upload(Struct):
     file: Annotated[bytes, Meta(extra_json_schema={"format": "binary"})] = b""
-    purpose: Literal["assistants", "batch", "fine-tune", "vision", "user_data"] = "user_data"
+    purpose: Purpose = "user_data"
     anchor: Literal["created_at"] = field(default="created_at", name="expires_after[anchor]")
     seconds: Lifetime | None = field(default=None, name="expires_after[seconds]")
     expires_in_seconds: Lifetime | None = None

@@ -15,8 +15,8 @@ from orchestrator.core.sources import HOW_TO_CITE, Source
 from orchestrator.core.tools import FileSearchTool, ListedTool
 from orchestrator.files.filters import Filter
 from orchestrator.files.library import Library
+from orchestrator.files.options import Options, Ranking, options_of
 from orchestrator.files.own_files import AUTHOR, OwnFiles
-from orchestrator.files.search import Options, Ranking, options_of
 from orchestrator.files.stores import check_not_expired
 
 _MOST_STORES = 16

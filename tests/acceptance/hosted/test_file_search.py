@@ -173,6 +173,7 @@ def test_a_store_and_its_files_can_be_listed_changed_and_deleted(client):
     assert stores.files.delete(ids[2], vector_store_id=store.id).deleted
     client.files.delete(ids[1])
     assert set(found(client, store.id, "77")) == {"0.txt"}
+    assert [each.id for each in stores.files.list(store.id, after=ids[1])] == [ids[0]]
     assert stores.delete(store.id).deleted
     with pytest.raises(openai.NotFoundError):
         stores.search(store.id, query="77")
@@ -239,7 +240,7 @@ def test_bad_input_is_refused_by_name(server, store):
         ("POST", "/v1/vector_stores", {"json": {"file_ids": ["file-0"]}}, "No file"),
         ("POST", f"{at}/file_batches", {"json": {}}, "file_ids"),
         ("POST", f"{at}/search", {"json": {"query": " "}}, "queries"),
-        ("GET", f"{at}/files?after=%00", {}, "No file"),
+        ("GET", f"{at}/files?limit=0", {}, "limit"),
     ]:
         reply = server.http.request(method, path, **sent)
         assert reply.status_code in (400, 404) and said in reply.text, (

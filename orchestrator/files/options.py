@@ -1,0 +1,34 @@
+"""What a search may ask for."""
+
+from __future__ import annotations
+
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
+
+from orchestrator.files.filters import Filter, Test, as_test
+
+ResultCount = Annotated[int, Meta(ge=1, le=50)]
+
+
+class HybridWeights(Struct, frozen=True):
+    embedding_weight: Annotated[float, Meta(ge=0)]
+    text_weight: Annotated[float, Meta(ge=0)]
+
+
+class Ranking(Struct, frozen=True, forbid_unknown_fields=True):
+    ranker: str | None = None  # there is one, whatever its name
+    score_threshold: Annotated[float, Meta(ge=0, le=1)] | None = None
+    hybrid_search: HybridWeights | None = None
+
+
+class Options(NamedTuple):
+    limit: int
+    test: Test | None  # of a file's attributes
+    ranking: Ranking
+
+
+def options_of(
+    limit: int | None, filters: Filter | None, ranking: Ranking | None, at: str = "filters"
+) -> Options:
+    return Options(limit or 10, as_test(filters, at) if filters else None, ranking or Ranking())
