@@ -16,7 +16,7 @@ _LINE = re.compile(rf"^\[Saved {FOLDER}/(.{{1,255}}) as (file-[0-9a-f]{{32}})\]$
 
 
 class WrittenFile(NamedTuple):
-    """A call's result ends with a line for each."""
+    """A call's result has a line for each."""
 
     path: str  # within the folder
     file_id: str

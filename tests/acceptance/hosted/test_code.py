@@ -1,6 +1,7 @@
 """`code_interpreter`, on real sandboxes."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -161,6 +162,23 @@ def test_a_streamed_batch_runs_in_order_and_shows_what_was_printed(server, engin
     assert final["output"][-1]["content"][0]["annotations"][0]["filename"] == "three.txt"
     assert len({item["container_id"] for item in calls}) == 1
     assert "no numpy" in str(engine.requests[0]) and "so far [1, 2]" in prompt(engine)
+
+
+def test_monty_has_the_modules_that_the_model_is_told_of(server, engine, run):
+    run(server.client, "1")
+    modules = re.search(r"The only modules are (.*?)\.", prompt(engine))[1].replace(" and", ",")
+    assert logs(run(server.client, f"import {modules}")) == [""]
+
+
+def test_an_error_and_the_files_come_before_a_long_output_which_may_be_cut(tight, run):
+    (text,) = logs(run(tight.client, "open('a.txt', 'w')\nprint('.' * 5000)\n1 / 0"))
+    assert text.index("ZeroDivisionError") < text.index("/mnt/data/a.txt") < text.index("...")
+
+
+def test_variables_that_no_longer_fit_are_let_go(serve, run):
+    first = run(serve().client, "x = [None] * 6_000_000")
+    second = run(serve(code_interpreter={"memory_mb": 64}).client, "x = 1\nx", after=first)
+    assert logs(second) == ["1\n"] and "were gone" in notice(second)
 
 
 def test_variables_follow_a_session_however_its_history_comes(server, run):

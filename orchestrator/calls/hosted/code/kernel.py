@@ -35,21 +35,23 @@ _HELD_APPENDS = 4096
 _VALUE = "_value = ("
 
 
-class Printed(io.TextIOBase):
+class Printed(io.RawIOBase):
     """Keeps the start of what is written, and counts the rest."""
 
-    encoding = "utf-8"
+    name = "<stdout>"
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._kept = bytearray()
         self._size = 0
 
-    def write(self, text: str) -> int:
-        data = text.encode(errors="replace")
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
         self._kept += data[: self._limit - len(self._kept)]
         self._size += len(data)
-        return len(text)
+        return len(data)
 
     def take(self) -> dict[str, Any]:
         taken = {"output": self._kept.decode(errors="ignore"), "size": self._size}
@@ -79,8 +81,9 @@ class CPython:
         self._kernel = sys.modules["__main__"]  # or else it would be collected
         sys.modules["__main__"] = self._main
         sys.path.append(FOLDER)
-        sys.stdout = printed
-        sys.stderr = printed
+        self._text = io.TextIOWrapper(printed, "utf-8", "replace", write_through=True)
+        sys.stdout = self._text
+        sys.stderr = self._text
         warnings.filterwarnings("ignore", ".*non-interactive.*")  # about `plt.show()`
         signal.signal(signal.SIGALRM, self._interrupt)
         resource.setrlimit(resource.RLIMIT_AS, (config["memory"], config["memory"]))
@@ -108,7 +111,7 @@ class CPython:
                 return None
             report = traceback.TracebackException.from_exception(error)
             report.stack[:] = [f for f in report.stack if f.filename != __file__]
-            return "".join(report.format())
+            return "".join(report.format()).rstrip()
         return None
 
     def _execute(self, code: str, name: str) -> None:
@@ -186,7 +189,11 @@ class Monty:
         self._system = pydantic_monty.OSAccess(max_total_file_bytes=config["disk"])
         for folder in (FOLDER, "/tmp"):
             self._system.path_mkdir(PurePosixPath(folder), parents=True, exist_ok=True)
-        self._pool = pydantic_monty.Monty(max_processes=1).__enter__()
+        self._pool = pydantic_monty.Monty(max_processes=1, max_checkouts_per_worker=1).__enter__()
+        self._check_out()
+
+    def _check_out(self) -> None:
+        config = self._config
         self._session = self._pool.checkout(
             limits={
                 "max_memory": config["memory"],
@@ -221,7 +228,7 @@ class Monty:
         return None
 
     def _print(self, _stream: str, text: str) -> None:
-        self._printed.write(text)
+        self._printed.write(text.encode(errors="replace"))
 
     def _serve(self, *, name: Any, args: tuple[Any, ...], **others: Any) -> Any:
         """Each append copies the whole file, so short ones in a row are joined."""
@@ -275,7 +282,12 @@ class Monty:
     def load(self, variables: bytes) -> bool:
         if not variables.startswith(self._version):  # no other is promised to load
             return False
-        self._session.load_session(zlib.decompress(variables[len(self._version) :]))
+        try:
+            self._session.load_session(zlib.decompress(variables[len(self._version) :]))
+        except self._monty.MontyError:  # as when they need more memory than there is now
+            self._session.__exit__(None, None, None)
+            self._check_out()
+            return False
         return True
 
 

@@ -45,6 +45,7 @@ from orchestrator.files.rows import Page
 from orchestrator.safety.images import image_type, is_whole_image
 from orchestrator.settings import Settings
 
+_SHORT = 1000  # characters
 _MOST_NAMED = 50  # files in the tool's description
 
 
@@ -200,7 +201,11 @@ def _as_returned(ran: Ran) -> Returned:
         printed = cut(encoded, size, len(encoded))
     error = ran.failure or (result and result.error)
     after = [line for line in [error, *(file.line for file in ran.written)] if line]
-    text = "\n".join(filter(None, [printed.removesuffix("\n"), *after])) if after else printed
+    text = printed
+    if after and len(printed) > _SHORT:  # a result that the context has no room for loses its end
+        text = "\n".join([*after, "[Before that, it printed:]", printed])
+    elif after:
+        text = "\n".join(filter(None, [printed.removesuffix("\n"), *after]))
     images = list(filter(None, map(_data_url, ran.images)))
     notice = " ".join(dict.fromkeys(ran.notices)) or None
     if error:
