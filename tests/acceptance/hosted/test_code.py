@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -18,11 +19,12 @@ import pytest
 from pydantic import ValidationError
 from sqlalchemy import select
 
-from orchestrator import Agent, CodeInterpreter
+from orchestrator import Agent, Ask, CodeInterpreter, Guard
 from orchestrator.cli.doctor.code import code_facts
 from orchestrator.log.file_tables import files
 from orchestrator.settings import Settings
 from orchestrator.testing import CHATML
+from tests.support.faults import Proxy
 from tests.support.postgres import fresh_database
 from tests.support.processes import ServerProcess
 from tests.support.server import Served, openai_client, wait_until
@@ -379,6 +381,36 @@ async def test_an_agents_session_keeps_its_variables(engine, sqlite_database):
             engine.says("Done.")
             session = (await agent.run("Go.", session=session)).id
     assert "2468" in prompt(engine)
+
+
+@pytest.mark.anyio
+async def test_variables_outlast_the_approval_of_a_result(engine, sqlite_database):
+    settings = {"engine": engine.url, "database": sqlite_database, "chat_template": CHATML}
+    guard = Guard(result=lambda ctx, call, text: Ask("Sure?") if "1234" in text else None)
+    async with Agent(tools=[CodeInterpreter()], guards=[guard], **settings) as agent:
+        engine.calls("code_interpreter", code="x = 1234\nx")
+        engine.says("Done.")
+        done = await agent.resume((await agent.run("Go.")).id, approve=True)
+        engine.calls("code_interpreter", code="x * 2")
+        engine.says("Done.")
+        await agent.run("Go.", session=done.id)
+    assert "2468" in prompt(engine) and "this call began" not in prompt(engine).lower()
+
+
+def test_a_retry_runs_no_code_again_and_has_its_variables(server, engine, run):
+    tools = [{"type": "code_interpreter", "container": AUTO}]
+    held = threading.Event()
+    engine.calls("code_interpreter", code="x = 1")
+    engine.says("Lost.", hold=held)
+    engine.says("Done.")
+    with Proxy(server.url) as proxy, ThreadPoolExecutor() as threads:
+        threads.submit(lambda: wait_until(lambda: len(engine.requests) == 2) and proxy.cut())
+        with openai.OpenAI(base_url=f"{proxy.url}/v1", api_key="none") as client:
+            first = client.responses.create(input="Count.", tools=tools)
+    held.set()
+    assert (first.output[0].status, first.output_text) == ("completed", "Done.")
+    second = run(server.client, "x", after=first)
+    assert (logs(second), notice(second)) == (["1\n"], "")
 
 
 def test_code_has_no_network_and_nothing_of_the_hosts(tight, run, tmp_path, monkeypatch):

@@ -101,6 +101,13 @@ class CodeProvider(HostedProvider):
     def release(self) -> None:
         if self._workspace:
             self._workspace.release()
+        state = self.session.state
+        for call in state.calls.values() if state else ():
+            maker = call.returned and call.returned.recorded_in
+            if state and maker and call.ruling.server == NAME:
+                first = call.resumed.origin if call.resumed else ids.item_id("", maker, call.slot)
+                shown = ids.item_id("", state.id, call.slot)
+                self._host.sandboxes.note_copy(call_key(shown), call_key(first))
 
     async def list_tools(self) -> list[ListedTool]:
         recipe = await self._host.sandboxes.recipe()

@@ -18,6 +18,7 @@ from orchestrator.files.containers import Snapshot
 from orchestrator.settings import Settings
 
 _MOST_HELD_BYTES = 128 * 2**20
+_MOST_COPIES = 4096
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +51,7 @@ class Sandboxes:
         )
         self._freed = anyio.Event()
         self._held: dict[str, Held] = {}  # by call. The oldest comes first
+        self._originals: dict[str, str] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._held_bytes: Counter[str] = Counter()  # by tenant
 
@@ -111,6 +113,15 @@ class Sandboxes:
         while self._held_bytes.total() > _MOST_HELD_BYTES:
             heaviest = self._held_bytes.most_common(1)[0][0]
             self.drop(next(c for c, h in self._held.items() if h.snapshot.tenant == heaviest))
+
+    def note_copy(self, copy: str, call: str) -> None:
+        """A retry, or a result that waited for approval, shows a call under a second id."""
+        self._originals[copy] = call
+        if len(self._originals) > _MOST_COPIES:
+            del self._originals[next(iter(self._originals))]
+
+    def original_of(self, call: str) -> str:
+        return self._originals.get(call, call)
 
     def find(self, call: str) -> Held | None:
         return self._held.get(call)

@@ -73,10 +73,11 @@ async def inherit(
     stored = None
     skipped = False
     calls = [call_key(clue.item_id) if ids.origin(clue.item_id) else "" for clue in clues]
-    for clue, call in zip(clues, calls[:_MOST_CLUES], strict=False):
+    calls = list(map(sandboxes.original_of, calls[:_MOST_CLUES]))
+    for clue, call in zip(clues, calls, strict=False):
         held = sandboxes.find(call)
         if held is None and stored is None:
-            stored = await containers.snapshots(calls[:_MOST_CLUES])
+            stored = await containers.snapshots(calls)
         snapshot = held.snapshot if held else (stored or {}).get(call)
         if snapshot and snapshot.tenant == requested.tenant and snapshot.user in users:
             container = await containers.find(snapshot.container_id, Caller(requested.tenant))
