@@ -24,7 +24,14 @@ from orchestrator.core.request import (
     TextOptions,
     ToolChoice,
 )
-from orchestrator.core.tools import TOOL_SEARCH, FunctionTool, HostedTool, McpTool, ToolSpec
+from orchestrator.core.tools import (
+    TOOL_SEARCH,
+    CodeInterpreterTool,
+    FunctionTool,
+    HostedTool,
+    McpTool,
+    ToolSpec,
+)
 from orchestrator.intake.conversion import convert, missing
 
 _TOOLSET_KEYS = {"type", "mcp_server_name", "default_config", "configs", "cache_control", "tools"}
@@ -92,6 +99,8 @@ def _translate(body: wire.CountBody) -> Request:
         text = TextOptions(format=TextFormat(type="json_schema", schema=wanted.schema))
     omitted = body.thinking is not None and body.thinking.display == "omitted"
     tools = _tools(body)
+    if body.container and not any(isinstance(tool, CodeInterpreterTool) for tool in tools):
+        raise unsupported("container", "It needs the tool `code_execution`. Add that.")
     items = history(body.system, body.messages)
     request = Request(
         model=body.model,
