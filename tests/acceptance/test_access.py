@@ -128,9 +128,10 @@ def firm(tmp_path_factory):
         store = made("/v1/vector_stores", {"name": PRIVATE})["id"]
         batch = made(f"/v1/vector_stores/{store}/file_batches", {"file_ids": [file]})["id"]
         server.call(server.services.files.stores.until_read([store], 20))
+        container = made("/v1/containers", {"name": PRIVATE, "file_ids": [file]})["id"]
         yield SimpleNamespace(
-            stored={"files": file, "vector_stores": store},
-            within={"file": file, "batch": batch, "item": items["data"][0]["id"]},
+            stored={"files": file, "vector_stores": store, "containers": container},
+            within={"file": file, "file_id": file, "batch": batch, "item": items["data"][0]["id"]},
             sign_in=send("acme", "GET", "/v1/mcp/sign_ins").json()["last_id"],
             server=server,
             engine=engine,
@@ -189,7 +190,9 @@ def routes(firm):
             body = {"key": "order/1", "identity": ""}
         elif path == "/v1/files":
             body = {"file": ("hi.txt", "Hi")}
-        elif "vector_stores/" in path:
+        elif path == "/v1/containers":
+            body = {"name": "Hi"}
+        elif "vector_stores/" in path or "containers/" in path:
             file = firm.within["file"]
             body = {"query": PRIVATE, "file_id": file, "file_ids": [file], "attributes": {}}
         yield method, path, url, body if method == "POST" else None
