@@ -13,7 +13,9 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
+
+from msgspec import Struct
 
 from orchestrator.log.database import (
     BY_INDEX,
@@ -22,6 +24,7 @@ from orchestrator.log.database import (
     prepare_sqlite,
     sending_seconds,
 )
+from orchestrator.log.failures import sqlstate
 from orchestrator.log.lookup import Summary
 from orchestrator.log.stored_rows import StoredRow
 from orchestrator.log.thread import OwnThread
@@ -35,7 +38,7 @@ FLUSHED = (
 FAST_PLANS = f"SET plan_cache_mode = force_generic_plan; {BY_INDEX}"
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True, gc=False):
     """One response's share of a commit."""
 
     row: StoredRow
@@ -75,6 +78,7 @@ _ON_END = "ON CONFLICT (id) DO UPDATE SET " + ", ".join(f"{c} = excluded.{c}" fo
 _PACKED_UP_TO = (
     "coalesce((SELECT ends FROM log_rows p WHERE p.log_id = {} ORDER BY p.seq DESC LIMIT 1), 0)"
 )
+_PLACE_TAKEN = "23505"
 _WRITTEN = "IN (SELECT log_id FROM written)"
 # Each is used if it has something to write, and then takes the next parameters in place of `?`.
 _BESIDE_ROWS = {
@@ -99,8 +103,11 @@ _IN_COLUMNS = {"counted": 2, "shared": 3, "held": 3}  # these take that many arr
 
 
 @cache
-def _postgres_statement(used: tuple[str, ...], pooled: bool) -> str:
-    """Parts with nothing to write are left out: each costs Postgres time even when empty."""
+def _postgres_statement(used: tuple[str, ...], pooled: bool, hopeful: bool) -> str:
+    """Parts with nothing to write are left out: each costs Postgres time even when empty.
+
+    A `hopeful` one fails as a whole if a hot row's place is taken, and costs a quarter less.
+    """
     # A takeover deletes the lease, so it waits for this lock, and later commits find no lease.
     ours = f"worker = $1 AND {FLUSHED}" if pooled else "worker = $1"
     parts = {"lease": f"SELECT FROM leases WHERE {ours} FOR KEY SHARE"}
@@ -119,9 +126,10 @@ def _postgres_statement(used: tuple[str, ...], pooled: bool) -> str:
         ("packed", "log_rows", f"{free} AND (r.seq = 0 OR {outside})"),  # at 0 the key sees to it
     ]:
         if name in used:
+            if_taken = "" if hopeful and name == "hot" else " ON CONFLICT DO NOTHING"
             parts[name] = (
                 f"INSERT INTO {table} SELECT r.* FROM lease, unnest(?::{table}[]) r WHERE {where}"
-                " ON CONFLICT DO NOTHING RETURNING log_id"
+                f"{if_taken} RETURNING log_id"
             )
     parts["written"] = " UNION ALL ".join(f"TABLE {n}" for n in ("hot", "packed") if n in used)
     parts |= {name: part for name, part in _BESIDE_ROWS.items() if name in used}
@@ -132,25 +140,25 @@ def _postgres_statement(used: tuple[str, ...], pooled: bool) -> str:
 
 def _values_by_part(entries: Sequence[Entry]) -> dict[str, list[Any]]:
     values: dict[str, list[Any]] = defaultdict(list)
-    for row, hot, summary, tags, claim, marks, replaces_hot, spent, texts, holds in entries:
-        log_id = row.log_id
-        values["hot" if hot else "packed"].append(row)
-        if summary:
-            values["listed"].append(summary)
-        for charge in spent:
+    for entry in entries:
+        log_id = entry.row.log_id
+        values["hot" if entry.hot else "packed"].append(entry.row)
+        if entry.summary:
+            values["listed"].append(entry.summary)
+        for charge in entry.spent:
             values["counted"].append((log_id, charge))
-        if replaces_hot:
+        if entry.replaces_hot:
             values["replaced"].append(log_id)
-        if claim:
-            values["claimed"].append((claim, log_id))
-        if tags:
-            values["tagged"] += [(tag, log_id) for tag in tags]
-        if marks:
-            values["marked"] += [(mark, log_id) for mark in marks]
-        if texts:
-            values["shared"] += [(log_id, *text) for text in texts.items()]
-        if holds:
-            values["held"] += [(log_id, *hold) for hold in holds]
+        if entry.claim:
+            values["claimed"].append((entry.claim, log_id))
+        if entry.tags:
+            values["tagged"] += [(tag, log_id) for tag in entry.tags]
+        if entry.marks:
+            values["marked"] += [(mark, log_id) for mark in entry.marks]
+        if entry.texts:
+            values["shared"] += [(log_id, *text) for text in entry.texts.items()]
+        if entry.holds:
+            values["held"] += [(log_id, *hold) for hold in entry.holds]
     return values
 
 
@@ -172,8 +180,15 @@ class _Postgres:
                 arguments.append(values[name])
         seconds = TIMEOUT_SECONDS + sending_seconds(sum([entry.size for entry in entries]))
         async with self._database.link() as link:
-            statement = _postgres_statement(used, link.postgres.pooled)
-            return set(await link.postgres.value(statement, worker, *arguments, seconds=seconds))
+            postgres = link.postgres
+            try:
+                statement = _postgres_statement(used, postgres.pooled, "hot" in values)
+                return set(await postgres.value(statement, worker, *arguments, seconds=seconds))
+            except self._database.faults as error:
+                if sqlstate(error) != _PLACE_TAKEN:
+                    raise
+            statement = _postgres_statement(used, postgres.pooled, False)
+            return set(await postgres.value(statement, worker, *arguments, seconds=seconds))
 
     async def close(self) -> None:
         """Its connections close with the database."""

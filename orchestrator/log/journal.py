@@ -21,6 +21,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import anyio
+from msgspec.structs import replace
 
 from orchestrator import clock
 from orchestrator.core import events as ev
@@ -233,7 +234,7 @@ class Journal:
         entry = Entry(row, hot, summary, tags, claim, marks, replaces_hot, spent)
         if sharing and sharing.marked:
             holds = [*sharing.holds, *((key, state.id) for key in sharing.marked)]
-            return entry._replace(texts=sharing.new, holds=holds)
+            return replace(entry, texts=sharing.new, holds=holds)
         return entry
 
     def share_afresh(self) -> None:

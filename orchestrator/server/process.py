@@ -84,6 +84,7 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        gc.collect(0)  # or the first streams would stall for what starting has made
         self._listeners = sockets or []
         self._on_serving(self.settings)
         if self._reread:
