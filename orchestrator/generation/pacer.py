@@ -2,7 +2,7 @@
 
 A token's cost is mostly wake-ups, system calls and its commit. Reading all streams together gives
 one commit for all of them, and one write to each client. With few streams nothing waits, and a
-generation's first read never does.
+generation's first word never does.
 
 How this works. After a read, a generation hands its stream to `pace` and sleeps. The socket is
 paused, so that what the engine sends waits in the kernel and wakes nobody. At each tick one timer

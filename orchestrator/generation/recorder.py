@@ -32,6 +32,7 @@ from orchestrator.parsing import Channel, Piece
 
 _FOR_SUMMARIES = ("lora", "lora_path", "num_ctx", "priority")
 _CHARACTERS = 4  # of a usual token
+_OPENING_CHUNKS = 16  # a first word may follow this much markup, and still not wait for a tick
 
 
 def sampling_of(request: Request) -> Sampling:
@@ -114,6 +115,7 @@ class Recorder:
         self._estimated_input = estimated_input
         self._input: tuple[int, int] | None = None  # the prompt's tokens, and how many were cached
         self._accepted = False
+        self._has_text = False
         self._chunks = 0
         self._characters = 0
         self._reasoning_chunks = 0
@@ -187,7 +189,8 @@ class Recorder:
                         negotiation.accepted()
                 if take_and_count(parts):
                     break
-                if chunks and await job.pacer.pace(stream, take_and_count):
+                may_wait = chunks > (0 if self._has_text else _OPENING_CHUNKS)
+                if may_wait and await job.pacer.pace(stream, take_and_count):
                     break
             if aborted:
                 return None
@@ -234,6 +237,7 @@ class Recorder:
         return max(len(chunks), self.output_tokens * sum(map(len, chunks)) // self._characters)
 
     def unchanged(self, channel: Channel, raw: list[str], logprobs: list[Logprob]) -> None:
+        self._has_text = True
         if channel == "reasoning":
             self._reasoning_chunks += len(raw)
         self._append(ev.DeltasReceived(channel=channel, content=ev.Deltas(raw, None, logprobs)))
@@ -247,6 +251,7 @@ class Recorder:
     ) -> None:
         if pieces and pieces == [(pieces[0][0], text) for text in raw]:
             return self.unchanged(pieces[0][0], raw, logprobs)
+        self._has_text |= bool(pieces)
         self._reasoning_chunks += min(sum(piece[0] == "reasoning" for piece in pieces), len(raw))
         deltas = ev.Deltas(raw, pieces, logprobs)
         self._append(ev.DeltasReceived(channel=channel, content=deltas))

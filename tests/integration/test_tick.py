@@ -116,17 +116,20 @@ class Crowd:
         self._group = group
         self._pacer = pacer
 
-    async def add(self, count):
+    async def add(self, count, lead=()):
         """Start generations, and see each take its first word."""
         for _ in range(count):
-            await self._add_one()
+            await self._add_one(lead)
 
-    async def _add_one(self):
+    async def _add_one(self, lead):
         run = Run(self._model, pacer=self._pacer)
         self.runs.append(run)
         self.scopes.append(anyio.CancelScope())
         self._group.start_soon(self._generate, run, self.scopes[-1])
         await until(lambda: run.accepted)
+        for chunk in lead:
+            self.written[-1].say(chunk)
+            await anyio.sleep(0.01)  # so that it is a read of its own
         self.written[-1].say("a")
         await until(lambda: run.text == "a")
 
@@ -198,10 +201,11 @@ async def test_nothing_waits_with_few_streams_or_with_the_tick_off(crowd_of, cou
         assert not crowd.due
 
 
-async def test_a_first_read_never_waits(crowd_of):
+@pytest.mark.parametrize("lead", [(), ("\n", "\n")], ids=["at once", "after what is not shown"])
+async def test_a_first_word_never_waits(crowd_of, lead):
     async with crowd_of(QUIET + 1) as crowd:
         assert crowd.due
-        await crowd.add(3)
+        await crowd.add(3, lead)
         assert crowd.texts == ["a"] * (QUIET + 4)
 
 
