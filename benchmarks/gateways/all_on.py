@@ -34,10 +34,10 @@ from statistics import median
 import aiohttp
 import jwt
 import orjson
-import peers
 import uvloop
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+import peers
 import run
 
 ORIGIN = "https://app.example"
