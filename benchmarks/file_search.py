@@ -1,6 +1,6 @@
 """Reading and searching a large vector store, by keywords, through the HTTP API.
 
-    uv run python -m benchmarks.file_search --database URL [--chunks 100000]
+    uv run python -m benchmarks.file_search --database URL [--chunks 100000] [--files 1000]
 
 The text follows Zipf's law, and each chunk has words of its own that it repeats. A store that is
 in the database from an earlier run is used again. "Best found" is how often the first result is as
@@ -18,6 +18,7 @@ from sqlalchemy import select
 
 from benchmarks.audit import cpu_seconds
 from orchestrator.core.access import Caller
+from orchestrator.files.corpus import corpus_of
 from orchestrator.files.keywords import KeywordSearch
 from orchestrator.files.terms import Terms
 from orchestrator.log.file_tables import file_chunks
@@ -26,7 +27,6 @@ from tests.support.server import Served
 
 VOCABULARY = 200_000
 WORDS_IN_A_CHUNK = 200  # with the overlap, a chunk of the default size
-CHUNKS_IN_A_FILE = 100
 QUESTIONS = 20
 
 
@@ -49,15 +49,15 @@ def paragraph(chance):
     return " ".join(words)
 
 
-def fill(client, name, chunks):
+def fill(client, name, files, chunks_in_a_file):
     store = client.vector_stores.create(name=name)
     began = time.perf_counter()
-    for number in range(chunks // CHUNKS_IN_A_FILE):
+    for number in range(files):
         chance = random.Random(number)
-        text = " ".join(paragraph(chance) for _ in range(2 * CHUNKS_IN_A_FILE))
-        data = text.encode()[: 1600 + (CHUNKS_IN_A_FILE - 1) * 1430]
+        text = " ".join(paragraph(chance) for _ in range(2 * chunks_in_a_file))
+        data = text.encode()[: 1600 + (chunks_in_a_file - 1) * 1430]
         file = client.files.create(file=(f"{number}.txt", data), purpose="assistants")
-        attributes = {"tenth": number % 10}
+        attributes = {"tenth": number % 10, "url": f"https://example.com/page/{number}"}
         client.vector_stores.files.create(store.id, file_id=file.id, attributes=attributes)
     while client.vector_stores.retrieve(store.id).status == "in_progress":
         time.sleep(0.5)
@@ -82,7 +82,7 @@ def kinds_of_question(chance):
 async def best_by_full_scan(services, store_id, question):
     database = services.reader.database
     store = await services.files.stores.get(store_id, Caller())
-    corpus, _, _ = await services.files.search._corpus(store, None, None)
+    corpus = await corpus_of(database, store, None)
     search = KeywordSearch(database, corpus, Terms(store.salt).of_question(question))
     await search.candidates()
     numbers = [row.number for row in await database.run(select(file_chunks.c.number))]
@@ -97,6 +97,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--database", required=True)
     parser.add_argument("--chunks", type=int, default=100_000)
+    parser.add_argument("--files", type=int, default=1000)
     parser.add_argument("--check", type=int, default=0, help="questions of each kind to check")
     options = parser.parse_args()
     with (
@@ -104,17 +105,19 @@ def main():
         Served(engine=engine.url, chat_template=CHATML, database=options.database) as server,
     ):
         database = server.services.reader.database
-        name = f"{options.chunks} chunks"
+        name = f"{options.chunks} chunks in {options.files} files"
         store = next(
             (each for each in server.client.vector_stores.list() if each.name == name), None
         )
-        store = store or fill(server.client, name, options.chunks)
+        store = store or fill(server.client, name, options.files, options.chunks // options.files)
         row = server.call(server.services.files.stores.get(store.id, Caller()))
-        corpus, _, _ = server.call(server.services.files.search._corpus(row, None, None))
+        corpus = server.call(corpus_of(database, row, None))
         print(f"{corpus.chunks:,} chunks of {corpus.mean_size:.0f} bytes")
         kinds = [(kind, make, None) for kind, make in kinds_of_question(random.Random(0)).items()]
-        tenth = {"type": "eq", "key": "tenth", "value": 3}
-        kinds += [(f"{kind}, in a tenth of the files", make, tenth) for kind, make, _ in kinds[:2]]
+        tenth = {"type": "gte", "key": "tenth", "value": 9}
+        one = {"type": "eq", "key": "url", "value": f"https://example.com/page/{options.files - 1}"}
+        for files, filters in (("a tenth of the files", tenth), ("one file", one)):
+            kinds += [(f"{kind}, in {files}", make, filters) for kind, make, _ in kinds[:2]]
         for kind, make, filters in kinds:
             times = []
             checked = []

@@ -16,6 +16,7 @@ from sqlalchemy import select
 
 from orchestrator.core.problems import Problem
 from orchestrator.files.chunks import PLACE_BITS
+from orchestrator.files.rows import AnyRow
 from orchestrator.log.database import Database
 from orchestrator.log.file_tables import file_vectors, store_files
 from orchestrator.memory.large_work import aside
@@ -28,6 +29,8 @@ _SECONDS = 120
 _SHORTEST_PIECE = 64  # characters. A refusal of less is not for its length
 _MAY_BE_TOO_LONG = (400, 413, 422, 500)  # llama.cpp answers 500
 _ROWS_AT_ONCE = 256
+_MEASURED_AT_ONCE = 256  # vectors, which then fit the processor's cache
+_MOST_NAMED = 500  # files in a query
 _ENOUGH_FOR_A_FLOOR = 10
 
 
@@ -168,31 +171,41 @@ class Nearness:
 
 
 async def scan(
-    database: Database, store_id: str, files: Collection[int], questions: Vectors
+    database: Database, store_id: str, model: str, files: Collection[int] | None, questions: Vectors
 ) -> list[Nearness]:
+    """`files` are those that a filter has chosen."""
     numbers = [numpy.zeros(0, numpy.int64)]
     cosines = [numpy.zeros((0, len(questions)), numpy.float32)]
+    width = questions.shape[1]
 
-    def measure(rows: Sequence[tuple[int, int, bytes]]) -> None:
+    def measure(rows: Sequence[AnyRow]) -> None:
+        places: list[int] = []
+        pieces = []
         for first, dimensions, data in rows:
-            if first >> PLACE_BITS not in files:
-                continue
-            if dimensions != questions.shape[1]:
+            if dimensions != width:
                 raise _failure("has changed its model but not its name. Add the files again")
-            vectors = numpy.frombuffer(data, numpy.int8).reshape(-1, dimensions)
-            numbers.append(numpy.arange(first, first + len(vectors)))
-            cosines.append(_unit(vectors.astype(numpy.float32)) @ questions.T)
+            if files is None or first >> PLACE_BITS in files:
+                places += range(first, first + len(data) // width)
+                pieces.append(data)
+        numbers.append(numpy.array(places, numpy.int64))
+        vectors = numpy.frombuffer(b"".join(pieces), numpy.int8).reshape(-1, width)
+        for start in range(0, len(vectors), _MEASURED_AT_ONCE):
+            some = vectors[start : start + _MEASURED_AT_ONCE].astype(numpy.float32)
+            cosines.append(_unit(some) @ questions.T)
 
     file = store_files.c
     first = file.number * (1 << PLACE_BITS)
     key = file_vectors.c.number
     query = select(file_vectors).join(store_files, key.between(first, first + file.chunks - 1))
-    query = query.where(file.store_id == store_id).order_by(file.number, key).limit(_ROWS_AT_ONCE)
-    after = (min(files, default=0) << PLACE_BITS) - 1
-    while after >> PLACE_BITS <= max(files, default=-2):
+    query = query.where(file.store_id == store_id, file.embedded_by == model)
+    if files is not None and len(files) <= _MOST_NAMED:
+        query = query.where(file.number.in_(list(files)))
+    query = query.order_by(file.number, key).limit(_ROWS_AT_ONCE)
+    after = 0
+    while True:
         rest = query.where(file.number >= after >> PLACE_BITS, key > after)
         rows = await database.run_planned(rest)
-        await aside(partial(measure, [(row[0], row[1], row[2]) for row in rows]))
+        await aside(partial(measure, rows))
         if len(rows) < _ROWS_AT_ONCE:
             break
         after = rows[-1].number

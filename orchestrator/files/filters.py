@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 from orchestrator.core.problems import Problem
 
@@ -16,6 +16,7 @@ Test = Callable[[Mapping[str, Value]], bool]
 
 _ORDERS = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
 _MOST_PARTS = 256
+_MOST_CLUES = 8
 
 
 class Filter(Struct, forbid_unknown_fields=True):
@@ -27,14 +28,46 @@ class Filter(Struct, forbid_unknown_fields=True):
     filters: list[Filter] | None = None
 
 
-def as_test(given: Filter, at: str) -> Test:
+class Choice(NamedTuple):
+    """A filter, ready for use."""
+
+    test: Test
+    # If there are any, the stored JSON of each file that passes has one of these in it. The
+    # database looks for them far faster than `test` runs.
+    clues: list[str]
+
+
+def choice_of(given: Filter, at: str) -> Choice:
+    test = _as_test(given, at)
+    clues = _clues(given)
+    return Choice(test, clues if len(clues) <= _MOST_CLUES else [])
+
+
+def _clues(given: Filter) -> list[str]:
+    if given.type in ("eq", "in"):
+        values = given.value if isinstance(given.value, list) else [given.value]
+        if not all(map(_has_one_spelling, values)):
+            return []
+        return [json.encode({given.key: value}).decode()[1:-1] for value in values]
+    parts = [_clues(each) for each in given.filters or ()]
+    if given.type == "and":
+        return min(filter(None, parts), key=len, default=[])
+    return [clue for part in parts for clue in part] if all(parts) else []
+
+
+def _has_one_spelling(value: object) -> bool:
+    """Or one that begins its others, as 7 begins 7.0."""
+    return isinstance(value, str | bool) or (isinstance(value, int) and 0 < abs(value) < 10**15)
+
+
+def _as_test(given: Filter, at: str) -> Test:
     """A file that lacks the key passes only `ne` and `nin`."""
     if _parts(given) > _MOST_PARTS:
         raise Problem(f"A filter may have {_MOST_PARTS} parts. Use `in` for a list.", param=at)
     if given.type in ("and", "or"):
         if given.filters is None or given.key is not None:
             raise Problem(f"A filter of type {given.type!r} has `filters`, and no key.", param=at)
-        tests = [as_test(each, f"{at}.filters[{n}]") for n, each in enumerate(given.filters)]
+        tests = [_as_test(each, f"{at}.filters[{n}]") for n, each in enumerate(given.filters)]
         combine = all if given.type == "and" else any
         return lambda attributes: combine(test(attributes) for test in tests)
     key = given.key

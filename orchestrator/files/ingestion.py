@@ -10,6 +10,7 @@ is unfinished, and when it fences another process.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -21,6 +22,7 @@ from sqlalchemy import ColumnElement, Table, and_, delete, exists, select, text,
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from orchestrator import clock
+from orchestrator.concurrency.waiting import start_in
 from orchestrator.core.access import Caller
 from orchestrator.core.problems import Problem
 from orchestrator.diagnostics import get_logger
@@ -44,7 +46,7 @@ if TYPE_CHECKING:
 logger = get_logger(__name__)
 
 EMBEDDING_PAUSES = (1.0, 4.0, 15.0)  # before each further try
-_SCALE = 16  # times the text and the time that a file in a prompt gets
+_JOBS_AT_ONCE = 3
 _PORTION_TOKENS = 40_000  # a write keeps every commit on SQLite waiting
 _EMBEDDED_AT_ONCE = 32
 _MOST_ATTEMPTS = 4
@@ -73,36 +75,68 @@ class Ingestion:
         self._wakeup = wakeup
         self._share_for = share_for
         self._last_tenant = ""
+        self._last_store: dict[str, str] = {}  # by tenant
+        self._jobs: dict[str, AnyRow] = {}  # those being worked on, by store
 
     async def keep_working(self) -> None:
-        """A chore, which reads one file at a time."""
-        while True:
-            woken = self._wakeup.next
-            try:
-                while job := await self._claim():
-                    await self._run(job)
-            except DatabaseUnavailable:
-                await anyio.sleep(_RETRY_SECONDS)
-            else:
-                await woken.wait()
+        """A chore. It reads a few files at once, so that a long one holds up no other store."""
+        self._jobs.clear()
+        async with anyio.create_task_group() as group:
+            while True:
+                woken = self._wakeup.next
+                try:
+                    while len(self._jobs) < _JOBS_AT_ONCE and (job := await self._claim()):
+                        self._jobs[job.store_id] = job
+                        start_in(group, "read a file", partial(self._work_on, job))
+                except DatabaseUnavailable:
+                    await anyio.sleep(_RETRY_SECONDS)
+                else:
+                    await woken.wait()
 
     async def _claim(self) -> AnyRow | None:
-        """Tenants take turns. A row that is ours already was left by a failure."""
+        """A row that is ours already was left by a failure."""
         ours = self._lease.worker
         held = exists().where(leases.c.worker == _file.worker, leases.c.worker != ours)
-        free = select(_file.number).where(text("pending"), ~held)
-        for after in dict.fromkeys((self._last_tenant, "")):
-            first = free.where(_file.tenant > after).order_by(_file.tenant, _file.number).limit(1)
-            while found := await self._database.run(first):
-                unchanged = (_file.number == found[0].number) & _file.pending & ~held
-                # Only a claim that was never let go counts as an attempt.
-                crashed = _file.worker.is_not(None) & (_file.worker != ours)
-                attempts = _file.attempts + crashed.cast(_file.attempts.type)
-                claim = update(store_files).where(unchanged).values(worker=ours, attempts=attempts)
-                for job in await self._database.run(claim.returning(store_files)):
-                    self._last_tenant = job.tenant
-                    return job
+        while found := await self._next_in_turn(~held):
+            unchanged = (_file.number == found.number) & _file.pending & ~held
+            # Only a claim that was never let go counts as an attempt.
+            crashed = _file.worker.is_not(None) & (_file.worker != ours)
+            attempts = _file.attempts + crashed.cast(_file.attempts.type)
+            claim = update(store_files).where(unchanged).values(worker=ours, attempts=attempts)
+            for job in await self._database.run(claim.returning(store_files)):
+                self._last_tenant = job.tenant
+                self._last_store[job.tenant] = job.store_id
+                return job
+        if not self._jobs:
+            self._last_store.clear()
         return None
+
+    async def _next_in_turn(self, is_free: ColumnElement[bool]) -> AnyRow | None:
+        """Tenants take turns, and so do the stores of each. No tenant gets every place."""
+        order = (_file.tenant, _file.store_id, _file.number)
+        first = select(*order).where(text("pending"), is_free).order_by(*order).limit(1)
+        taken = Counter(job.tenant for job in self._jobs.values())
+        for tenant, count in taken.items():
+            if count >= _JOBS_AT_ONCE - 1:
+                first = first.where(_file.tenant != tenant)
+        first = first.where(*(_file.store_id != store_id for store_id in self._jobs))
+        for after in dict.fromkeys((self._last_tenant, "")):
+            for found in await self._database.run(first.where(_file.tenant > after)):
+                last = self._last_store.get(found.tenant, "")
+                later = first.where(_file.tenant == found.tenant, _file.store_id > last)
+                if found.store_id > last:
+                    return found
+                return next(iter(await self._database.run(later)), found)
+        return None
+
+    async def _work_on(self, job: AnyRow) -> None:
+        try:
+            await self._run(job)
+        except DatabaseUnavailable:
+            await anyio.sleep(_RETRY_SECONDS)
+        finally:
+            del self._jobs[job.store_id]
+            self._wakeup.set()
 
     async def _run(self, job: AnyRow) -> None:
         try:
@@ -161,7 +195,7 @@ class Ingestion:
         """How many chunks there are, and their bytes."""
         file = await self._uploads.get(job.file_id, Caller(job.tenant))
         data = await self._uploads.read(file)
-        extracted = await extract(data, file.filename, file.media_type, scale=_SCALE)
+        extracted = await extract(data, file.filename, file.media_type, background=True)
         if extracted.cut:
             raise Unreadable(f"{extracted.cut}. Divide it into smaller files")
         if extracted.text.isspace():

@@ -14,13 +14,14 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 from heapq import nlargest
-from typing import NamedTuple
+from itertools import islice
 
 from anyio.lowlevel import checkpoint
 from msgspec import json
 from sqlalchemy import select, text
 
 from orchestrator.files.chunks import PLACE_BITS
+from orchestrator.files.corpus import Corpus
 from orchestrator.files.terms import SAMPLE_LEVEL, SAMPLED, TIMES, level_in
 from orchestrator.log.database import Database
 from orchestrator.log.file_tables import file_chunks
@@ -52,18 +53,7 @@ _POSTGRES_LISTS = """SELECT term, (SELECT {total} FROM (
         WHERE array_to_tsvector(string_to_array(terms, ' ')) @@ CAST(term AS tsquery) {only}
         LIMIT :most
     ) AS found) FROM json_array_elements_text(CAST(CAST(:terms AS text) AS json)) AS term"""
-_POSTGRES_ONLY = (
-    f"AND number >> {PLACE_BITS} = ANY(CAST(translate(:files, '[]', '{{}}') AS bigint[]))"
-)
-
-
-class Corpus(NamedTuple):
-    """What of a store is to be searched."""
-
-    chunks: int
-    mean_size: float
-    files: Collection[int]
-    is_narrowed: bool  # the store has chunks of other files too
+_POSTGRES_ONLY = f"AND number >> {PLACE_BITS} = ANY(CAST(:files AS bigint[]))"
 
 
 class KeywordSearch:
@@ -82,15 +72,17 @@ class KeywordSearch:
         self._frequency = {term[:-1]: int(count) * SAMPLED for term, count in in_sample.items()}
         rare, common = self._by_budget()
         most = _BUDGET if len(rare) > 1 else _BUDGET // 2
-        lists = await self._lists([term + level for term in rare for level in TIMES], most)
+        # A filter costs the database more than it does us, so it gets only lists that may be cut.
+        is_cut = self._frequency[rare[-1]] > most
+        keys = [term + level for term in rare for level in TIMES]
+        lists = await self._lists(keys, most, filtered=is_cut)
         for term in rare:
             found = sum(len(lists[term + level]) for level in TIMES)
-            if found < most and not self._corpus.is_narrowed:  # so it is exact
+            if found < most and not is_cut:  # so it is exact
                 self._frequency[term] = found
         if common:
-            lists |= await self._lists(
-                [term + "3" for term in common], _OFTEN_BUDGET // len(common)
-            )
+            keys = [term + "3" for term in common]
+            lists |= await self._lists(keys, _OFTEN_BUDGET // len(common), filtered=True)
         sums: dict[int, float] = {}
         for key, numbers in lists.items():
             gain = self._weight(key[:-1]) * _saturated(TIMES[key[-1]], 1)
@@ -98,9 +90,19 @@ class KeywordSearch:
                 sums[number] = sums.get(number, 0) + gain
             if len(numbers) > _CANDIDATES:
                 await checkpoint()
-        files = self._corpus.files
-        wanted = [number for number in sums if number >> PLACE_BITS in files]
-        return nlargest(_CANDIDATES, wanted, key=sums.__getitem__)
+        chosen = self._corpus.chosen
+        if chosen is None:
+            return nlargest(_CANDIDATES, sums, key=sums.__getitem__)
+        wanted = [number for number in sums if number >> PLACE_BITS in chosen]
+        best = nlargest(_CANDIDATES, wanted, key=sums.__getitem__)
+        if is_cut or len(rare) < len(self._shares):
+            # The chosen files may have only the common words, whose lists were not read.
+            every = (
+                file << PLACE_BITS | at for file, count in chosen.items() for at in range(count)
+            )
+            others = (number for number in every if number not in sums)
+            best += islice(others, _CANDIDATES - len(best))
+        return best
 
     async def scores(self, numbers: Collection[int]) -> dict[int, float]:
         """From 0 to 1. A chunk of the usual size that has each word once gets 0.86."""
@@ -137,22 +139,33 @@ class KeywordSearch:
         having = min(max(self._frequency[term], 1), chunks)
         return self._shares[term] * math.log(1 + (chunks - having + 0.5) / (having + 0.5))
 
-    async def _lists(self, terms: list[str], most: int) -> dict[str, list[int]]:
-        found = await self._ask(terms, most)
-        return {term: json.decode(f"[{numbers or ''}]") for term, numbers in found.items()}
+    async def _lists(self, terms: list[str], most: int, *, filtered: bool) -> dict[str, list[int]]:
+        found = await self._ask(terms, most, self._corpus.chosen if filtered else None)
+        lists = {term: json.decode(f"[{numbers or ''}]") for term, numbers in found.items()}
+        if hidden := self._corpus.hidden:
+            for numbers in lists.values():
+                numbers[:] = [number for number in numbers if number >> PLACE_BITS not in hidden]
+        return lists
 
     async def _ask(
-        self, terms: list[str], most: int = 2**31 - 1, *, counting: bool = False
+        self,
+        terms: list[str],
+        most: int = 2**31 - 1,
+        files: Collection[int] | None = None,
+        *,
+        counting: bool = False,
     ) -> dict[str, str]:
-        values = {"terms": json.encode(terms).decode(), "most": most}
+        values: dict[str, object] = {"terms": json.encode(terms).decode(), "most": most}
         if self._database.file:
             sql, only, joined = _SQLITE_LISTS, _SQLITE_ONLY, "group_concat(number)"
         else:
             sql, only, joined = _POSTGRES_LISTS, _POSTGRES_ONLY, "string_agg(number || '', ',')"
-        if self._corpus.is_narrowed and not counting:
-            values["files"] = json.encode(list(self._corpus.files)).decode()
-        else:
+        if files is None:
             only = ""
+        elif self._database.file:
+            values["files"] = json.encode(list(files)).decode()
+        else:
+            values["files"] = list(files)  # an array, so that Postgres makes a hash table of it
         query = text(sql.format(total="count(*)" if counting else joined, only=only))
         return {
             row[0]: row[1] for row in await self._database.run_planned(query.bindparams(**values))

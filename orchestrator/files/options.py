@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
-from orchestrator.files.filters import Filter, Test, as_test
+from orchestrator.files.filters import Choice, Filter, choice_of
 
 ResultCount = Annotated[int, Meta(ge=1, le=50)]
 
@@ -24,11 +24,11 @@ class Ranking(Struct, frozen=True, forbid_unknown_fields=True):
 
 class Options(NamedTuple):
     limit: int
-    test: Test | None  # of a file's attributes
+    choice: Choice | None  # of files, by their attributes
     ranking: Ranking
 
 
 def options_of(
     limit: int | None, filters: Filter | None, ranking: Ranking | None, at: str = "filters"
 ) -> Options:
-    return Options(limit or 10, as_test(filters, at) if filters else None, ranking or Ranking())
+    return Options(limit or 10, choice_of(filters, at) if filters else None, ranking or Ranking())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from heapq import nlargest
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,8 +13,9 @@ from sqlalchemy import select, update
 from orchestrator.core.access import Caller
 from orchestrator.core.problems import Problem
 from orchestrator.files.chunks import PLACE_BITS
-from orchestrator.files.filters import Test, Value
-from orchestrator.files.keywords import Corpus, KeywordSearch
+from orchestrator.files.corpus import Corpus, corpus_of
+from orchestrator.files.filters import Value
+from orchestrator.files.keywords import KeywordSearch
 from orchestrator.files.options import HybridWeights, Options, Ranking
 from orchestrator.files.rows import AnyRow
 from orchestrator.files.stores import Stores, check_not_expired
@@ -84,59 +86,38 @@ class Search:
             model = await self._embedder.model()
             vectors = await self._embedder.embed(model, questions)
         scores: dict[int, float] = {}
-        searched = 0
-        statuses: list[str] = []
+        statuses: Counter[str] = Counter()
         for store in stores:
-            corpus, embedded, others = await self._corpus(store, options.test, model)
-            statuses += others
-            searched += len(corpus.files)
-            if not corpus.files:
+            corpus = await corpus_of(self._database, store, options.choice)
+            statuses += corpus.statuses
+            if corpus.statuses["in_progress"]:
+                self._wakeup.set()
+            if not corpus.statuses["completed"]:
                 continue
-            nearness = await self._nearness(store, embedded, vectors)
+            nearness = await self._nearness(store, corpus, model, vectors)
             for index, question in enumerate(questions):
                 near = nearness[index] if nearness else None
-                for number, score in (
-                    await self._rank(store, corpus, question, near, share)
-                ).items():
+                ranked = await self._rank(store, corpus, question, near, share)
+                for number, score in ranked.items():
                     scores[number] = max(score, scores.get(number, 0))
         threshold = options.ranking.score_threshold or 0
         good = {number: score for number, score in scores.items() if score and score >= threshold}
         hits = await self._hits(good, caller, options.limit)
-        return Found(hits, searched, statuses.count("in_progress"), statuses.count("failed"))
-
-    async def _corpus(
-        self, store: AnyRow, test: Test | None, model: str | None
-    ) -> tuple[Corpus, set[int], list[str]]:
-        """Also which of its files have this model's vectors, and the statuses of unread ones."""
-        query = select(
-            _file.number, _file.status, _file.chunks, _file.text_bytes, _file.embedded_by
-        )
-        if test:
-            query = query.add_columns(_file.attributes)
-        rows = await self._database.run(query.where(_file.store_id == store.id))
-        chunks = sum(row[2] for row in rows)
-        mean_size = sum(row[3] for row in rows) / max(chunks, 1)
-        passing = [row for row in rows if test(json.decode(row[5]))] if test else rows
-        wanted = {row[0] for row in passing if row[1] == "completed"}
-        others = [row[1] for row in passing if row[1] != "completed"]
-        embedded = {row[0] for row in passing if row[4] == model} & wanted if model else set()
-        if model and embedded != wanted:  # they were read without it, or with another
-            stale = (_file.status == "completed") & _file.embedded_by.is_distinct_from(model)
-            marking = update(store_files).where(_file.store_id == store.id, stale, ~_file.pending)
-            await self._database.run(marking.values(pending=True))
-        if "in_progress" in others or (model and embedded != wanted):
-            self._wakeup.set()
-        is_narrowed = len(passing) < len(rows) or "in_progress" in others
-        return Corpus(chunks, mean_size, wanted, is_narrowed), embedded, others
+        return Found(hits, statuses["completed"], statuses["in_progress"], statuses["failed"])
 
     async def _nearness(
-        self, store: AnyRow, embedded: set[int], vectors: Vectors | None
+        self, store: AnyRow, corpus: Corpus, model: str | None, vectors: Vectors | None
     ) -> list[Nearness]:
-        if vectors is None:
+        if model is None or vectors is None:
             return []
         from orchestrator.files.embeddings import scan
 
-        return await scan(self._database, store.id, embedded, vectors)
+        if corpus.models != {model}:  # some files were read without it, or with another
+            stale = (_file.status == "completed") & _file.embedded_by.is_distinct_from(model)
+            marking = update(store_files).where(_file.store_id == store.id, stale, ~_file.pending)
+            await self._database.run(marking.values(pending=True))
+            self._wakeup.set()
+        return await scan(self._database, store.id, model, corpus.chosen, vectors)
 
     async def _rank(
         self, store: AnyRow, corpus: Corpus, question: str, near: Nearness | None, share: float
@@ -161,17 +142,19 @@ class Search:
         texts = select(chunk.number, chunk.text).where(chunk.number.in_(best))
         text_of = {row.number: row.text for row in await self._database.run(texts)}
         reserve(4 * sum(map(len, text_of.values())))
-        named = select(_file.number, _file.file_id, _file.attributes, files.c.filename).where(
+        # Not a join, which SQLite would begin with all of the tenant's files.
+        readable = files_of(Caller(caller.tenant))  # whoever may search a store may read its files
+        name = select(files.c.filename).where(files.c.id == _file.file_id, readable)
+        named = select(_file.number, _file.file_id, _file.attributes, name.label("filename")).where(
             _file.number.in_({number >> PLACE_BITS for number in best}),
             _file.store_id.is_not(None),
-            files.c.id == _file.file_id,
-            files_of(Caller(caller.tenant)),  # whoever may search a store may read its files
+            _file.status == "completed",
         )
         file_of = {row.number: row for row in await self._database.run(named)}
         hits: dict[tuple[str, str], Hit] = {}
         for number in best:
             file = file_of.get(number >> PLACE_BITS)
-            if file and number in text_of:
+            if file and file.filename and number in text_of:
                 attributes = json.decode(file.attributes)
                 hit = Hit(file.file_id, file.filename, scores[number], attributes, text_of[number])
                 hits.setdefault((hit.file_id, hit.text), hit)

@@ -38,6 +38,7 @@ _FUNCTION_WORDS = """a about an and are as at be by can did do does for from has
 _WEAK = frozenset(words_of(_FUNCTION_WORDS))
 _WEAK_SHARE = 0.15
 _UNSPACED = re.compile(f"[{UNSPACED}]")
+_HYPHENATED = re.compile(r"\b([^\W\d_]{1,32}+)-\n?([^\W\d_]{2,32}+)\b")
 _ARTICLE = re.compile("^[وبفك]?ال(?=...)")  # Arabic joins it to its noun
 _ENDING = re.compile(
     "(?:ings?|i?ed|e[nr]s?|[aeiouy]*s?|[аеиоуыэюяь]+(?:ми?|х|в|го)?|[αεηιουω]+[σν]?|ات|ة)$"
@@ -58,6 +59,9 @@ def _forms(word: str) -> list[str]:
 def _words(text: str) -> Iterator[str]:
     words = words_of(text)
     yield from words
+    # A PDF divides words at the ends of its lines, and "e-mail" is also written "email".
+    if "-" in text:
+        yield from words_of(" ".join(a + b for a, b in _HYPHENATED.findall(text)))
     if not text.isascii() and _UNSPACED.search("".join(words)):
         yield from (a + b for a, b in pairwise(words) if _UNSPACED.match(a) and _UNSPACED.match(b))
 

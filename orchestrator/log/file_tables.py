@@ -109,11 +109,13 @@ store_files = Table(  # a file in a store, and the work that is still to be done
     Column("worker", Id),
     Column("attempts", Integer, nullable=False, server_default="0"),
     Index("store_files_by_store", "store_id", "number"),
+    Index("store_files_summed", "store_id", "status", "embedded_by", "chunks", "text_bytes"),
     Index("store_files_listed", "store_id", "file_id"),
     Index("store_files_by_file", "file_id", "store_id", unique=True),
     Index("store_files_by_tenant", "tenant", "size"),
-    partial_index("store_files_pending", "tenant number", "pending"),
-    partial_index("store_files_removed", "number", "store_id IS NULL"),
+    partial_index("store_files_pending", "tenant store_id number", "pending"),
+    partial_index("store_files_by_batch", "store_id batch_id file_id", "batch_id IS NOT NULL"),
+    partial_index("store_files_removed", "tenant store_id", "store_id IS NULL"),
     sqlite_autoincrement=True,  # a number is never used twice
 )
 

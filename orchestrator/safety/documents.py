@@ -16,7 +16,8 @@ import re
 import subprocess
 import sys
 from collections import OrderedDict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
@@ -37,11 +38,23 @@ READER_MEMORY_BYTES = 384 * 1024 * 1024
 READER_CPU_SECONDS = 10
 READER_SECONDS = 30.0
 _READERS_AT_ONCE = 2
+_BACKGROUND_SCALE = 16
 _REMEMBERED_BYTES = 16 * 1024 * 1024
 _ENTRY_BYTES = 256
 _COPIES = 3  # of a file while it is decoded
 
 _CHARSET = re.compile(r"(?:charset|encoding)=[\"']?([\w-]+)", re.IGNORECASE)
+_PAGES_CHARSET = re.compile(r"<(?:meta|\?xml)[^>]*(?:charset|encoding)=[^>]*", re.IGNORECASE)
+# Text under each of these labels is often in a wider encoding, which browsers take it to be.
+_WIDER = {
+    "iso8859-1": "cp1252",
+    "iso8859-9": "cp1254",
+    "gb2312": "gb18030",
+    "gbk": "gb18030",
+    "shift_jis": "cp932",
+    "euc_kr": "cp949",
+    "big5": "cp950",
+}
 _LEGACY_CHARSETS = ("iso", "windows", "gb", "shift", "euc", "big5", "koi8", "latin", "cp")
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{5}")  # Windows-1252 would make nonsense of it
 _HTML_START = re.compile(r"\s*(<\?xml[^>]*>\s*)?<(!doctype html|html)", re.IGNORECASE)
@@ -121,17 +134,25 @@ def _reader() -> _Reader:
 
 
 async def extract(
-    data: bytes, name: str = "", media_type: str = "", *, web_page: bool = False, scale: int = 1
+    data: bytes,
+    name: str = "",
+    media_type: str = "",
+    *,
+    web_page: bool = False,
+    background: bool = False,
 ) -> Extracted:
     """It raises `Unreadable`. A `web_page` loses its menus and footer.
 
-    `scale` multiplies the limits on time and text, for work that no request waits for.
+    Work in the `background` may take longer and give more text. Its caller limits how much of it
+    runs at once, so that it takes no request's turn.
     """
+    scale = _BACKGROUND_SCALE if background else 1
     kind = _binary_kind(data, name, media_type)
     if kind is None:
         is_html = "html" in media_type.lower() or name.lower().endswith((".html", ".htm", ".xhtml"))
         if is_html and not _CHARSET.search(media_type):
-            media_type = f"text/html; {data[:2048].decode('latin-1')}"  # it may name its charset
+            named = _PAGES_CHARSET.search(data[:4096].decode("latin-1"))
+            media_type = f"text/html; {named[0] if named else ''}"
         # Most of a page's bytes are not its text.
         most = MAX_FILE_BYTES if is_html else MAX_TEXT_BYTES
         plain = await aside_if_large(_plain_text, data, name, media_type, most * scale)
@@ -141,7 +162,7 @@ async def extract(
             return plain
         kind = "web page" if web_page else "html"
         data = plain.text.encode()
-    async with _reader().turns:
+    async with nullcontext() if background else _reader().turns:
         return await _run_reader(data, kind, scale)
 
 
@@ -217,18 +238,10 @@ def _key(data: bytes, realm: str) -> bytes:
 
 def _plain_text(data: bytes, name: str, media_type: str, most: int) -> Extracted:
     whole = len(data) <= most
-    encodings = ["utf-8-sig"]
-    declared = _CHARSET.search(media_type)
     labelled = "text/" in media_type or name.lower().endswith(_TEXT_NAMES)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif declared and declared[1].lower().startswith(_LEGACY_CHARSETS):
-        encodings.insert(1 if data.startswith(codecs.BOM_UTF8) else 0, declared[1])
-    elif labelled and not _NOT_WESTERN.search(data, 0, most):
-        encodings.append("cp1252")
-    for encoding in encodings:
+    for encoding, errors in _encodings(data[:most], media_type, labelled):
         with suppress(UnicodeError, LookupError):
-            text = codecs.getincrementaldecoder(encoding)().decode(data[:most], whole)
+            text = codecs.getincrementaldecoder(encoding)(errors).decode(data[:most], whole)
             if not text:
                 raise Unreadable("it is empty")
             if labelled and text.count("\0") <= 1 + len(text) // 1000:  # stray ones, as in a log
@@ -238,6 +251,32 @@ def _plain_text(data: bytes, name: str, media_type: str, most: int) -> Extracted
     if labelled:
         raise Unreadable("it is not text in a known encoding. Save it as UTF-8")
     raise Unsupported("only PDF, Word, HTML and text files can be read")
+
+
+def _encodings(data: bytes, media_type: str, labelled: bool) -> Iterator[tuple[str, str]]:
+    """Each with what to do about errors. Text is seldom UTF-8 by chance, whatever its label."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        yield "utf-16", "strict"
+        return
+    declared = _CHARSET.search(media_type)
+    label = declared[1].lower() if declared else ""
+    if not label.startswith("iso-2022"):  # which has only the bytes of ASCII
+        yield "utf-8-sig", "strict"
+    if label.startswith(_LEGACY_CHARSETS):
+        with suppress(LookupError):
+            yield _WIDER.get(codecs.lookup(label).name, label), "strict"
+        yield label, "strict"
+    elif labelled and _is_damaged_utf8(data):
+        yield "utf-8-sig", "replace"
+    elif labelled and not _NOT_WESTERN.search(data):
+        yield "cp1252", "strict"
+
+
+def _is_damaged_utf8(data: bytes) -> bool:
+    """Are most of its bytes beyond ASCII sound? A log that was cut in mid-character is so."""
+    sound = data.decode(errors="ignore")
+    sound_bytes = len(sound.encode())
+    return sound_bytes - len(sound.encode("ascii", "ignore")) > 4 * (len(data) - sound_bytes)
 
 
 async def _run_reader(data: bytes, kind: str, scale: int = 1) -> Extracted:

@@ -28,7 +28,9 @@ _UNSEEN = {"script", "style", "template", "svg", "select", "iframe"}
 _AROUND_A_PAGE = {"nav", "footer", "aside", "dialog", "noscript"}
 _PARAGRAPHS = {"p", "table", "ul", "ol", "dl", "pre", "blockquote", "section", "article", "hr"}
 _LINES = {"div", "br", "dt", "dd", "caption", "figcaption", "header", "footer", "nav", "summary"}
+_LINES |= {"main", "aside", "address", "figure", "form", "fieldset", "legend", "center", "button"}
 _HEADINGS = {f"h{level}": "#" * level + " " for level in range(1, 7)}
+_MOST_COLUMNS = 99
 
 
 def _limit(memory: int, seconds: int) -> None:
@@ -119,6 +121,9 @@ class _Html(HTMLParser):
         self._breaks = 0  # owed before the next text
         self._marker = ""  # of a heading or a list's item, which waits for its text
         self._cell_ends = ""  # the bars that close the open cell
+        self._column = 0
+        self._rows_left: dict[int, int] = {}  # by column, of a cell that spans rows
+        self._numbers: list[int | None] = []  # for each open list, that of its next item
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         if tag in (self._skipped or self._unseen):
@@ -129,10 +134,15 @@ class _Html(HTMLParser):
             self._open[tag] += 1
         self._at_edge_of(tag)
         if tag in ("td", "th"):
-            self._write("" if self._cell_ends else "|")
-            self.pieces.append(f"{self._cell_ends} ")
-            span = dict(attrs).get("colspan") or ""
-            self._cell_ends = " |" * (int(span) if re.fullmatch("[1-9][0-9]?", span) else 1)
+            self._begin_cell(_number(attrs, "colspan") or 1, _number(attrs, "rowspan") or 1)
+        elif tag == "tr":
+            self._column = 0
+            self._rows_left = {at: rows - 1 for at, rows in self._rows_left.items() if rows > 1}
+        elif tag in ("ol", "ul"):
+            self._numbers.append(_number(attrs, "start") or 1 if tag == "ol" else None)
+        elif tag == "li" and self._numbers and self._numbers[-1]:
+            self._marker = f"{self._numbers[-1]}. "
+            self._numbers[-1] += 1
         elif tag == "img":
             self.handle_data(f" {dict(attrs).get('alt') or ''} ")
         elif tag == "sup":
@@ -148,6 +158,8 @@ class _Html(HTMLParser):
                 self._open[tag] -= 1
             if tag == "li" or tag in _HEADINGS:
                 self._marker = ""
+            elif tag in ("ol", "ul"):
+                del self._numbers[-1:]
             self._at_edge_of(tag)
 
     def handle_data(self, data: str) -> None:
@@ -164,7 +176,22 @@ class _Html(HTMLParser):
             if text:
                 self._write(text)
 
+    def _begin_cell(self, columns: int, rows: int) -> None:
+        self._write("" if self._cell_ends else "|")
+        while self._column in self._rows_left:  # or its neighbours would fall under other headings
+            self._cell_ends += " |"
+            self._column += 1
+        self.pieces.append(f"{self._cell_ends} ")
+        columns = min(columns, _MOST_COLUMNS)
+        self._cell_ends = " |" * columns
+        if rows > 1:
+            spanned = range(self._column, min(self._column + columns, _MOST_COLUMNS))
+            self._rows_left |= dict.fromkeys(spanned, rows)
+        self._column += columns
+
     def _at_edge_of(self, tag: str) -> None:
+        if tag in ("table", "thead", "tbody"):
+            self._rows_left = {}
         if tag in ("tr", "table") and self._cell_ends:
             self.pieces.append(self._cell_ends)
             self._cell_ends = ""
@@ -178,6 +205,11 @@ class _Html(HTMLParser):
         self.pieces.append("\n" * self._breaks + self._marker + text)
         self._breaks = 0
         self._marker = ""
+
+
+def _number(attrs: list[tuple[str, str | None]], name: str) -> int:
+    value = dict(attrs).get(name) or ""
+    return int(value) if re.fullmatch("[0-9]{1,6}", value) else 0
 
 
 def _html(data: bytes, unseen: set[str] = _UNSEEN) -> Iterator[str]:

@@ -67,6 +67,34 @@ async def test_text_is_read_as_windows_saves_it_and_despite_a_stray_nul():
     assert (await extract("Größe\0 – 5 €".encode("cp1252"), "a.md")).text == "Größe – 5 €"
 
 
+async def test_cells_stay_under_their_headings_and_steps_keep_their_numbers():
+    page = """<table><tr><th>Region<th>Plan<tr><td rowspan=2>EU<td>Pro<tr><td>Max<tr><td>US<td>Go
+    </table><ol start=3><li>Pay<ul><li>Card</ul><li>Wait</ol><main>One</main><address>Two"""
+    table = "| Region | Plan |\n| EU | Pro |\n| | Max |\n| US | Go |"
+    steps = "3. Pay\n\n- Card\n\n4. Wait"
+    assert (await extract(page.encode(), "a.html")).text == f"{table}\n\n{steps}\n\nOne\nTwo"
+
+
+@pytest.mark.parametrize(
+    ("label", "encoding", "text"),
+    [
+        ("iso-8859-1", "cp1252", "Zoë’s 30 €"),
+        ("iso-8859-1", "utf-8", "Müller"),
+        ("gb2312", "gbk", "镕炉"),
+        ("Shift_JIS", "cp932", "①東京"),
+        ("iso-2022-jp", "iso-2022-jp", "東京"),
+    ],
+)
+async def test_a_charset_is_taken_as_its_writers_mean_it(label, encoding, text):
+    assert (await extract(text.encode(encoding), "a", f"text/plain; charset={label}")).text == text
+
+
+async def test_one_bad_byte_or_a_scripts_charset_garbles_nothing_else():
+    assert (await extract("Größe für Müller".encode() + b"\xff.", "a.log")).text[:5] == "Größe"
+    page = "<script charset=koi8-r></script><meta charset=windows-1251>Цены"
+    assert (await extract(page.encode("cp1251"), "a.html")).text == "Цены"
+
+
 async def test_a_missing_extra_is_named(monkeypatch):
     data = word_file()
     monkeypatch.setattr(sys, "path", [])

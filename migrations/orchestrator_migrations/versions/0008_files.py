@@ -96,11 +96,16 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_index("store_files_by_store", "store_files", ["store_id", "number"])
+    summed = ["store_id", "status", "embedded_by", "chunks", "text_bytes"]
+    op.create_index("store_files_summed", "store_files", summed)
     op.create_index("store_files_listed", "store_files", ["store_id", "file_id"])
     op.create_index("store_files_by_file", "store_files", ["file_id", "store_id"], unique=True)
     op.create_index("store_files_by_tenant", "store_files", ["tenant", "size"])
-    _partial("store_files_pending", "store_files", "tenant number", "pending")
-    _partial("store_files_removed", "store_files", "number", "store_id IS NULL")
+    _partial("store_files_pending", "store_files", "tenant store_id number", "pending")
+    _partial(
+        "store_files_by_batch", "store_files", "store_id batch_id file_id", "batch_id IS NOT NULL"
+    )
+    _partial("store_files_removed", "store_files", "tenant store_id", "store_id IS NULL")
     op.create_table(
         "file_chunks",
         sa.Column("number", Number, primary_key=True, autoincrement=False),

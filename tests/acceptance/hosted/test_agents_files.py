@@ -82,6 +82,10 @@ def test_a_served_agent_searches_for_users_who_cannot_reach_its_stores(
             script(engine)
             reply = http.post("/v1/responses", json={"model": model, "input": "Leave?"})
             assert text in engine.prompts[-1], reply.text
+        # The agent's right to any of the tenant's stores must not pass to its caller's tool.
+        tools = [{"type": "file_search", "vector_store_ids": [store]}]
+        reply = http.post("/v1/responses", json={"model": "stored", "input": "Hi", "tools": tools})
+        assert reply.status_code == 400 and "Leave your tool out" in reply.text
         for store_id in (store, FileSearch(files=folder).spec.vector_store_ids[0]):
             assert http.get(f"/v1/vector_stores/{store_id}").status_code == 404
     assert len(service.files.list().data) == 1

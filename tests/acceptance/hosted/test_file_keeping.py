@@ -28,18 +28,21 @@ class Embeddings(ScriptedEngine):
     """Each dimension is a topic. Like a real model, it refuses a text that is too long."""
 
     status = 200
+    held_text = None
 
     def __init__(self):
         super().__init__()
         self.asked = threading.Event()
         self.may_answer = True
+        self.texts = []
 
     async def _handle(self, request):
         if not request.url.path.endswith("/embeddings"):
             return await super()._handle(request)
         texts = (await request.json())["input"]
+        self.texts += texts
         self.asked.set()
-        while not self.may_answer:
+        while not self.may_answer or self.held_text in texts:
             await asyncio.sleep(0.01)
         if self.status != 200 or max(map(len, texts)) > 300:
             return self._refusal(400 if self.status == 200 else self.status, "No.")
@@ -53,6 +56,7 @@ def embeddings():
     with Embeddings() as server:
         yield server
         server.may_answer = True
+        server.held_text = None
 
 
 def run(server, statement):
@@ -193,6 +197,39 @@ def test_a_cancelled_batch_leaves_no_chunks(serve, embeddings):
     embeddings.may_answer = True
     assert found(client, store, "dog") == []
     wait_until(lambda: not count(server, file_chunks))
+
+
+def test_a_slow_file_holds_up_no_other_store_or_tenant(serve, database, embeddings):
+    server = serve(database=database, api_key="k" * 32, file_search={"embeddings": embeddings.url})
+    busy, other = (strict_openai(server, make_key(server, name)) for name in ("busy", "other"))
+    embeddings.held_text = "slow dog"
+
+    def add(client, *texts):
+        file_ids = [upload(client, "a.txt", text) for text in texts]
+        return client.vector_stores.create(file_ids=file_ids).id
+
+    def until_read(client, store):
+        wait_until(lambda: client.vector_stores.retrieve(store).status == "completed")
+
+    slow = [add(busy, "slow dog", "slow dog")]
+    until_read(busy, add(busy, "tea"))
+    assert found(busy, slow[0], "dog") == []
+    slow += [add(busy, "slow dog") for _ in range(3)]
+    until_read(other, add(other, "tea"))
+    embeddings.held_text = None
+    for store in slow:
+        until_read(busy, store)
+
+
+def test_stores_of_one_tenant_take_turns(serve, embeddings):
+    server = serve(file_search={"embeddings": embeddings.url})
+    embeddings.may_answer = False
+    for text, files in [("dog", 4), ("car", 4), ("tea", 1)]:
+        file_ids = [upload(server.client, "a.txt", text) for _ in range(files)]
+        server.client.vector_stores.create(file_ids=file_ids)
+    embeddings.may_answer = True
+    wait_until(lambda: len(embeddings.texts) == 9)
+    assert "tea" in embeddings.texts[:5]
 
 
 @pytest.mark.parametrize("ending", ["kill", "stop"])

@@ -4,11 +4,12 @@ import base64
 import json
 import random
 
+import agents
 import anthropic
 import openai
 import pytest
 
-from orchestrator.files import keywords
+from orchestrator.files import corpus, keywords
 from tests.support.pdf import pdf
 from tests.support.stores import found, store_of, strict_anthropic, strict_openai, upload
 
@@ -16,6 +17,7 @@ TEXTS = {
     "refunds.md": "# Refunds\n\nThe customer is refunded within 30 days of a cancellation.",
     "shipping.pdf": pdf("What is the fee? It is free.", "Parcels are shipped from Ghent."),
     "plans.html": "<table><tr><th>Plan<th>Seats<tr><td>Platinum<td>250</table>",
+    "lines.txt": "A ques-tionnaire goes by email.",
     "de.txt": "Die Kündigung von Verträgen erfolgt schriftlich.",
     "ru.txt": "Книгу можно вернуть в библиотеку.",
     "zh.txt": "退款将在三十天内处理完毕。",
@@ -24,8 +26,8 @@ TEXTS = {
     "ar.txt": "يتم توصيل الطلبات مجانا",
 }
 ATTRIBUTES = {
-    "refunds.md": {"year": 2024, "team": "sales", "final": True},
-    "shipping.pdf": {"year": 2025.5, "team": "ops", "final": 1},
+    "refunds.md": {"year": 2024, "team": "sales", "final": True, "5%_/": 'é"\\\0'},
+    "shipping.pdf": {"year": 2025.5, "team": "ops", "final": 1.0},
 }
 PNG = base64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNkYPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
@@ -112,6 +114,8 @@ def test_a_stored_image_is_an_image(client):
         ("shipping of a parcel", "shipping.pdf"),
         ('"platinum" AND (seat* OR NOT \\ : \0 !', "plans.html"),
         ("Wie kündige ich einen Vertrag?", "de.txt"),
+        ("questionnaire", "lines.txt"),
+        ("e-mail", "lines.txt"),
         ("книги", "ru.txt"),
         ("退款需要多久？", "zh.txt"),
         ("倉庫はどこ", "ja.txt"),
@@ -131,7 +135,9 @@ def test_a_search_keeps_to_its_options(client, store):
         assert found(client, store, "the Ghent fee", **option) == ["shipping.pdf"]
 
 
-def test_filters_choose_among_files(client, store):
+def test_filters_choose_among_files(client, store, monkeypatch):
+    monkeypatch.setattr(corpus, "_FILES_AT_ONCE", 2)
+
     def passing(type, key=None, value=None, **more):
         given = {"type": type, **more} | ({"key": key, "value": value} if key else {})
         return "".join(sorted(name[0] for name in found(client, store, "is seats", filters=given)))
@@ -139,7 +145,14 @@ def test_filters_choose_among_files(client, store):
     assert passing("eq", "year", 2024.0) == passing("eq", "final", True) == "r"
     assert passing("gt", "year", 2024) == passing("in", "team", ["ops", 7]) == "s"
     assert passing("ne", "team", "ops") == passing("nin", "team", ["ops"]) == "pr"
-    assert passing("lt", "team", 3) == ""
+    assert passing("lt", "team", 3) == passing("eq", "year", 202) == ""
+    assert passing("eq", "5%_/", 'é"\\\0') == passing("eq", "year", 2024) == "r"
+    assert passing("eq", "final", 1) == "s"
+    either = [
+        {"type": "eq", "key": "team", "value": "sales"},
+        {"type": "gt", "key": "year", "value": 2025},
+    ]
+    assert passing("or", filters=either) == "rs"
     both = [{"type": "eq", "key": "team", "value": team} for team in ("ops", "sales")]
     assert (passing("or", filters=both), passing("and", filters=both)) == ("rs", "")
     with pytest.raises(openai.BadRequestError, match="a list as its value"):
@@ -212,6 +225,33 @@ def test_the_model_searches_a_store(client, engine, store):
     assert searched(client, engine, store, filters=others).results == []
 
 
+async def test_openai_agents_gets_a_file_cited_in_this_turn_and_the_next(server, engine):
+    store = store_of(server.client, {"shipping.pdf": TEXTS["shipping.pdf"]})
+    [file] = server.client.vector_stores.files.list(store)
+    tool = agents.FileSearchTool([store], include_search_results=True)
+    engine.calls("file_search", query="Where are parcels shipped from?")
+    engine.says("From Ghent [S1]. Really [S2].")
+    engine.says("It is free [S1].")
+    options = {"api_key": "none", "_strict_response_validation": True}
+    async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", **options) as sdk:
+        agent = agents.Agent("a", model=agents.OpenAIResponsesModel("scripted", sdk), tools=[tool])
+        first = await agents.Runner.run(agent, "Where from?")
+        second = agents.Runner.run_streamed(
+            agent, [*first.to_input_list(), {"role": "user", "content": "The fee?"}]
+        )
+        async for _ in second.stream_events():
+            pass
+    for run, text in [(first, "From Ghent. Really."), (second, "It is free.")]:
+        [part] = run.new_items[-1].raw_item.content
+        [cited] = part.annotations
+        assert (part.text, cited.index) == (text, text.index("."))
+        assert (cited.type, cited.file_id, cited.filename) == (
+            "file_citation",
+            file.id,
+            "shipping.pdf",
+        )
+
+
 @pytest.mark.parametrize(
     ("options", "status", "param"),
     [
@@ -265,3 +305,5 @@ def test_common_words_do_not_crowd_out_the_best_chunk(client, monkeypatch):
     client.vector_stores.files.update(file_ids[1], vector_store_id=store, attributes={"a": 1})
     only_late = {"type": "eq", "key": "a", "value": 1}
     assert found(client, store, "order paid", filters=only_late) == ["late.txt"]
+    others_words = " ".join(map(str, range(10, 130)))
+    assert found(client, store, f"paid {others_words}", filters=only_late) == ["late.txt"]
