@@ -125,8 +125,11 @@ class Exchange(Struct):
     def quota_lines(self) -> bytes:
         return self.services.quotas.header_lines(self.caller)
 
-    def query(self, kind: type[T]) -> T:
-        return convert(dict(self.http.query_params), kind, strict=False)
+    def query(self, kind: type[T], *lists: str) -> T:
+        """Each of `lists` may be given several times, and with `[]` after its name."""
+        given = self.http.query_params
+        several = {name: given.getlist(name) + given.getlist(f"{name}[]") for name in lists}
+        return convert({**given, **several}, kind, strict=False)
 
     def path(self, name: str) -> str:
         return str(self.http.path_params[name])

@@ -17,12 +17,13 @@ from orchestrator.api.body import Json
 from orchestrator.api.chat.body import ChatBody
 from orchestrator.api.endpoint import Endpoint, ErrorReply, Exchange
 from orchestrator.api.messages.body import MessagesBody
+from orchestrator.api.responses.hosted import INNER_FIELDS
 from orchestrator.api.responses.tools import HOSTED_TOOLS
 from orchestrator.api.table.fields import CHAT_FIELDS, MESSAGES_FIELDS, RESPONSES_FIELDS
 from orchestrator.api.table.row import Fate
-from orchestrator.core.items import InputImage, Item, Part
+from orchestrator.core.items import InputImage, Item, McpCall, Part
 from orchestrator.core.request import Request, TextOptions
-from orchestrator.core.tools import ToolSpec
+from orchestrator.core.tools import TOOL_SEARCH, HostedToolSearch, ToolSpec
 from orchestrator.intake.bounds import BOUNDS, CLOSED
 
 _COMPONENT = "#/components/schemas/{name}"
@@ -55,6 +56,7 @@ def document(endpoints: Sequence[Endpoint]) -> Json:
     schemas = _Schemas(dict(zip(kinds, references, strict=True)), components)
     _add_bounds(schemas)
     _widen_responses_request(schemas)
+    _show_hosted_tools(schemas)
     _add_engine_fields(schemas)
     paths: dict[str, Json] = {}
     for each in endpoints:
@@ -134,6 +136,27 @@ def _add_bounds(schemas: _Schemas) -> None:
         schemas.definition(kind)["additionalProperties"] = False
 
 
+def _show_hosted_tools(schemas: _Schemas) -> None:
+    """As the API spells them. In the stored types, the server's `tool_search` has another name."""
+    for field in INNER_FIELDS:
+        del schemas.definition(McpCall)["properties"][field]
+    schemas.definition(McpCall)["description"] = "A call that the server runs."
+    search = schemas.definition(HostedToolSearch)
+    search["properties"] = {
+        "type": {"enum": [TOOL_SEARCH]},
+        "execution": {"enum": ["server", None]},
+    }
+    waiting: list[Any] = [schemas.components]
+    for value in waiting:
+        if isinstance(value, dict):
+            # Two tools have one `type`, so that cannot choose between them.
+            if schemas.references[HostedToolSearch] in value.get("anyOf", ()):
+                value.pop("discriminator", None)
+            waiting += value.values()
+        elif isinstance(value, list):
+            waiting += value
+
+
 def _add_engine_fields(schemas: _Schemas) -> None:
     """The fields that are passed on or converted are in no type, only in the table."""
     tables = {Request: RESPONSES_FIELDS, ChatBody: CHAT_FIELDS, MessagesBody: MESSAGES_FIELDS}
@@ -176,9 +199,8 @@ def _widen_responses_request(schemas: _Schemas) -> None:
     )
     reference = holding({"id": _STRING}, type=_NULL, role=_NULL)
     hosted = holding({"type": {"type": "string", "pattern": f"^({'|'.join(HOSTED_TOOLS)})"}})
-    hosted_search = holding({"type": {"const": "tool_search"}})
     request["input"] = {"anyOf": [_STRING, array(known[Item], message, reference)]}
-    request["tools"] = array(known[ToolSpec], hosted, hosted_search)
+    request["tools"] = array(known[ToolSpec], hosted)
     del request["extensions"]  # it is made from the fields of `table.fields`
     request["stop"] = {"anyOf": [request["stop"]["items"], request["stop"]]}
     request["conversation"] = {"anyOf": [_STRING, holding({"id": _STRING})]}

@@ -15,6 +15,7 @@ from orchestrator.concurrency.waiting import together
 from orchestrator.core.access import Caller
 from orchestrator.core.events import Suspension
 from orchestrator.core.items import Compaction, Item
+from orchestrator.core.sources import SEARCHES
 from orchestrator.core.state import State
 from orchestrator.core.tools import HostedTool, ListedTool, McpTool, ToolSpec
 from orchestrator.files.own_files import OwnFiles
@@ -43,13 +44,14 @@ class Providers:
     ) -> dict[str, Provider]:
         """By label, with no I/O yet. Those that are `given` take the place of a tool's own."""
         providers = dict(given)
-        session = None
+        labelling = None  # the searches share it, so that no two sources get one label
         for index, tool in enumerate(tools):
             if isinstance(tool, McpTool) and tool.server_label not in given:
                 key = own_servers.get(tool.server_label)
                 providers[tool.server_label] = self.for_tool(tool, caller, f"tools[{index}]", key)
             elif isinstance(tool, HostedTool) and tool.kind not in given:
-                session = session or SessionSoFar()
+                labelling = labelling or SessionSoFar()
+                session = labelling if tool.kind in SEARCHES else SessionSoFar()
                 providers[tool.kind] = self.hosted.provider(
                     tool, caller, session, f"tools[{index}]"
                 )
@@ -86,8 +88,9 @@ class Providers:
 def join_session(providers: Mapping[str, Provider], state: State, past: Sequence[Item]) -> None:
     """Lead a response to the state that its ancestors' calls have left."""
     for provider in providers.values():
-        if isinstance(provider, McpProvider | HostedProvider):
-            provider.join_session(state, past)
+        join = getattr(provider, "join_session", None)  # only those that keep state have it
+        if join:
+            join(state, past)
 
 
 def displays_of(providers: Mapping[str, Provider]) -> dict[str, str]:

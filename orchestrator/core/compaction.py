@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import json
+from msgspec.structs import replace
 
 from orchestrator.core import ids
 from orchestrator.core import items as it
+from orchestrator.core.deferred import clients_part, providers_part
 from orchestrator.core.description import Kind, describe
+from orchestrator.core.resending import leading_instructions
 from orchestrator.core.reviews import as_approved
+from orchestrator.core.sources import SEARCHES, numbers_in_summaries, read_sources, sources_text
+from orchestrator.core.tools import TOOL_SEARCH
 
 _CHARACTERS_PER_TOKEN = 4
 _IMAGE_CHARACTERS = 4000  # an image costs about as much as this text, whatever its bytes
@@ -52,8 +57,8 @@ def compacted(history: Sequence[it.Item], summary: it.Compaction) -> list[it.Ite
                 waiting.pop(item.call_id, None)
             case it.ToolSearchOutput():
                 waiting.pop(item.call_id, None)
-                if item.tools:
-                    kept.append(it.AdditionalTools(role="developer", tools=item.tools))
+                if clients_part(item):
+                    kept.append(it.AdditionalTools(role="developer", tools=clients_part(item)))
             case it.McpApprovalRequest() if ids.is_review(item.id):
                 pass
             case it.McpApprovalResponse() if ids.is_review(item.approval_request_id):
@@ -64,7 +69,29 @@ def compacted(history: Sequence[it.Item], summary: it.Compaction) -> list[it.Ite
                 waiting.setdefault(item.approval_request_id, []).append(item)
             case it.McpApprovalResponse() | it.McpCall() if item.approval_request_id:
                 waiting.pop(item.approval_request_id, None)
+    # Here they leave the user's messages in one run, which the prompt keeps.
+    start = leading_instructions(kept)
+    kept[start:start] = _searches_still_needed(history, summary)
     return [*kept, summary, *(item for items in waiting.values() for item in items)]
+
+
+def _searches_still_needed(history: Sequence[it.Item], summary: it.Compaction) -> Iterator[it.Item]:
+    """For the sources that the summary cites, and the servers' tools that are loaded.
+
+    They stand before the summary, so the prompt does not show them.
+    """
+    cited = set(numbers_in_summaries([summary]))
+    calls = {}
+    for item in history:
+        if type(item) is it.McpCall and item.hosted in SEARCHES:
+            sources = [each for each in read_sources(item.output) if each.number in cited]
+            if sources:
+                yield replace(item, output=sources_text(sources), approval_request_id=None)
+        elif type(item) is it.McpCall and item.hosted == TOOL_SEARCH:
+            calls[ids.origin(item.id)] = replace(item, approval_request_id=None)
+        elif type(item) is it.ToolSearchOutput and any(providers_part(item)):
+            search = calls.get(ids.origin(item.id))
+            yield from (search, item) if search else ()
 
 
 def characters_of(item: it.Item) -> int:

@@ -109,7 +109,7 @@ def _ruled(
     if action == "reject" and tool.kind != "server":
         return Ruling(action, tool.kind), RuledCall(tool.name, arguments, None, why)
     ruling = Ruling(action, tool.kind, tool.server)
-    return ruling, RuledCall(tool.own_name, arguments, tool.namespace, why)
+    return ruling, RuledCall(tool.own_name, arguments, tool.namespace_of_calls, why)
 
 
 def rejected(tool: OfferedTool | None, name: str, why: str) -> _Ruled:

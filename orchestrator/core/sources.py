@@ -7,16 +7,18 @@ source, since its text stays inside a JSON string.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from msgspec import DecodeError, Struct, field, json
 
-from orchestrator.core.items import Item, McpCall, has_any
+from orchestrator.core.items import Compaction, Item, McpCall, has_any
 
 NOTHING_FOUND = "Nothing was found."
 HOW_TO_CITE = "After each statement that you take from a result, cite its `source`, as in [S1]."
-_SEARCHES = ("web_search", "file_search")
+SEARCHES = ("web_search", "file_search")
+_LABEL = re.compile(r"\bS(\d{1,6})\b", re.ASCII)
 _LONGEST_ESCAPE = len(r"\u0000")
 
 
@@ -57,12 +59,24 @@ def read_sources(text: str | None) -> list[Source]:
 def has_search(history: Sequence[Item]) -> bool:
     if not has_any(history, McpCall):
         return False
-    return any(item.hosted in _SEARCHES for item in history if type(item) is McpCall)
+    return any(item.hosted in SEARCHES for item in history if type(item) is McpCall)
 
 
 def sources_in(history: Iterable[Item]) -> list[Source]:
-    calls = (item for item in history if type(item) is McpCall and item.hosted in _SEARCHES)
+    calls = (item for item in history if type(item) is McpCall and item.hosted in SEARCHES)
     return [source for call in calls for source in read_sources(call.output)]
+
+
+def numbers_in_summaries(history: Iterable[Item]) -> Iterator[int]:
+    """A summary goes on citing by labels, also if a client has dropped the searches before it."""
+    summaries = (item.summary for item in history if type(item) is Compaction)
+    return (int(digits) for summary in summaries for digits in _LABEL.findall(summary))
+
+
+def last_number(history: Sequence[Item]) -> int:
+    """Of the labels that are in use."""
+    found = (source.number for source in sources_in(history))
+    return max([0, *found, *numbers_in_summaries(history)])
 
 
 def _read_line(line: str) -> Source | None:

@@ -63,6 +63,12 @@ class OfferedTool(Struct, frozen=True):
     deferred: bool = False
 
     @property
+    def namespace_of_calls(self) -> str | None:
+        """Clients look for a deferred function that has none under its own name."""
+        alone = self.deferred and self.kind == "function" and not self.namespace
+        return self.own_name if alone else self.namespace
+
+    @property
     def takes_arguments(self) -> bool:
         schema = self.parameters
         others = ("$ref", "anyOf", "oneOf", "allOf", "additionalProperties", "patternProperties")
@@ -176,6 +182,8 @@ class Toolbox:
     def client_name(self, namespace: str | None, own_name: str) -> str:
         """The name to render for a client's tool, which may no longer be offered."""
         name = flat_name(namespace, own_name) if namespace else own_name
+        if namespace == own_name and name not in self.by_name:  # see `namespace_of_calls`
+            name = own_name
         if name in self.by_name or is_safe(name) or not self._safe_names:
             return name
         return self._renamed.get(name) or safe_names_for([name], self.by_name)[name]

@@ -19,7 +19,8 @@ from msgspec import json
 from orchestrator.core.events import CitedSpan
 from orchestrator.core.items import Item, Message
 from orchestrator.core.request import Request
-from orchestrator.core.sources import Source, has_search, sources_in
+from orchestrator.core.sources import Source, has_search, numbers_in_summaries, sources_in
+from orchestrator.core.tools import FileSearchTool, WebSearchTool
 from orchestrator.parsing.quoting import Surroundings
 
 _LONGEST_STATEMENT = 1000
@@ -77,7 +78,7 @@ class _Undecided(Exception):
 
 def scanner_for(request: Request, history: Sequence[Item]) -> MarkerScanner | None:
     """None where the answer is to stay as it is written."""
-    if not has_search(history) or request.extensions.grammar:
+    if request.extensions.grammar or not (has_search(history) or _had_search(request, history)):
         return None
     schema = request.answer_schema
     if schema is not None:
@@ -85,6 +86,12 @@ def scanner_for(request: Request, history: Sequence[Item]) -> MarkerScanner | No
         if _BINDS_STRINGS.search(spelt) or _CANDIDATE.search(spelt):
             return None
     return MarkerScanner(history, in_json=schema is not None, begun=request.begun_answer)
+
+
+def _had_search(request: Request, history: Sequence[Item]) -> bool:
+    """Of which only a summary is left."""
+    searches = any(isinstance(tool, WebSearchTool | FileSearchTool) for tool in request.tools)
+    return searches and any(numbers_in_summaries(history))
 
 
 def _rules_of(schema: object) -> object:

@@ -10,7 +10,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from orchestrator.core import items as it
-from orchestrator.core.deferred import clients_part
+from orchestrator.core.deferred import clients_part, providers_part
 from orchestrator.core.request import Request
 from orchestrator.core.toolbox import OfferedTool, Toolbox
 from orchestrator.core.tools import NamespaceTool
@@ -59,7 +59,8 @@ def definitions_text(tools: Sequence[OfferedTool]) -> str:
 
 
 def tool_names(found: it.ToolSearchOutput, toolbox: Toolbox) -> Iterator[str]:
-    yield from (tool.name for tool in toolbox.found_by(found))
+    offered = [tool.name for tool in toolbox.found_by(found)]
+    yield from offered or (name for _, name in providers_part(found))  # as after a handoff
     for spec in clients_part(found):
         if isinstance(spec, NamespaceTool):
             yield from (toolbox.client_name(spec.name, tool.name) for tool in spec.tools)

@@ -30,7 +30,7 @@ from orchestrator.core.tools import HostedToolSearch, ToolSpec
 from orchestrator.intake.conversion import check_storable
 from orchestrator.intake.order import Api, Order
 from orchestrator.sdk.answers import Deciders
-from orchestrator.sdk.hosted import FileSearch, Hosted
+from orchestrator.sdk.hosted import FileSearch, Hosted, with_sections
 from orchestrator.sdk.options import Deps, with_options
 from orchestrator.sdk.remote.settings import RemoteSettings, under_remote
 from orchestrator.sdk.result import Output, Parse
@@ -138,7 +138,10 @@ class Definition(Generic[Output]):
         return [self.settings, *self.roster.needs()]
 
     def under(self, host: Settings, model: str | None) -> Definition[Output]:
-        """As a sub-agent. If it names no engine or no database, it has its caller's."""
+        """As a sub-agent. If it names no engine or no database, it has its caller's.
+
+        The same goes for the settings of each hosted tool.
+        """
         own = self.own_settings
         taken: dict[str, Any] = {}
         if not own.database:
@@ -153,7 +156,7 @@ class Definition(Generic[Output]):
         if isinstance(host, RemoteSettings) and _names_no_place(own):
             placed.own_settings = under_remote(own, host, model)
         elif not isinstance(own, RemoteSettings):
-            placed.own_settings = own.model_copy(update=taken)
+            placed.own_settings = with_sections(own.model_copy(update=taken), host)
         vars(placed).pop("roster", None)
         return placed
 

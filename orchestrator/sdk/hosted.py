@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from os import PathLike
 from typing import Any, Literal
 
@@ -15,6 +15,9 @@ from orchestrator.core.tools import (
 )
 from orchestrator.files.own_files import OwnFiles
 from orchestrator.intake.conversion import convert
+from orchestrator.settings import Settings
+
+_CONFIGURED = ("web_search", "file_search", "code_interpreter")
 
 
 class Hosted:
@@ -81,6 +84,29 @@ class CodeInterpreter(Hosted):
     def __init__(self, *, file_ids: str | Iterable[str] | None = None) -> None:
         container = {"type": "auto", "file_ids": _listed(file_ids)}
         self.spec = convert({"container": container}, CodeInterpreterTool, "CodeInterpreter")
+
+
+def sections_of(settings: Settings) -> dict[str, Any]:
+    """The hosted tools' settings that are not the defaults."""
+    sections = {kind: getattr(settings, kind) for kind in _CONFIGURED}
+    fields = Settings.model_fields
+    return {
+        kind: section
+        for kind, section in sections.items()
+        if section != fields[kind].get_default(call_default_factory=True)
+    }
+
+
+def with_sections(
+    settings: Settings, other: Settings, kinds: Container[str] = _CONFIGURED
+) -> Settings:
+    """With those of `other` for these tools, and their MCP servers, where it has none itself."""
+    own = sections_of(settings)
+    taken = {kind: each for kind, each in sections_of(other).items() if kind in kinds}
+    taken = {kind: each for kind, each in taken.items() if kind not in own}
+    labels = [getattr(each, "server", None) for each in taken.values()]
+    servers = {label: each for label, each in other.mcp_servers.items() if label in labels}
+    return settings.model_copy(update={**taken, "mcp_servers": servers | settings.mcp_servers})
 
 
 def _listed(given: str | Iterable[str] | None) -> list[str] | None:

@@ -162,7 +162,7 @@ class SubAgents:
                 call.report_usage(run.usage)
         result = Result(run.states, agent.definition.parse) if run.states else None
         if result and result.ok:
-            return text_returned(result.text, self._most_bytes, failed=False)
+            return text_returned(_with_sources(result, run), self._most_bytes, failed=False)
         if result and asked_by(run.states[-1]) and not (failure or parent.state.stop):
             asked = asked_by(run.states[-1])
             questions = [Question(i.id or "", i.server_label, i.name, i.arguments) for i in asked]
@@ -179,6 +179,14 @@ class SubAgents:
         if called:
             told += f" It had called: {', '.join(called)}."
         return text_returned(told, self._most_bytes, failed=True)
+
+
+def _with_sources(result: Result[Any], run: Run) -> str:
+    """Its markers are gone, and its labels mean nothing to its caller. JSON stays JSON."""
+    if not result.citations or run.states[-1].request.answer_schema is not None:
+        return result.text
+    sources = dict.fromkeys(each.url or each.title for each in result.citations)
+    return "\n".join([result.text, "", "Sources:", *(f"- {each}" for each in sources)])
 
 
 def _decision(answer: Answer) -> object:

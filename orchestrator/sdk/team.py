@@ -20,7 +20,8 @@ from orchestrator.core.request import Request
 from orchestrator.core.tools import McpTool, ToolSpec
 from orchestrator.intake.order import Order
 from orchestrator.sdk.answers import Deciders
-from orchestrator.sdk.remote.settings import check_same_place
+from orchestrator.sdk.hosted import sections_of, with_sections
+from orchestrator.sdk.remote.settings import RemoteSettings, check_same_place
 from orchestrator.sdk.servers import MCPServer, with_servers
 from orchestrator.settings import EngineSettings, ModelSettings, Settings
 
@@ -62,6 +63,7 @@ class Roster:
         self.guards = {name: self._guards(each) for name, each in self.members.items()}
         self._place_models(served_as)
         self._place_servers(served_as)
+        self._place_hosted_tools(served_as)
         self.sub_agents = {
             name: [agent.under(self.settings, self.models[name]) for agent in member.sub_agents]
             for name, member in self.members.items()
@@ -129,6 +131,22 @@ class Roster:
                 inherited = model
             self.models[name] = model
         self.settings = host.model_copy(update={"models": sections})
+
+    def _place_hosted_tools(self, served_as: str) -> None:
+        """A runtime has one back end for each. An app's serve all callers, so no agent adds one."""
+        if isinstance(self.settings, RemoteSettings):
+            return
+        for name, member in self.members.items():
+            kinds = [spec.kind for spec in member.hosted]
+            if kinds and not served_as:
+                self.settings = with_sections(self.settings, member.own_settings, kinds)
+            for kind, section in sections_of(member.own_settings).items():
+                if kind in kinds and section != getattr(self.settings, kind):
+                    whose = "the app" if served_as else "the agent that a run begins with"
+                    raise Problem(
+                        f"The agent {name or served_as!r} has settings of its own for {kind}, but "
+                        f"shares a runtime with others. Give {kind}= to {whose} alone."
+                    )
 
     def _place_servers(self, served_as: str) -> None:
         settings = self.entry.own_settings

@@ -16,7 +16,7 @@ from msgspec.structs import FieldInfo, replace
 
 from orchestrator.api.body import Json, unsupported, without_nulls
 from orchestrator.api.parts import as_json, as_list, as_text, named, read_parts, read_result
-from orchestrator.api.responses.hosted import CALL_TYPES, is_our_search, read_call
+from orchestrator.api.responses.hosted import CALL_TYPES, INNER_FIELDS, is_our_search, read_call
 from orchestrator.api.responses.tools import read_tool_update, tidy_tools
 from orchestrator.api.roles import read_message
 from orchestrator.core import items as it
@@ -189,6 +189,8 @@ def _mend_output(item: Json) -> None:
 
 
 def _mend_server_call(item: Json) -> None:
+    for field in INNER_FIELDS:
+        item.pop(field, None)
     for field in ("server_label", "name", "arguments"):
         item[field] = as_text(item.get(field))
     if "output" in item:

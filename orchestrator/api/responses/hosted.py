@@ -26,6 +26,7 @@ _WEB_RESULTS = "web_search_call.results"
 _FILE_RESULTS = "file_search_call.results"
 _OUTPUTS = "code_interpreter_call.outputs"
 EVERYTHING = (_SOURCES, _WEB_RESULTS, _FILE_RESULTS, _OUTPUTS)
+INNER_FIELDS = ("hosted", "container_id")  # of `McpCall`, which an `mcp_call` never shows
 CALL_TYPES: dict[str, HostedKind] = {
     "web_search_call": "web_search",
     "file_search_call": "file_search",
@@ -137,7 +138,7 @@ def read_call(item: Json) -> list[Item]:
     elif error is None and item.get("results") is not None:
         output = sources_text(filter(None, map(_source, as_list(item["results"]))))
     status = item.get("status")
-    if kind == TOOL_SEARCH:  # the item after it says what was found
+    if kind == TOOL_SEARCH and status != "in_progress":  # the item after it says what was found
         output = None if error else ""
         status = "failed" if error else status
     call = McpCall(

@@ -46,6 +46,7 @@ from orchestrator.runtime.feed import outcome
 class Retrieval(Struct):
     stream: bool = False
     starting_after: Annotated[int, Meta(ge=-1)] = -1
+    include: list[str] = []  # results of hosted tools, beside those that its request asked for
 
 
 class CompactedResponse(TypedDict):
@@ -94,13 +95,14 @@ async def create(exchange: Exchange) -> ASGIApp:
 
 async def retrieve(exchange: Exchange) -> ASGIApp:
     """Read a response, or stream it from any event, running or ended."""
-    query = exchange.query(Retrieval)
+    query = exchange.query(Retrieval, "include")
     stored = exchange.services.responses
     if not query.stream:
-        return json_reply(response_object(await stored.load(exchange.path("id"), exchange.caller)))
+        state = await stored.load(exchange.path("id"), exchange.caller)
+        return json_reply(response_object(state, query.include))
     feed = await stored.follow(exchange.path("id"), exchange.caller)
     late = LateJson()
-    view = ResponsesView(feed.state, query.starting_after, late.encode)
+    view = ResponsesView(feed.state, query.starting_after, late.encode, query.include)
     return Reply(feed, view, stream=True, eager=True, late=late)
 
 

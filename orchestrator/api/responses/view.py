@@ -6,7 +6,7 @@ Both depend on the events alone, so a replay gives the bytes that the client got
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal, NotRequired, TypedDict, cast
 
 from msgspec import Meta, json
@@ -177,14 +177,14 @@ def _as_asked(requested: Requested) -> Request:
     )
 
 
-def response_object(state: State) -> ResponseObject:
+def response_object(state: State, include: Sequence[str] = ()) -> ResponseObject:
     response = begun_object(state.rerouted or state.requested, state.status)
     items = state.items()
     if state.request.extensions.hides_reasoning:
         items = [item for item in items if type(item) is not Reasoning]
     if state.requested.rules.shows_summary:
         items = list(map(_with_summary, items))
-    include = state.request.include
+    include = (*state.request.include, *include)
     response["output"] = [as_shown(item, include) for item in items] if state.listings else [*items]
     if state.warnings:
         response["warnings"] = state.warnings
@@ -254,7 +254,11 @@ class ResponsesView:
     """Leaves out the events up to and including sequence number `after`."""
 
     def __init__(
-        self, state: State, after: int = -1, encode: Callable[[object], bytes] = _encode
+        self,
+        state: State,
+        after: int = -1,
+        encode: Callable[[object], bytes] = _encode,
+        include: Sequence[str] = (),
     ) -> None:
         self._state = state
         self._requested = state.requested  # with the model that the stream has come to
@@ -267,11 +271,11 @@ class ResponsesView:
         self._reasoning = "reasoning" if spec else "reasoning_text"
         self._shows_summary = state.requested.rules.shows_summary
         self._hides_reasoning = state.request.extensions.hides_reasoning
-        self._include = state.request.include
+        self._include = (*state.request.include, *include)
         self._hidden: list[int] = []  # output indexes
 
     def whole(self) -> ResponseObject:
-        return response_object(self._state)
+        return response_object(self._state, self._include)
 
     def frames(self, changes: list[Change]) -> list[bytes]:
         frames: list[bytes] = []

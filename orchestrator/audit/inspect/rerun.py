@@ -27,7 +27,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 from orchestrator.core.resending import leading_instructions
 from orchestrator.core.state import State
-from orchestrator.core.tools import HostedTool
+from orchestrator.core.tools import TOOL_SEARCH, HostedTool
 from orchestrator.core.trust import for_another_prompt, token_prompt, without_transfer
 from orchestrator.intake.conversion import check_storable
 from orchestrator.intake.credentials import REDACTED
@@ -189,8 +189,11 @@ def _live_providers(
 ) -> dict[str, Provider]:
     """Those that the request names. The functions of the program that made it cannot be had."""
     live: dict[str, Provider] = {}
-    if not fork.live_tools:
-        return live
+    hosted = [tool for tool in original.request.tools if isinstance(tool, HostedTool)]
+    if not fork.live_tools:  # a search for tools has no effect
+        return services.providers.for_tools(
+            [t for t in hosted if t.kind == TOOL_SEARCH], caller, {}
+        )
     for spec in original.request.servers:
         label = spec.server_label
         if label == PYTHON and not (spec.server_url or label in services.settings.mcp_servers):
@@ -201,7 +204,6 @@ def _live_providers(
                 f"{why} Re-run without live tools.", code=CANNOT_RERUN, param="live_tools"
             )
         live[label] = services.providers.for_tool(spec, caller, "live_tools")
-    hosted = [tool for tool in original.request.tools if isinstance(tool, HostedTool)]
     return live | services.providers.for_tools(hosted, caller, {})
 
 

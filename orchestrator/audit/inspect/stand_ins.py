@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec import Struct, json
@@ -16,16 +16,18 @@ from orchestrator.calls.call import Call
 from orchestrator.calls.context import Context
 from orchestrator.calls.guards.guard import ApprovalRule, Ask, Guard
 from orchestrator.calls.handoffs import tool_for
+from orchestrator.calls.hosted.provider import HostedProvider
 from orchestrator.calls.links import READER
 from orchestrator.calls.mcp.outcomes import not_run
 from orchestrator.calls.provider import CallContext, Provider, Returned, SignInNeeded
 from orchestrator.calls.providers import Providers
 from orchestrator.core.events import HANDOFF, Reassigned, Suspension
 from orchestrator.core.fold import fold
-from orchestrator.core.items import McpApprovalRequest, McpApprovalResponse
+from orchestrator.core.items import Item, McpApprovalRequest, McpApprovalResponse
 from orchestrator.core.limits import carried_on
+from orchestrator.core.sources import SEARCHES
 from orchestrator.core.state import State
-from orchestrator.core.tools import ListedTool
+from orchestrator.core.tools import TOOL_SEARCH, ListedTool
 from orchestrator.intake.bounds import Positive
 from orchestrator.intake.order import Order, Team
 
@@ -101,6 +103,12 @@ class RecordedProvider:
             return await self._live.call(name, arguments, context)
         return not_run("this is a re-run, and the record has no result for these arguments")
 
+    def join_session(self, state: State, past: Sequence[Item]) -> None:
+        """A live search reads the fork's history. No tool gets the state that the original left."""
+        if isinstance(self._live, HostedProvider) and self._label in SEARCHES:
+            HostedProvider.join_session(self._live, state, past)
+            self._live.session.keep_labels_of(self._state.output)  # for results on record
+
     def release(self) -> None:
         if self._live:
             self._live.release()
@@ -153,6 +161,8 @@ class RecordedTeam:
             label: RecordedProvider(
                 state, label, self._first_item, live.get(label), sends=label in live
             )
+            if label != TOOL_SEARCH
+            else live[label]
             for label in state.providers
         }
 
@@ -207,7 +217,7 @@ class TeamOnRecord:
         sends = self._fork.live_tools
         return {
             label: RecordedProvider(original, label, first_item, each, sends=sends, relists=True)
-            if label != HANDOFF  # which has no effect
+            if label not in (HANDOFF, TOOL_SEARCH)  # which have no effect
             else each
             for label, each in today.items()
         }

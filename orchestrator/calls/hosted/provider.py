@@ -11,12 +11,12 @@ from orchestrator.calls.provider import Returned
 from orchestrator.core.events import CallResult
 from orchestrator.core.items import Item
 from orchestrator.core.results import tool_error
-from orchestrator.core.sources import Source, label_for, sources_in, sources_text
+from orchestrator.core.sources import Source, label_for, last_number, sources_text
 from orchestrator.core.state import State
 
 
 class SessionSoFar:
-    """One response's session, as all of its hosted tools see it."""
+    """One response's session, as a hosted tool sees it."""
 
     def __init__(self) -> None:
         self.state: State | None = None  # None until the response has begun
@@ -27,10 +27,14 @@ class SessionSoFar:
         state = self.state
         return chain(self.past, state.request.input, state.output) if state else ()
 
+    def keep_labels_of(self, items: Sequence[Item]) -> None:
+        self._last_number = max(self._last_number, last_number(items))
+
     def found(self, sources: Sequence[Source]) -> Returned:
         """A search's result. Each source gets a label that no other in the session has."""
         # Calls that run at the same time are not among the items yet.
-        last = max([self._last_number, *(source.number for source in sources_in(self.items()))])
+        self.keep_labels_of(list(self.items()))
+        last = self._last_number
         self._last_number = last + len(sources)
         numbered = enumerate(sources, last + 1)
         text = sources_text(replace(source, label=label_for(n)) for n, source in numbered)
