@@ -21,6 +21,7 @@ from orchestrator.core.items import Item, Message
 from orchestrator.core.request import Request
 from orchestrator.core.sources import Source, has_search, numbers_in_summaries, sources_in
 from orchestrator.core.tools import FileSearchTool, WebSearchTool
+from orchestrator.generation.json_strings import JsonStrings
 from orchestrator.parsing.quoting import Surroundings
 
 _LONGEST_STATEMENT = 1000
@@ -57,8 +58,6 @@ _SENTENCE_END = re.compile(
 _BEFORE_WORDS = re.compile(r"[\s.,;:!?。，、>#+-]*+(?:\* )?")
 _QUOTE = re.compile(r'\\.|(")')
 _HOST = re.compile(r"//(?:[^/?#]*@)?(?:www\.)?([\w.-]+)")
-# A string with these rules, or one that the schema spells out, may need its marker to be valid.
-_BINDS_STRINGS = re.compile(r'"(?:pattern|minLength|uniqueItems)":[^{]|"patternProperties"')
 
 
 class Scanned(NamedTuple):
@@ -80,12 +79,7 @@ def scanner_for(request: Request, history: Sequence[Item]) -> MarkerScanner | No
     """None where the answer is to stay as it is written."""
     if request.extensions.grammar or not (has_search(history) or _had_search(request, history)):
         return None
-    schema = request.answer_schema
-    if schema is not None:
-        spelt = json.encode(_rules_of(schema)).decode()
-        if _BINDS_STRINGS.search(spelt) or _CANDIDATE.search(spelt):
-            return None
-    return MarkerScanner(history, in_json=schema is not None, begun=request.begun_answer)
+    return MarkerScanner(history, schema=request.answer_schema, begun=request.begun_answer)
 
 
 def _had_search(request: Request, history: Sequence[Item]) -> bool:
@@ -94,21 +88,14 @@ def _had_search(request: Request, history: Sequence[Item]) -> bool:
     return searches and any(numbers_in_summaries(history))
 
 
-def _rules_of(schema: object) -> object:
-    if isinstance(schema, list):
-        return list(map(_rules_of, schema))
-    if not isinstance(schema, dict):
-        return schema
-    rules = (each for each in schema.items() if each[0] != "description" or type(each[1]) is dict)
-    return {key: _rules_of(value) for key, value in rules}
-
-
 class MarkerScanner:
-    def __init__(self, history: Sequence[Item], *, in_json: bool = False, begun: str = "") -> None:
+    def __init__(self, history: Sequence[Item], *, schema: object = None, begun: str = "") -> None:
         self._history = history
-        self._in_json = in_json
+        self._in_json = schema is not None
         self._surroundings = Surroundings()
-        self._surroundings.unread.append(begun)
+        self._strings = JsonStrings(schema, _CANDIDATE.search)
+        self._unread = (self._strings if self._in_json else self._surroundings).unread
+        self._unread.append(begun)
         self._held = ""
         self._recent = ""  # the end of what was shown
         self._length = 0  # of all that was shown
@@ -210,8 +197,7 @@ class MarkerScanner:
         string = self._open_string()
         surroundings = Surroundings()
         surroundings.unread.append(string.replace("\\n", "\n"))
-        # A string that begins with a marker is data, such as a field for the source.
-        return bool(string.strip()) and not surroundings.open_code()
+        return self._strings.may_lose_marker() and not surroundings.open_code()
 
     def _open_string(self) -> str:
         quotes = [found.end() for found in _QUOTE.finditer(self._recent) if found[1]]
@@ -223,7 +209,7 @@ class MarkerScanner:
         return Scanned(text, text)
 
     def _show(self, text: str) -> None:
-        self._surroundings.unread.append(text)
+        self._unread.append(text)
         self._recent = (self._recent + text)[-_LONGEST_STATEMENT:]
         self._length += len(text)
 
@@ -235,12 +221,14 @@ class MarkerScanner:
         last = self._last
         in_a_list = bool(last and last.end == self._length and last.inserted)
         blank = " " if written.startswith(" ") else ""
-        named = in_a_list or (not self._in_json and _NEEDS_A_NAME.search(self._recent[-40:]))
+        named = in_a_list or self._needs_a_name()
         start = self._statement_start()
         for source in sources:
             shown = ""
             if named:
                 name = _name_of(source)
+                if self._in_json:
+                    name = json.encode(name).decode()[1:-1]
                 shown = (", " if in_a_list else blank) + name
                 self._show(shown)
                 start = self._length - len(name)
@@ -257,6 +245,11 @@ class MarkerScanner:
             )
             yield Scanned(written, shown, [self._last])
             written = ""
+
+    def _needs_a_name(self) -> bool:
+        if self._in_json:  # such as a field for the source
+            return not self._open_string().strip()
+        return bool(_NEEDS_A_NAME.search(self._recent[-40:]))
 
     def _statement_start(self) -> int:
         """Where the last sentence begins, or the part of it since the last citation."""

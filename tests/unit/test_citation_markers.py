@@ -15,7 +15,6 @@ from orchestrator.core.request import Request
 from orchestrator.core.sources import Source, sources_text
 from orchestrator.generation.citing import CitingOutput
 from orchestrator.generation.markers import MarkerScanner, scanner_for
-from orchestrator.intake.conversion import convert
 
 SOURCES = [
     Source(label="S1", title="Bees", url="https://www.bees.example/a_(b)", text="Bees dance."),
@@ -132,30 +131,36 @@ def test_a_prefill_may_have_opened_code():
     assert read("x [S1]\n```", begun="```\n") == ("x [S1]\n```", [])
 
 
-def test_json_stays_valid_and_keeps_a_marker_that_is_a_value():
+def test_json_stays_valid_and_a_marker_that_is_a_value_becomes_a_name():
     written = {"a": 'He said "hi".\nBees dance [S1].', "b": "[S1]", "c": "`x [S2]` \\ y [S2]"}
-    text, cited = read(json.dumps(written), in_json=True)
+    text, cited = read(json.dumps(written), schema={})
     assert json.loads(text) == {
         "a": 'He said "hi".\nBees dance.',
-        "b": "[S1]",
+        "b": "bees.example",
         "c": "`x [S2]` \\ y",
     }
-    assert cited == [("S1", "Bees dance"), ("S2", "`x [S2]` \\\\ y")]
+    assert cited == [("S1", "Bees dance"), ("S1", "bees.example"), ("S2", "`x [S2]` \\\\ y")]
 
 
 @pytest.mark.parametrize(
-    ("rule", "scanned"),
+    ("rule", "written", "shown"),
     [
-        ({"description": "Cite as [S1].", "maxLength": 90}, True),
-        ({"minLength": 12}, False),
-        ({"pattern": r"\]$"}, False),
-        ({"enum": ["Yes [S1]"]}, False),
+        ({"description": "Cite as [S1].", "maxLength": 90}, "Yes [S1]", "Yes"),
+        ({"maxLength": 4}, "[S1]", "[S1]"),
+        ({"minLength": 3}, "Yes [S1]", "Yes"),
+        ({"minLength": 3}, "🐝\n [S1]", "🐝\n [S1]"),
+        ({"minLength": 1}, "[S9]", "[S9]"),
+        ({"pattern": r"\]$"}, "Yes [S1]", "Yes [S1]"),
+        ({"enum": ["Yes [S1]"]}, "Yes [S1]", "Yes [S1]"),
+        ({"enum": ["Yes"], "items": {"pattern": "]"}}, ["a, {b [S1]"], ["a, {b [S1]"]),
+        ({"uniqueItems": True}, [{"a": "So [S1]"}, "So [S2]"], [{"a": "So [S1]"}, "So [S2]"]),
+        ({}, {"Yes [S1]": ["[S1][S3] say so"]}, {"Yes [S1]": ["bees.example, hives.pdf say so"]}),
     ],
 )
-def test_an_answer_stays_as_it_is_if_its_schema_may_need_the_marker(rule, scanned):
-    schema = {"type": "object", "properties": {"pattern": {"type": "string", **rule}}}
-    request = convert({"text": {"format": {"type": "json_schema", "schema": schema}}}, Request, "")
-    assert (scanner_for(request, [SEARCH]) is not None) == scanned
+def test_a_marker_stays_only_where_the_schema_may_need_it(rule, written, shown):
+    schema = {"$defs": {"Inner": {"properties": {"å": rule, "pattern": {}}}}}
+    text, _ = read(json.dumps({"å": written, "pattern": "Bees dance [S1]"}), schema=schema)
+    assert json.loads(text) == {"å": shown, "pattern": "Bees dance"}
 
 
 def test_a_session_with_no_search_has_no_scanner():
@@ -179,14 +184,14 @@ def test_any_chunks_give_the_same_text_and_citations(in_json):
         written = "".join(rng.choices(FRAGMENTS, k=rng.randint(1, 40)))
         if in_json:
             written = json.dumps({"a": written, "b": [written]}, ensure_ascii=seed % 2)
-        text, citations = whole = scan([written], in_json=in_json)
+        text, citations = whole = scan([written], schema={} if in_json else None)
         for most in (1, 9):
             chunks, rest = [], written
             while rest:
                 size = rng.randint(1, most)
                 chunks.append(rest[:size])
                 rest = rest[size:]
-            assert scan(chunks, in_json=in_json) == whole, written
+            assert scan(chunks, schema={} if in_json else None) == whole, written
         assert all(0 <= each.start < each.end <= len(text) for each in citations), written
         assert [each.end for each in citations] == sorted(each.end for each in citations)
         if in_json:

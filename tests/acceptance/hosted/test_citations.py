@@ -198,8 +198,8 @@ def test_json_on_messages_stays_in_one_block(server, engine, answer, stream):
     shape = {"format": {"type": "json_schema", "schema": {"type": "object"}}}
     reply = message(server, tools=MESSAGES_WEB, output_config=shape, stream=stream)
     [block] = reply["content"][2:]
-    assert json.loads(block["text"]) == {"fact": "Bees dance.", "from": "[S1]"}
-    assert [each["url"] for each in block["citations"]] == [BEES["url"]]
+    assert json.loads(block["text"]) == {"fact": "Bees dance.", "from": "bees.example"}
+    assert [each["url"] for each in block["citations"]] == [BEES["url"]] * 2
 
 
 @pytest.mark.parametrize("stream", [False, True])
