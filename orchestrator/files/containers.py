@@ -17,7 +17,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from orchestrator import clock
 from orchestrator.core.access import Caller
 from orchestrator.core.problems import not_found
-from orchestrator.files.rows import Page, in_transaction, page_of, seen_by, storable
+from orchestrator.files.rows import FilePaging, in_transaction, page_of, seen_by, storable
 from orchestrator.files.uploads import VARIABLES, StoredFile, Uploads, is_unexpired
 from orchestrator.files.wakeup import Wakeup
 from orchestrator.log.container_tables import code_snapshots, container_files, containers
@@ -118,7 +118,7 @@ class Containers:
         return container
 
     async def page(
-        self, caller: Caller, page: Page, name: str | None
+        self, caller: Caller, page: FilePaging, name: str | None
     ) -> tuple[list[Container], bool]:
         query = select(containers).where(_containers_of(caller))
         if name is not None:
@@ -154,7 +154,7 @@ class Containers:
             await in_transaction(self._database, lambda opened: opened.execute(adding, rows))
 
     async def files(
-        self, container_id: str, page: Page, ids: Collection[str] | None = None
+        self, container_id: str, page: FilePaging, ids: Collection[str] | None = None
     ) -> tuple[list[ContainerFile], bool]:
         """Whoever may use a container may read its files."""
         listed = container_files.c

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec import json
 from sqlalchemy import ColumnElement, Text, cast, func, or_, select, text, true, union_all
 
-from orchestrator.files.filters import Choice, Value
+from orchestrator.files.filters import FileChoice, Value
 from orchestrator.files.rows import AnyRow
 from orchestrator.log.database import Database
 from orchestrator.log.file_tables import store_files
@@ -33,7 +33,7 @@ class Corpus(NamedTuple):
     hidden: set[int]  # files that may have chunks, but are unfinished or taken out
 
 
-async def corpus_of(database: Database, store: AnyRow, choice: Choice | None) -> Corpus:
+async def corpus_of(database: Database, store: AnyRow, choice: FileChoice | None) -> Corpus:
     groups = (_file.status, _file.embedded_by)
     sums = select(*groups, func.count(), func.sum(_file.chunks), func.sum(_file.text_bytes))
     rows = await database.run(sums.where(_file.store_id == store.id).group_by(*groups))
@@ -59,7 +59,7 @@ async def _hidden(database: Database, store: AnyRow) -> set[int]:
 
 
 async def _passing(
-    database: Database, store_id: str, choice: Choice
+    database: Database, store_id: str, choice: FileChoice
 ) -> tuple[dict[int, int], Counter[str]]:
     clues = [_file.attributes.contains(clue, autoescape=True) for clue in choice.clues]
     files = select(_file.number, _file.chunks, _file.status, _file.attributes).where(

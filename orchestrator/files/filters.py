@@ -28,7 +28,7 @@ class Filter(Struct, forbid_unknown_fields=True):
     filters: list[Filter] | None = None
 
 
-class Choice(NamedTuple):
+class FileChoice(NamedTuple):
     """A filter, ready for use."""
 
     test: Test
@@ -37,10 +37,10 @@ class Choice(NamedTuple):
     clues: list[str]
 
 
-def choice_of(given: Filter, at: str) -> Choice:
+def choice_of(given: Filter, at: str) -> FileChoice:
     test = _as_test(given, at)
     clues = _clues(given)
-    return Choice(test, clues if len(clues) <= _MOST_CLUES else [])
+    return FileChoice(test, clues if len(clues) <= _MOST_CLUES else [])
 
 
 def _clues(given: Filter) -> list[str]:

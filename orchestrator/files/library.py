@@ -15,7 +15,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.files.containers import Containers
 from orchestrator.files.ingestion import Ingestion
 from orchestrator.files.removal import Removal
-from orchestrator.files.search import Search
+from orchestrator.files.search import Searcher
 from orchestrator.files.shelf import DatabaseShelf
 from orchestrator.files.stores import Stores
 from orchestrator.files.uploads import Uploads
@@ -50,7 +50,7 @@ class Library:
         self.uploads = Uploads(self._database, settings, self.wakeup)
         self.containers = Containers(self._database, self.uploads, self.wakeup)
         self.stores = Stores(self._database, self.uploads, self.wakeup)
-        self.search = Search(self._database, self.stores, self._embedder, self.wakeup)
+        self.search = Searcher(self._database, self.stores, self._embedder, self.wakeup)
         self.shelf = DatabaseShelf(self.uploads, self.stores)
         self.shelving = anyio.Lock()
         self.removal = Removal(store, self.wakeup, settings.retention_days if serves else None)

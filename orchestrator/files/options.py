@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
-from orchestrator.files.filters import Choice, Filter, choice_of
+from orchestrator.files.filters import FileChoice, Filter, choice_of
 
 ResultCount = Annotated[int, Meta(ge=1, le=50)]
 
@@ -22,13 +22,15 @@ class Ranking(Struct, frozen=True, forbid_unknown_fields=True):
     hybrid_search: HybridWeights | None = None
 
 
-class Options(NamedTuple):
+class SearchOptions(NamedTuple):
     limit: int
-    choice: Choice | None  # of files, by their attributes
+    choice: FileChoice | None  # of files, by their attributes
     ranking: Ranking
 
 
 def options_of(
     limit: int | None, filters: Filter | None, ranking: Ranking | None, at: str = "filters"
-) -> Options:
-    return Options(limit or 10, choice_of(filters, at) if filters else None, ranking or Ranking())
+) -> SearchOptions:
+    return SearchOptions(
+        limit or 10, choice_of(filters, at) if filters else None, ranking or Ranking()
+    )

@@ -27,7 +27,7 @@ AUTHOR = Caller("\tagents")  # no key can have this tenant, so only the agent re
 _IN_A_FOLDER = (".pdf", ".docx", ".html", ".htm", ".md", ".markdown", ".txt", ".csv", ".rst")
 
 
-class Failure(NamedTuple):
+class FailedFile(NamedTuple):
     filename: str
     code: str
     message: str
@@ -36,7 +36,7 @@ class Failure(NamedTuple):
 class Standing(NamedTuple):
     files: int
     unread: int
-    failure: Failure | None
+    failure: FailedFile | None
 
 
 class Shelf(Protocol):

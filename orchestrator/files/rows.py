@@ -15,7 +15,7 @@ T = TypeVar("T")
 AnyRow = Row[*tuple[Any, ...]]
 
 
-class Page(NamedTuple):
+class FilePaging(NamedTuple):
     limit: int = 20
     order: Literal["asc", "desc"] = "desc"
     after: str | None = None
@@ -39,7 +39,7 @@ def storable(text: str) -> str:
 
 
 async def page_of(
-    database: Database, query: Select[*tuple[Any, ...]], key: ColumnElement[Any], page: Page
+    database: Database, query: Select[*tuple[Any, ...]], key: ColumnElement[Any], page: FilePaging
 ) -> tuple[Sequence[AnyRow], bool]:
     """The rows, and whether there are more in the direction of travel."""
     rising = page.order == "asc"

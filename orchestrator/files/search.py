@@ -16,7 +16,7 @@ from orchestrator.files.chunks import PLACE_BITS
 from orchestrator.files.corpus import Corpus, corpus_of
 from orchestrator.files.filters import Value
 from orchestrator.files.keywords import KeywordSearch
-from orchestrator.files.options import HybridWeights, Options, Ranking
+from orchestrator.files.options import HybridWeights, Ranking, SearchOptions
 from orchestrator.files.rows import AnyRow
 from orchestrator.files.stores import Stores, check_not_expired
 from orchestrator.files.terms import Terms
@@ -43,14 +43,14 @@ class Hit(NamedTuple):
     text: str
 
 
-class Found(NamedTuple):
+class Findings(NamedTuple):
     hits: list[Hit]
     searched: int  # files
     unread: int  # files that were not searched, since they are still being read
     failed: int  # or could not be
 
 
-class Search:
+class Searcher:
     def __init__(
         self, database: Database, stores: Stores, embedder: Embedder | None, wakeup: Wakeup
     ) -> None:
@@ -68,8 +68,12 @@ class Search:
         return share if self._embedder else 0
 
     async def run(
-        self, store_ids: Sequence[str], caller: Caller, questions: Sequence[str], options: Options
-    ) -> Found:
+        self,
+        store_ids: Sequence[str],
+        caller: Caller,
+        questions: Sequence[str],
+        options: SearchOptions,
+    ) -> Findings:
         """A chunk's score is its best for any of the questions."""
         fit = all(each.strip() and len(each) <= LONGEST_QUESTION for each in questions)
         if not (fit and 0 < len(questions) <= MOST_QUESTIONS):
@@ -103,7 +107,7 @@ class Search:
         threshold = options.ranking.score_threshold or 0
         good = {number: score for number, score in scores.items() if score and score >= threshold}
         hits = await self._hits(good, caller, options.limit)
-        return Found(hits, statuses["completed"], statuses["in_progress"], statuses["failed"])
+        return Findings(hits, statuses["completed"], statuses["in_progress"], statuses["failed"])
 
     async def _nearness(
         self, store: AnyRow, corpus: Corpus, model: str | None, vectors: Vectors | None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from orchestrator.files.own_files import AUTHOR, KEPT_DAYS, KEPT_SECONDS, Failure, Standing
-from orchestrator.files.rows import Page
+from orchestrator.files.own_files import AUTHOR, KEPT_DAYS, KEPT_SECONDS, FailedFile, Standing
+from orchestrator.files.rows import FilePaging
 from orchestrator.files.stores import Addition, Stores
 from orchestrator.files.uploads import Uploads
 
@@ -20,9 +20,9 @@ class DatabaseShelf:
         [tally] = await self._stores.tallies([store.id])
         failure = None
         if tally.files["failed"]:
-            for failed in (await self._stores.files(store, Page(1), "failed"))[0]:
+            for failed in (await self._stores.files(store, FilePaging(1), "failed"))[0]:
                 file = await self._uploads.get(failed.file_id, AUTHOR)
-                failure = Failure(file.filename, failed.error_code, failed.error)
+                failure = FailedFile(file.filename, failed.error_code, failed.error)
         return Standing(tally.files.total(), tally.files["in_progress"], failure)
 
     async def upload(self, filename: str, data: bytes) -> str:

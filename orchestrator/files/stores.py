@@ -19,7 +19,7 @@ from orchestrator.files.chunks import Chunking, of_file
 from orchestrator.files.filters import Value
 from orchestrator.files.keywords import SQLITE_INDEX
 from orchestrator.files.own_files import BY_NAME
-from orchestrator.files.rows import AnyRow, Page, in_transaction, page_of, seen_by, storable
+from orchestrator.files.rows import AnyRow, FilePaging, in_transaction, page_of, seen_by, storable
 from orchestrator.files.uploads import Uploads, files_of
 from orchestrator.files.wakeup import Wakeup
 from orchestrator.log.database import Database
@@ -45,7 +45,7 @@ class Addition(NamedTuple):
     chunking: Chunking = Chunking()
 
 
-class Tally(NamedTuple):
+class FileCounts(NamedTuple):
     files: Counter[str]  # by status
     text_bytes: int
 
@@ -118,7 +118,7 @@ class Stores:
             query = query.where(_store.id == storable(store_id))
         return next(iter(await self._database.run(query)), None)
 
-    async def page(self, caller: Caller, page: Page) -> tuple[Sequence[AnyRow], bool]:
+    async def page(self, caller: Caller, page: FilePaging) -> tuple[Sequence[AnyRow], bool]:
         query = select(vector_stores).where(seen_by(vector_stores, caller))
         return await page_of(self._database, query, _store.id, page)
 
@@ -199,7 +199,9 @@ class Stores:
         ]
         await connection.execute(store_files.insert().inline(), rows)
 
-    async def tallies(self, store_ids: Sequence[str], batch_id: str | None = None) -> list[Tally]:
+    async def tallies(
+        self, store_ids: Sequence[str], batch_id: str | None = None
+    ) -> list[FileCounts]:
         sums = select(_file.store_id, _file.status, func.count(), func.sum(_file.text_bytes))
         sums = sums.where(self._database.among(_file.store_id, store_ids))
         if batch_id:
@@ -210,7 +212,7 @@ class Stores:
             counts[row.store_id][row.status] = row[2]
             sizes[row.store_id] += int(row[3])
             self._resume_if(row.status == "in_progress")
-        return [Tally(counts[store_id], sizes[store_id]) for store_id in store_ids]
+        return [FileCounts(counts[store_id], sizes[store_id]) for store_id in store_ids]
 
     async def until_read(self, store_ids: Sequence[str], seconds: float) -> None:
         unread = select(_file.number).where(
@@ -238,7 +240,11 @@ class Stores:
         raise not_found("file of this vector store", file_id[:100])
 
     async def files(
-        self, store: AnyRow, page: Page, status: str | None = None, batch_id: str | None = None
+        self,
+        store: AnyRow,
+        page: FilePaging,
+        status: str | None = None,
+        batch_id: str | None = None,
     ) -> tuple[Sequence[AnyRow], bool]:
         query = select(store_files).where(_file.store_id == store.id)
         if status:

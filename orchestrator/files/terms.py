@@ -17,6 +17,7 @@ import re
 from base64 import b32encode
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from hashlib import blake2b
 from itertools import pairwise
 from zlib import crc32
@@ -37,7 +38,6 @@ _FUNCTION_WORDS = """a about an and are as at be by can did do does for from has
     en es los una che di il em os het een van в и как на что 的 是 了 吗 の は を に が"""
 _WEAK = frozenset(words_of(_FUNCTION_WORDS))
 _WEAK_SHARE = 0.15
-_UNSPACED = re.compile(f"[{UNSPACED}]")
 _HYPHENATED = re.compile(r"\b([^\W\d_]{1,32}+)-\n?([^\W\d_]{2,32}+)\b")
 _ARTICLE = re.compile("^[وبفك]?ال(?=...)")  # Arabic joins it to its noun
 _ENDING = re.compile(
@@ -45,8 +45,13 @@ _ENDING = re.compile(
 )
 
 
+@cache  # slow to compile
+def _unspaced() -> re.Pattern[str]:
+    return re.compile(f"[{UNSPACED}]")
+
+
 def _forms(word: str) -> list[str]:
-    if len(word) <= 3 or len(word) > 64 or not word.isalpha() or _UNSPACED.match(word):
+    if len(word) <= 3 or len(word) > 64 or not word.isalpha() or _unspaced().match(word):
         return [word]
     word = _ARTICLE.sub("", word)
     ending = _ENDING.search(word, 3)
@@ -62,8 +67,9 @@ def _words(text: str) -> Iterator[str]:
     # A PDF divides words at the ends of its lines, and "e-mail" is also written "email".
     if "-" in text:
         yield from words_of(" ".join(a + b for a, b in _HYPHENATED.findall(text)))
-    if not text.isascii() and _UNSPACED.search("".join(words)):
-        yield from (a + b for a, b in pairwise(words) if _UNSPACED.match(a) and _UNSPACED.match(b))
+    if not text.isascii() and _unspaced().search("".join(words)):
+        is_unspaced = _unspaced().match
+        yield from (a + b for a, b in pairwise(words) if is_unspaced(a) and is_unspaced(b))
 
 
 class Terms:

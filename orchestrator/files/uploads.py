@@ -12,7 +12,14 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from orchestrator import clock
 from orchestrator.core.access import Caller
 from orchestrator.core.problems import Problem, not_found
-from orchestrator.files.rows import Page, in_transaction, owner_named, page_of, seen_by, storable
+from orchestrator.files.rows import (
+    FilePaging,
+    in_transaction,
+    owner_named,
+    page_of,
+    seen_by,
+    storable,
+)
 from orchestrator.files.wakeup import Wakeup
 from orchestrator.log.database import TIMEOUT_SECONDS, Database, sending_seconds
 from orchestrator.log.file_tables import file_parts, files, store_files
@@ -135,7 +142,7 @@ class Uploads:
     async def page(
         self,
         caller: Caller,
-        page: Page,
+        page: FilePaging,
         *,
         purpose: str | None,
         user: str | None,

@@ -29,7 +29,7 @@ from orchestrator.files.containers import (
     new_container,
     path_for,
 )
-from orchestrator.files.rows import Page
+from orchestrator.files.rows import FilePaging
 from orchestrator.intake.conversion import convert
 
 Name = Annotated[str, Meta(max_length=256, pattern="^[^\0]*$")]
@@ -138,7 +138,7 @@ async def _named(exchange: Exchange) -> Container:
 async def _named_file(exchange: Exchange) -> tuple[Container, ContainerFile]:
     container = await _named(exchange)
     file_id = exchange.path("file_id")
-    found, _ = await exchange.services.files.containers.files(container.id, Page(), [file_id])
+    found, _ = await exchange.services.files.containers.files(container.id, FilePaging(), [file_id])
     if not found:
         raise not_found("file", file_id[:100])
     return container, found[0]
@@ -169,7 +169,7 @@ async def create_container(exchange: Exchange) -> ASGIApp:
 async def list_containers(exchange: Exchange) -> ASGIApp:
     """List containers."""
     query = exchange.query(ContainerQuery)
-    page = Page(query.limit, query.order, query.after)
+    page = FilePaging(query.limit, query.order, query.after)
     containers = exchange.services.files.containers
     found, has_more = await containers.page(exchange.caller, page, query.name)
     return json_reply(page_object(list(map(_object, found)), has_more))
@@ -219,7 +219,7 @@ async def list_container_files(exchange: Exchange) -> ASGIApp:
     """List a container's files. One that code has written again is there in each version."""
     container = await _named(exchange)
     query = exchange.query(ContainerQuery)
-    page = Page(query.limit, query.order, query.after)
+    page = FilePaging(query.limit, query.order, query.after)
     found, has_more = await exchange.services.files.containers.files(container.id, page)
     return json_reply(page_object([_file_object(container, each) for each in found], has_more))
 

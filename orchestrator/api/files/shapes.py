@@ -11,8 +11,8 @@ from orchestrator.files.chunks import Chunking
 from orchestrator.files.filters import Attributes, Filter
 from orchestrator.files.options import Ranking, ResultCount
 from orchestrator.files.own_files import MOST_AT_ONCE
-from orchestrator.files.rows import AnyRow, Page
-from orchestrator.files.stores import Addition, Tally, has_expired
+from orchestrator.files.rows import AnyRow, FilePaging
+from orchestrator.files.stores import Addition, FileCounts, has_expired
 from orchestrator.intake.bounds import Metadata
 
 T = TypeVar("T")
@@ -99,15 +99,15 @@ class StorePaging(Struct):
     after: str | None = None
     before: str | None = None
 
-    def page(self) -> Page:
-        return Page(self.limit, self.order, self.after or None, self.before or None)
+    def page(self) -> FilePaging:
+        return FilePaging(self.limit, self.order, self.after or None, self.before or None)
 
 
 class StoreFilePaging(StorePaging):
     filter: FileStatus | None = None
 
 
-class Listed(TypedDict, Generic[T]):
+class ObjectList(TypedDict, Generic[T]):
     object: Literal["list"]
     data: list[T]
     first_id: str | None
@@ -191,12 +191,12 @@ class StoreDeleted(TypedDict):
     deleted: bool
 
 
-def _counts(tally: Tally) -> dict[str, int]:
+def _counts(tally: FileCounts) -> dict[str, int]:
     statuses = ("in_progress", "completed", "failed", "cancelled")
     return {status: tally.files[status] for status in statuses} | {"total": tally.files.total()}
 
 
-def store_object(store: AnyRow, tally: Tally) -> StoreObject:
+def store_object(store: AnyRow, tally: FileCounts) -> StoreObject:
     shown = StoreObject(
         id=store.id,
         object="vector_store",
@@ -231,7 +231,7 @@ def file_object(file: AnyRow) -> StoreFileObject:
     )
 
 
-def batch_object(batch: AnyRow, tally: Tally) -> BatchObject:
+def batch_object(batch: AnyRow, tally: FileCounts) -> BatchObject:
     status: FileStatus = "completed"
     if batch.cancelled:
         status = "cancelled"

@@ -8,7 +8,6 @@ from msgspec import UNSET, json
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from orchestrator import clock
 from orchestrator.api.endpoint import Endpoint, Exchange, encode, json_reply
 from orchestrator.api.files import shapes
 from orchestrator.api.files.uploads import count_request, page_object
@@ -21,11 +20,13 @@ from orchestrator.memory.budget import reserve
 _STORE = "/v1/vector_stores/{id}"
 _FILE = f"{_STORE}/files/{{file}}"
 _BATCH = f"{_STORE}/file_batches/{{batch}}"
+_FILE_MS = 200  # about how long a file takes to read
+_BYTES_A_MS = 500
 
 
-def _polled(value: object, since: int) -> Response:
-    """A small file is read at once, and the longer one has taken, the longer it is likely to."""
-    pause = min(max((clock.now() - since) // 4, 25), 2000)
+def _polled(value: object, expected_ms: int) -> Response:
+    """OpenAI's client keeps to the first pause that it is told, so it must suit the whole wait."""
+    pause = min(max(expected_ms // 4, 50), 2000)
     return Response(encode(value), 200, {"openai-poll-after-ms": str(pause)}, "application/json")
 
 
@@ -44,16 +45,16 @@ async def _batch(exchange: Exchange) -> AnyRow:
 
 async def _store_reply(exchange: Exchange, store: AnyRow) -> ASGIApp:
     [tally] = await exchange.services.files.stores.tallies([store.id])
-    return _polled(shapes.store_object(store, tally), store.last_active_at)
+    return _polled(shapes.store_object(store, tally), tally.files["in_progress"] * _FILE_MS)
 
 
 async def _batch_reply(exchange: Exchange, batch: AnyRow) -> ASGIApp:
     [tally] = await exchange.services.files.stores.tallies([batch.store_id], batch.id)
-    return _polled(shapes.batch_object(batch, tally), batch.created_at)
+    return _polled(shapes.batch_object(batch, tally), tally.files["in_progress"] * _FILE_MS)
 
 
 def _file_reply(file: AnyRow) -> ASGIApp:
-    return _polled(shapes.file_object(file), file.created_at)
+    return _polled(shapes.file_object(file), file.size // _BYTES_A_MS)
 
 
 async def create_store(exchange: Exchange) -> ASGIApp:
@@ -224,7 +225,7 @@ async def cancel_batch(exchange: Exchange) -> ASGIApp:
     return await retrieve_batch(exchange)
 
 
-_FILE_LIST = shapes.Listed[shapes.StoreFileObject]
+_FILE_LIST = shapes.ObjectList[shapes.StoreFileObject]
 ENDPOINTS = [
     Endpoint(
         "POST",
@@ -239,7 +240,7 @@ ENDPOINTS = [
         "/v1/vector_stores",
         list_stores,
         query=shapes.StorePaging,
-        reply=shapes.Listed[shapes.StoreObject],
+        reply=shapes.ObjectList[shapes.StoreObject],
     ),
     Endpoint("GET", _STORE, retrieve_store, reply=shapes.StoreObject),
     Endpoint("POST", _STORE, update_store, shapes.StoreUpdate, reply=shapes.StoreObject),

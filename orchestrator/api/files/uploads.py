@@ -19,7 +19,7 @@ from orchestrator.api.endpoint import Endpoint, Exchange, json_reply
 from orchestrator.api.messages.errors import messages_error
 from orchestrator.api.streaming import StreamedReply
 from orchestrator.core.problems import Problem
-from orchestrator.files.rows import Page
+from orchestrator.files.rows import FilePaging
 from orchestrator.files.uploads import PART_BYTES, StoredFile
 from orchestrator.intake.conversion import convert, missing
 from orchestrator.memory.budget import reserve
@@ -194,7 +194,7 @@ async def list_files(exchange: Exchange) -> ASGIApp:
     ids = [each for key, value in given if key in ("ids", "ids[]") for each in value.split(",")]
     limit = query.limit or len(ids) or (20 if anthropics else 10_000)
     after = query.after or query.after_id or (query.page and query.page.removeprefix(_CURSOR))
-    page = Page(limit, query.order, after or None, query.before_id)
+    page = FilePaging(limit, query.order, after or None, query.before_id)
     found, has_more = await exchange.services.files.uploads.page(
         exchange.caller, page, purpose=query.purpose, user=query.user, ids=ids
     )

@@ -15,7 +15,7 @@ from orchestrator.core.sources import HOW_TO_CITE, Source
 from orchestrator.core.tools import FileSearchTool, ListedTool
 from orchestrator.files.filters import Filter
 from orchestrator.files.library import Library
-from orchestrator.files.options import Options, Ranking, options_of
+from orchestrator.files.options import Ranking, SearchOptions, options_of
 from orchestrator.files.own_files import AUTHOR, OwnFiles
 from orchestrator.files.stores import check_not_expired
 
@@ -59,7 +59,7 @@ class FileSearchProvider(HostedProvider):
         self,
         files: Library,
         store_ids: list[str],
-        options: Options,
+        options: SearchOptions,
         caller: Caller,
         session: SessionSoFar,
         param: str,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from orchestrator.core.problems import Problem
-from orchestrator.files.own_files import KEPT_DAYS, KEPT_SECONDS, Failure, Standing
+from orchestrator.files.own_files import KEPT_DAYS, KEPT_SECONDS, FailedFile, Standing
 from orchestrator.sdk.remote.http import Http
 
 
@@ -41,7 +41,7 @@ class ServerShelf:
             path = f"/v1/vector_stores/{store.id}/files?filter=failed&limit=1"
             for failed in (await self._http.get(path, _Files)).data:
                 file = await self._http.get(f"/v1/files/{failed.id}", _File)
-                failure = Failure(file.filename, **failed.last_error)
+                failure = FailedFile(file.filename, **failed.last_error)
         return Standing(counts["total"], counts["in_progress"], failure)
 
     async def upload(self, filename: str, data: bytes) -> str:

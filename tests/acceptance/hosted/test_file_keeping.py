@@ -190,6 +190,8 @@ def test_a_cancelled_batch_leaves_no_chunks(serve, embeddings):
     embeddings.may_answer = False
     batch = batches.create(store, file_ids=[upload(client, *file) for file in FILES.items()])
     assert embeddings.asked.wait(20)
+    polled = batches.with_raw_response.retrieve(batch.id, vector_store_id=store)
+    assert polled.headers["openai-poll-after-ms"] == "100"  # by the work left, not by its age
     first, second = batches.list_files(batch.id, vector_store_id=store, order="asc")
     assert (first.status, first.progress, second.progress) == ("in_progress", 20, 0)
     cancelled = batches.cancel(batch.id, vector_store_id=store)

@@ -41,7 +41,7 @@ from orchestrator.files.containers import (
     as_inputs,
     new_container,
 )
-from orchestrator.files.rows import Page
+from orchestrator.files.rows import FilePaging
 from orchestrator.safety.images import image_type, is_whole_image
 from orchestrator.settings import Settings
 
@@ -155,7 +155,7 @@ class CodeProvider(HostedProvider):
         if options.id is not None:
             named = await containers.get(options.id, self._caller, self._param)
             self._memory_for(named.memory_limit)
-            inputs = (await containers.files(named.id, Page(MOST_FILES)))[0][::-1]
+            inputs = (await containers.files(named.id, FilePaging(MOST_FILES)))[0][::-1]
             if named.name is None and container and container.id == named.id:
                 # The history says which of its code's files are this branch's.
                 inputs = [each for each in inputs if each.source == "user"]

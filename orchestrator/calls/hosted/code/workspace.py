@@ -24,7 +24,7 @@ from orchestrator.files.containers import (
     Containers,
     Snapshot,
 )
-from orchestrator.files.rows import Page
+from orchestrator.files.rows import FilePaging
 from orchestrator.files.uploads import VARIABLES
 from orchestrator.memory.budget import briefly
 from orchestrator.settings import Settings
@@ -177,7 +177,7 @@ class Workspace:
         """By path. One that has been deleted from the store leaves the sandbox too."""
         kept: list[ContainerFile] = []
         if before.files:
-            page = Page(MOST_FILES)
+            page = FilePaging(MOST_FILES)
             kept, _ = await self._containers.files(before.container_id, page, before.files)
         if len(kept) < len(before.files):
             ran.notices.append(_FEWER_FILES)
