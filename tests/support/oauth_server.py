@@ -13,7 +13,8 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 import httpx2
 
 CLIENT_SECRET = "the-clients-own-secret"
-TOOLS = [{"name": name, "inputSchema": {"type": "object"}} for name in ("pay", "wipe")]
+_TAKES = {"type": "object", "properties": {"query": {"type": "string"}}}
+TOOLS = [{"name": name, "inputSchema": _TAKES} for name in ("pay", "wipe")]
 
 
 def browser():

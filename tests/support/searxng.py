@@ -16,8 +16,10 @@ def page(url, title="A page", content="Some text.", published=None):
 
 
 class Searxng:
-    def __init__(self, port=0):
+    def __init__(self, port=0, tls=None):
         self._server = _Server(("127.0.0.1", port), _Handler)
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         self._server.searxng = self
         self.port = self._server.server_address[1]
         self.url = f"http://127.0.0.1:{self.port}"

@@ -12,12 +12,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from msgspec import json
 from msgspec.structs import replace
 
 from orchestrator.calls.mcp.pool import McpPool
 from orchestrator.calls.mcp.provider import McpProvider
 from orchestrator.calls.mcp.tool_names import needs_approval
-from orchestrator.calls.provider import CallContext, Returned
+from orchestrator.calls.provider import CallContext, Returned, SignInNeeded
+from orchestrator.core import sign_in
 from orchestrator.core.access import Caller
 from orchestrator.core.events import CallResult, Suspension
 from orchestrator.core.items import Item
@@ -27,6 +29,8 @@ from orchestrator.core.state import State
 from orchestrator.core.tools import HostedKind, ListedTool, McpTool, Schema
 from orchestrator.settings import McpServerSettings
 
+_SIGNING_IN = "listing:"  # begins what is kept of a call that waits to read its tool's schema
+
 
 class McpBackEnd:
     """One response's hold on it, with no I/O yet. Pass `join_session` and `release` on to it."""
@@ -34,6 +38,7 @@ class McpBackEnd:
     def __init__(
         self, pool: McpPool, kind: HostedKind, server: str, tool: str, caller: Caller
     ) -> None:
+        self._server = server
         self._tool = tool
         self._named = f"The MCP server {server!r} of [{kind}]"
         self._provider: McpProvider | None = None
@@ -71,12 +76,27 @@ class McpBackEnd:
         self, arguments_for: Callable[[Schema], dict[str, Any]], context: CallContext
     ) -> Returned | Suspension:
         """`arguments_for` is given the tool's schema, and may raise a Problem."""
+        resumed = context.resumed
+        if resumed and resumed.kept.startswith(_SIGNING_IN):
+            if not all(answer.approved for answer in resumed.answers):
+                return _not_run(f"The user did not sign in to {self._server}.")
+            before = json.decode(resumed.kept.removeprefix(_SIGNING_IN), type=Suspension | None)
+            context = replace(context, resumed=before)
         try:
             arguments = arguments_for(await self.schema())
+        except SignInNeeded as needed:
+            return self._sign_in(needed.url, context)
         except Problem as problem:
-            return Returned("not_run", CallResult(error=tool_error(problem.message)))
+            return _not_run(problem.message)
         assert self._provider
         return await self._provider.call(self._tool, arguments, context)
+
+    def _sign_in(self, url: str, context: CallContext) -> Returned | Suspension:
+        requested = context.parent.state.requested if context.parent else None
+        if not (requested and requested.rules.can_ask and requested.visible):
+            return _not_run(f"The user has to sign in to {self._server} first, at this link: {url}")
+        kept = _SIGNING_IN + json.encode(context.resumed).decode()
+        return Suspension(kept, [sign_in.question(self._server, url)])
 
     def join_session(self, state: State, past: Sequence[Item]) -> None:
         if self._provider:
@@ -85,6 +105,10 @@ class McpBackEnd:
     def release(self) -> None:
         if self._provider:
             self._provider.release()
+
+
+def _not_run(why: str) -> Returned:
+    return Returned("not_run", CallResult(error=tool_error(why)))
 
 
 def text_argument(schema: Schema, usual_names: Sequence[str]) -> str:

@@ -2,8 +2,10 @@
 
 import gzip
 import json
+import ssl
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import openai
@@ -14,9 +16,11 @@ from orchestrator.calls.hosted.web import pages as web_pages
 from orchestrator.cli.doctor.checks import examine
 from orchestrator.settings import Settings
 from orchestrator.testing import CHATML
+from tests.support.hosted import AUTHORITY, certified
 from tests.support.mcp_asking import AskingServer
+from tests.support.oauth_server import OAuthServer, sign_in
 from tests.support.pdf import pdf
-from tests.support.postgres import fresh_database
+from tests.support.postgres import free_port, fresh_database
 from tests.support.searxng import Searxng, page
 from tests.support.server import Served
 from tests.support.storage import report_of
@@ -215,6 +219,20 @@ def test_a_page_that_a_search_returned_is_opened(ask, searxng, site):
     assert searxng.visits == ["bees.example/old", "bees.example/hives"]
 
 
+def test_a_page_on_https_must_have_the_certificate_of_its_name(ask, monkeypatch):
+    trusting = ssl.create_default_context()
+    AUTHORITY.configure_trust(trusting)
+    monkeypatch.setattr("orchestrator.safety.downloads.tls_context", lambda: trusting)
+    with Searxng(tls=certified("bees.example")) as secure:
+        secure.serves("/a", "Eleven hives.", content_type="text/plain")
+        right = secure.as_public_site(monkeypatch).replace("http", "https") + "/a"
+        wrong = right.replace("bees", "wasps")
+        batch = call("open_page", url=right) + call("open_page", url=wrong)
+        opened, refused = ask(batch, input=f"{right} {wrong}")
+    assert opened["results"][0]["snippet"] == "Eleven hives."
+    assert "certificate" in failure(refused)
+
+
 def test_a_pdf_that_the_user_named_is_opened(ask, searxng, site):
     searxng.serves("/a.pdf", pdf("417 crowns"), content_type="application/pdf")
     [item] = ask(call("open_page", url=f"{site}/a.pdf"), input=f"See [this]({site}/a.pdf).")
@@ -393,6 +411,30 @@ def test_the_mcp_tool_may_ask_the_user_a_question(serve, engine, transport):
     assert urls(done.output[0].to_dict()) == ["https://bees.example/"]
     assert engine.prompts[1].count("<tool_response>") == 1
     assert report_of(server).findings == []
+
+
+def test_the_mcp_server_may_have_each_user_sign_in(serve, engine):
+    with OAuthServer() as bank:
+        port = free_port()
+        server = serve(
+            port=port,
+            public_url=f"http://127.0.0.1:{port}",
+            mcp_servers={"bank": {"url": bank.url, "oauth": True}},
+            web_search={"server": "bank", "tool": "pay"},
+        )
+        create = partial(server.client.responses.create, tools=[{"type": "web_search"}])
+        for agrees in (False, True):
+            engine.says(search())
+            engine.says("Done.")
+            paused = create(input="Go.")
+            request = paused.output[-1]
+            if agrees:
+                sign_in(json.loads(request.arguments)["url"]).raise_for_status()
+            answer = {"type": "mcp_approval_response", "approval_request_id": request.id}
+            create(input=[answer | {"approve": agrees}], previous_response_id=paused.id)
+            assert len(bank.ran) == agrees
+    assert "did not sign in" in engine.prompts[1] and "Done with [redacted]" in engine.prompts[3]
+    assert "/sign-in/" not in "".join(engine.prompts) and report_of(server).findings == []
 
 
 @pytest.mark.anyio
