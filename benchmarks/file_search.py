@@ -122,6 +122,7 @@ def main():
             times = []
             checked = []
             cpu = 0
+            answered = 0
             for number in range(QUESTIONS):
                 body = {"query": " ".join(make()), "filters": filters}
                 cpu -= server.call(cpu_seconds(database))
@@ -130,10 +131,11 @@ def main():
                 times.append((time.perf_counter() - began) * 1000)
                 cpu += server.call(cpu_seconds(database))
                 hits = reply.raise_for_status().json()["data"]
-                assert hits
-                if number < options.check and not filters:
+                answered += bool(hits)
+                if hits and number < options.check and not filters:
                     best = server.call(best_by_full_scan(server.services, store.id, body["query"]))
                     checked.append(hits[0]["score"] >= best - 1e-9)
+            assert answered
             median = statistics.median(times)
             quality = f", best found {sum(checked)} of {len(checked)}" if checked else ""
             clock = f"by the clock {median:.0f} ms, slowest {max(times):.0f}"

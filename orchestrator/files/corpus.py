@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from msgspec import json
+from msgspec import Raw, json
 from sqlalchemy import ColumnElement, Text, cast, func, or_, select, text, true, union_all
 
 from orchestrator.files.filters import FileChoice, Value
@@ -19,7 +19,7 @@ from orchestrator.log.file_tables import store_files
 
 _FILES_AT_ONCE = 2000
 _file = store_files.c
-_decode_files = json.Decoder(list[tuple[int, int, str, dict[str, Value]]]).decode
+_decode_file = json.Decoder(tuple[int, int, str, dict[str, Value]]).decode
 
 
 class Corpus(NamedTuple):
@@ -74,15 +74,16 @@ async def _passing(
         numbers = cast(row.number, Text) + "," + cast(row.chunks, Text)
         as_json = "[" + numbers + ',"' + row.status + '",' + row.attributes + "]"
         listed = await database.run_planned(select(_joined(as_json)))
-        found = _decode_files(f"[{listed[0][0]}]")
-        for number, chunks, status, attributes in found:
+        # One at a time, since so many live objects would set off the garbage collector.
+        found = json.decode(f"[{listed[0][0]}]", type=list[Raw])
+        for number, chunks, status, attributes in map(_decode_file, found):
+            after = max(after, number)
             if choice.test(attributes):
                 statuses[status] += 1
                 if status == "completed":
                     chosen[number] = chunks
         if len(found) < _FILES_AT_ONCE:
             return chosen, statuses
-        after = max(file[0] for file in found)
 
 
 def _joined(texts: ColumnElement[str]) -> ColumnElement[str]:

@@ -114,7 +114,7 @@ store_files = Table(  # a file in a store, and the work that is still to be done
     Index("store_files_by_file", "file_id", "store_id", unique=True),
     Index("store_files_by_tenant", "tenant", "size"),
     partial_index("store_files_pending", "tenant store_id number", "pending"),
-    partial_index("store_files_by_batch", "store_id batch_id file_id", "batch_id IS NOT NULL"),
+    partial_index("store_files_by_batch", "store_id batch_id status", "batch_id IS NOT NULL"),
     partial_index("store_files_removed", "tenant store_id", "store_id IS NULL"),
     sqlite_autoincrement=True,  # a number is never used twice
 )

@@ -103,7 +103,7 @@ def upgrade() -> None:
     op.create_index("store_files_by_tenant", "store_files", ["tenant", "size"])
     _partial("store_files_pending", "store_files", "tenant store_id number", "pending")
     _partial(
-        "store_files_by_batch", "store_files", "store_id batch_id file_id", "batch_id IS NOT NULL"
+        "store_files_by_batch", "store_files", "store_id batch_id status", "batch_id IS NOT NULL"
     )
     _partial("store_files_removed", "store_files", "tenant store_id", "store_id IS NULL")
     op.create_table(
