@@ -4,6 +4,7 @@ import asyncio
 import ssl
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from functools import partial
 from types import SimpleNamespace
 
 import anyio
@@ -112,6 +113,7 @@ class Crowd:
         self.runs = []
         self.scopes = []
         self.due = []
+        self.stopping = set()  # each of these is cancelled by its next event
         self._model = model
         self._group = group
         self._pacer = pacer
@@ -123,6 +125,7 @@ class Crowd:
 
     async def _add_one(self, lead):
         run = Run(self._model, pacer=self._pacer)
+        run.job.append = partial(self._append, run)
         self.runs.append(run)
         self.scopes.append(anyio.CancelScope())
         self._group.start_soon(self._generate, run, self.scopes[-1])
@@ -132,6 +135,11 @@ class Crowd:
             await anyio.sleep(0.01)  # so that it is a read of its own
         self.written[-1].say("a")
         await until(lambda: run.text == "a")
+
+    def _append(self, run, event):
+        run.events.append(event)
+        if run in self.stopping:
+            self.scopes[self.runs.index(run)].cancel()
 
     async def _generate(self, run, scope):
         with scope:
@@ -310,3 +318,14 @@ async def test_output_is_taken_in_its_own_context_and_an_error_stays_with_its_ow
                     group.start_soon(follow, name, stream)
     assert outcomes == {"first": False, "second": False, "failing": "raised", "last": True}
     assert taken == [("last", ["a"])]
+
+
+async def test_output_that_stops_its_own_generation_at_a_tick_spares_the_others(crowd_of):
+    """As when it uses up a quota."""
+    async with crowd_of(QUIET + 2) as crowd:
+        stopped = crowd.runs[QUIET]
+        crowd.stopping.add(stopped)
+        for stream in crowd.written[QUIET:]:
+            stream.say("b")
+        await crowd.ring_until(lambda: stopped.ended and crowd.texts[-1] == "ab")
+        assert (stopped.text, stopped.finished.finish) == ("ab", "cancelled")
