@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from orchestrator.core.events import LoadedTool
 from orchestrator.core.items import ToolSearchOutput
 from orchestrator.core.request import Request
 from orchestrator.core.tools import (
@@ -61,11 +60,11 @@ def found_text(names: Iterable[str]) -> str:
 
 
 def definitions_of(
-    loaded: Sequence[LoadedTool],
+    loaded: Sequence[OfferedTool],
     declared: Sequence[ToolSpec],
     listed: Mapping[str, Sequence[ListedTool]],
 ) -> list[ClientToolSpec]:
-    wanted = {(tool.server, tool.namespace, tool.name) for tool in loaded}
+    wanted = {(tool.server, tool.namespace, tool.own_name) for tool in loaded}
     found: list[ClientToolSpec] = []
     for spec in declared:
         if isinstance(spec, FunctionTool | CustomTool) and ("", None, spec.name) in wanted:

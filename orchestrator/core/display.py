@@ -16,7 +16,6 @@ from msgspec.structs import replace
 
 from orchestrator.core import ids
 from orchestrator.core.actions import with_defaults, without_nulls
-from orchestrator.core.deferred import definitions_of
 from orchestrator.core.events import DEFAULT_DISPLAY, HANDOFF, CallResult
 from orchestrator.core.items import (
     ApplyPatchCall,
@@ -107,7 +106,7 @@ def found_tools(state: State, call: CallState, result: CallResult) -> ToolSearch
     """It follows a search for tools, and has the same slot."""
     return ToolSearchOutput(
         id=ids.item_id(ToolSearchOutput.prefix, state.id, call.slot),
-        tools=definitions_of(result.loaded, state.request.tools, state.listed),
+        tools=result.loaded,
         execution="server",
         status="completed",
     )

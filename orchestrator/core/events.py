@@ -17,7 +17,7 @@ from msgspec.structs import astuple
 
 from orchestrator.core.items import CallError, Item, Logprob
 from orchestrator.core.request import Request
-from orchestrator.core.tools import ActionKind, ListedTool
+from orchestrator.core.tools import ActionKind, ClientToolSpec, ListedTool
 
 VERSION = 2
 DEFAULT_DISPLAY = "tool_call"
@@ -503,18 +503,13 @@ class CallRejected(_Event, tag="call_rejected", frozen=True, kw_only=True):
     status: int
 
 
-class LoadedTool(_Record, frozen=True):
-    name: str
-    namespace: str | None = None
-    server: str = ""
-
-
 class CallResult(_Record, frozen=True):
     output: str | None = None
     error: CallError | None = None
     images: list[str] = []
     notice: str | None = None  # our own word to the model about the call, apart from its result
-    loaded: list[LoadedTool] = []  # the deferred tools that it has found
+    # The deferred tools that it has found, in full: a history is read without its requests' tools.
+    loaded: list[ClientToolSpec] = []
 
 
 class ResultReceived(_Event, tag="result_received", frozen=True, kw_only=True):

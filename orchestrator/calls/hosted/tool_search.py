@@ -12,8 +12,8 @@ from typing import Any
 from orchestrator.calls.hosted.provider import HostedProvider, SessionSoFar
 from orchestrator.calls.provider import CallContext, Provider, Returned
 from orchestrator.core.access import Caller
-from orchestrator.core.deferred import found_text
-from orchestrator.core.events import CallResult, LoadedTool
+from orchestrator.core.deferred import definitions_of, found_text
+from orchestrator.core.events import CallResult
 from orchestrator.core.toolbox import OfferedTool, Toolbox
 from orchestrator.core.tools import TOOL_SEARCH, HostedToolSearch, ListedTool
 from orchestrator.core.words import words_of
@@ -58,9 +58,10 @@ class ToolSearch(HostedProvider):
 
     async def call(self, name: str, arguments: dict[str, Any], context: CallContext) -> Returned:
         assert context.parent is not None
-        catalog = Toolbox.of(context.parent.state, self.session.past).deferred
+        state = context.parent.state
+        catalog = Toolbox.of(state, self.session.past).deferred
         found = await aside(partial(best_matches, catalog, arguments["query"]))
-        loaded = [LoadedTool(tool.own_name, tool.namespace, tool.server) for tool in found]
+        loaded = definitions_of(found, state.request.tools, state.listed)
         text = found_text(tool.name for tool in found)
         return Returned("ok", CallResult(output=text, loaded=loaded))
 

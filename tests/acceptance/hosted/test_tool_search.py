@@ -77,6 +77,20 @@ def test_a_resent_history_gives_the_prompt_that_a_stored_one_does(client, engine
     assert "No tools found." in seen(engine, 3)
 
 
+def test_another_replica_knows_which_tools_a_session_has_loaded(serve, engine, tools):
+    offered = [SEARCH, tools.spec | {"defer_loading": True}, *catalog(20)]
+    engine.says("Hello.")
+    engine.says(call("tool_search", query="weather add"))
+    engine.says("Found.")
+    engine.says(call("add", a=1, b=2) + call("getForecast", city="Oslo"))
+    first = serve().client
+    last = first.responses.create(input="Hi", tools=offered)
+    last = first.responses.create(input="Look", tools=offered, previous_response_id=last.id)
+    last = serve().client.responses.create(input="Go", tools=offered, previous_response_id=last.id)
+    assert sorted(item.type for item in last.output) == ["function_call", "mcp_call"]
+    assert len(tools.calls) == 1 and seen(engine, 3).startswith(seen(engine, 2))
+
+
 def test_a_deferred_mcp_tool_runs_only_once_it_is_found(strict, engine, tools):
     offered = [SEARCH, tools.spec | {"defer_loading": True, "server_description": "Sums"}]
     engine.says(call("add", a=1, b=2))
