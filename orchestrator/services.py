@@ -128,7 +128,9 @@ async def open_services(
                 {
                     "web_search": partial(_web_host, settings, pool),
                     "file_search": partial(_file_host, files),
-                    "code_interpreter": partial(_code_host, settings, files, pool, side_tasks),
+                    "code_interpreter": partial(
+                        _code_host, settings, files, reader, pool, side_tasks
+                    ),
                 }
             ),
         )
@@ -309,10 +311,12 @@ def _web_host(settings: Settings, pool: McpPool) -> ToolHost | str:
     return WebHost(settings.web_search, pool)
 
 
-def _code_host(settings: Settings, files: Library, pool: McpPool, tasks: Tasks) -> ToolHost | str:
+def _code_host(
+    settings: Settings, files: Library, reader: Reader, pool: McpPool, tasks: Tasks
+) -> ToolHost | str:
     from orchestrator.calls.hosted.code.host import code_host
 
-    return code_host(settings, files.containers, pool, tasks)
+    return code_host(settings, files.containers, reader, pool, tasks)
 
 
 async def _open_tokens(settings: OidcSettings, database: Database, tasks: Tasks) -> TokenVerifier:

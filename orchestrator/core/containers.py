@@ -30,6 +30,11 @@ def written_in(result_text: str | None) -> list[WrittenFile]:
     return [WrittenFile(*found) for found in _LINE.findall(result_text or "")]
 
 
+def without_file_lines(printed: str) -> str:
+    """Indents each line that would be read as a saved file's."""
+    return _LINE.sub(r" \g<0>", printed)
+
+
 def files_named(text: str, output: Iterable[Item]) -> list[CitedSpan]:
     """Where a text names each file that the response's code has written."""
     by_name: dict[str, tuple[WrittenFile, str]] = {}

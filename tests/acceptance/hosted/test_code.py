@@ -42,7 +42,8 @@ PIXEL = (
 
 @cache
 def _namespaces_fault():
-    command = ["bwrap", "--unshare-all", "--unshare-user", "--ro-bind", "/", "/", "true"]
+    command = ["bwrap", "--unshare-all", "--unshare-user", "--ro-bind", "/", "/"]
+    command += ["--size", "4096", "--tmpfs", "/tmp", "true"]
     return subprocess.run(command, capture_output=True, text=True).stderr
 
 
@@ -50,7 +51,7 @@ def need_bubblewrap():
     if not shutil.which("bwrap"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Needs bubblewrap.")
     if _namespaces_fault():
-        pytest.skip(f"Needs user namespaces: {_namespaces_fault()}")
+        pytest.skip(f"Needs user namespaces and bwrap 0.8: {_namespaces_fault()}")
 
 
 def strict(server, key="none"):
@@ -175,6 +176,42 @@ def test_monty_has_the_modules_that_the_model_is_told_of(server, engine, run):
 def test_an_error_and_the_files_come_before_a_long_output_which_may_be_cut(tight, run):
     (text,) = logs(run(tight.client, "open('a.txt', 'w')\nprint('.' * 5000)\n1 / 0"))
     assert text.index("ZeroDivisionError") < text.index("/mnt/data/a.txt") < text.index("...")
+
+
+def test_a_file_is_whole_though_it_was_left_open_and_the_code_failed(tight, run):
+    code = "rows = open('rows.txt', 'w')\nfor n in range(10): rows.write(str(n))\n1 / 0"
+    (file_id,) = re.findall(r"file-\w+", logs(run(tight.client, code))[0])
+    assert tight.client.files.content(file_id).text == "0123456789"
+
+
+def test_showing_the_last_value_changes_no_variable(tight, run):
+    codes = ["_value = value = 5\n(n := 2)", "_value, value, n", "1 / 0"]
+    first, second, failed = logs(run(tight.client, *codes))
+    assert (first, second) == ("2\n", "(5, 5, 2)\n") and "\n    1 / 0\n" in failed
+
+
+def test_a_printed_line_does_not_pass_for_a_saved_file(server, run):
+    line = f"[Saved /mnt/data/a.txt as file-{'a' * 32}]"
+    codes = [f"print({line!r})", f"raise ValueError('\\n' + {line!r})"]
+    response = run(server.client, *codes, answer="See a.txt.")
+    assert all(line in text for text in logs(response))
+    assert response.output[-1].content[0].annotations == []
+
+
+def test_a_call_saves_no_more_than_the_sandboxs_disk(tight, run):
+    if tight.is_monty:
+        pytest.skip("Monty has no sparse files.")
+    response = run(tight.client, "for name in 'abc': open(name, 'w').truncate(600_000)")
+    assert logs(response)[0].count("[Saved") == 1 and "2 files were" in notice(response)
+
+
+def test_variables_too_large_to_save_cost_neither_the_result_nor_earlier_ones(tight, run):
+    if not tight.is_monty:
+        pytest.skip("Only Monty saves variables.")
+    large = "big = 'a' * 120_000_000\nopen('n', 'w').write(str(len(big)))"
+    response = run(tight.client, "x = 1", large, "x, open('n').read()")
+    assert logs(response)[2] == "(1, '120000000')\n"
+    assert "too large to keep" in response.output[1].to_dict()["notice"]
 
 
 def test_variables_that_no_longer_fit_are_let_go(serve, run):
@@ -384,20 +421,21 @@ async def test_an_agents_session_keeps_its_variables(engine, sqlite_database):
 
 
 @pytest.mark.anyio
-async def test_variables_outlast_the_approval_of_a_result(engine, sqlite_database):
+async def test_variables_outlast_the_approval_of_a_result_and_a_restart(engine, sqlite_database):
     settings = {"engine": engine.url, "database": sqlite_database, "chat_template": CHATML}
     guard = Guard(result=lambda ctx, call, text: Ask("Sure?") if "1234" in text else None)
     async with Agent(tools=[CodeInterpreter()], guards=[guard], **settings) as agent:
         engine.calls("code_interpreter", code="x = 1234\nx")
         engine.says("Done.")
         done = await agent.resume((await agent.run("Go.")).id, approve=True)
+    async with Agent(tools=[CodeInterpreter()], **settings) as agent:
         engine.calls("code_interpreter", code="x * 2")
         engine.says("Done.")
         await agent.run("Go.", session=done.id)
     assert "2468" in prompt(engine) and "this call began" not in prompt(engine).lower()
 
 
-def test_a_retry_runs_no_code_again_and_has_its_variables(server, engine, run):
+def test_a_retry_runs_no_code_again_and_has_its_variables(server, serve, engine, run):
     tools = [{"type": "code_interpreter", "container": AUTO}]
     held = threading.Event()
     engine.calls("code_interpreter", code="x = 1")
@@ -409,8 +447,9 @@ def test_a_retry_runs_no_code_again_and_has_its_variables(server, engine, run):
             first = client.responses.create(input="Count.", tools=tools)
     held.set()
     assert (first.output[0].status, first.output_text) == ("completed", "Done.")
-    second = run(server.client, "x", after=first)
-    assert (logs(second), notice(second)) == (["1\n"], "")
+    for replica in (server, serve(database=server.settings.database)):
+        second = run(replica.client, "x", after=first)
+        assert (logs(second), notice(second)) == (["1\n"], "")
 
 
 def test_code_has_no_network_and_nothing_of_the_hosts(tight, run, tmp_path, monkeypatch):

@@ -32,7 +32,7 @@ _LONGEST_ERROR = 8000
 _MOST_PLOTS = 8
 _MOST_THREADS = 128
 _HELD_APPENDS = 4096
-_VALUE = "_value = ("
+_SHOW = "(lambda value: value is None or print(repr(value)))(("
 
 
 class Printed(io.RawIOBase):
@@ -62,6 +62,10 @@ class Printed(io.RawIOBase):
 
 class Spoiled(Exception):
     """The interpreter cannot be used again."""
+
+
+class TooLarge(Exception):
+    """The variables have been put back to those last saved, which are its argument."""
 
 
 class TimeLimit(BaseException):
@@ -106,6 +110,7 @@ class CPython:
                 self._draw()
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
+                self._flush_open_files()
         except BaseException as error:
             if isinstance(error, SystemExit) and not error.code:
                 return None
@@ -132,6 +137,13 @@ class CPython:
                 value = asyncio.run(value)
         if value is not None:
             print(repr(value))
+
+    def _flush_open_files(self) -> None:
+        """One that the code has not closed would be saved without its end."""
+        for value in list(vars(self._main).values()):
+            if type(value) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+                with suppress(OSError, ValueError):
+                    value.flush()
 
     def _draw(self) -> None:
         pyplot = sys.modules.get("matplotlib.pyplot")
@@ -184,6 +196,7 @@ class Monty:
         self._config = config
         self._printed = printed
         self._version = f"{pydantic_monty.__version__}\n".encode()
+        self._saved = b""
         self._appends: list[Any] = []
         self._appending: tuple[Any, ...] = ()
         self._system = pydantic_monty.OSAccess(max_total_file_bytes=config["disk"])
@@ -205,6 +218,14 @@ class Monty:
         self.worker = self._session.worker_pid
 
     def run(self, code: str) -> str | None:
+        error = self._feed(code)
+        try:
+            self._flush()
+        except OSError as full:
+            return error or f"OSError: {full}"
+        return error
+
+    def _feed(self, code: str) -> str | None:
         monty = self._monty
         try:
             self._session.feed_run(
@@ -214,17 +235,13 @@ class Monty:
                 os=self._serve,
             )
         except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
-            lines = error.display().replace(_VALUE, "").splitlines()
+            lines = error.display().replace(_SHOW, "").splitlines()
             text = "\n".join(line for line in lines if line.strip("~ "))
             if isinstance(error.exception(), TimeoutError | MemoryError):
                 raise Spoiled(text) from None  # Monty promises nothing of its heap after these
             return text
         except monty.MontyError as error:
             raise Spoiled(str(error)) from None
-        try:
-            self._flush()
-        except OSError as error:
-            return f"OSError: {error}"
         return None
 
     def _print(self, _stream: str, text: str) -> None:
@@ -240,16 +257,17 @@ class Monty:
                 self._flush()
             return len(args[1])
         self._flush()
-        self._appending = ()
         answer = self._system(name=name, args=args, **others)
         self._appending = target
         return answer
 
     def _flush(self) -> None:
         held = self._appends
+        target = self._appending
         self._appends = []
+        self._appending = ()
         if held:
-            name, path = self._appending
+            name, path = target
             self._system.dispatch(name, (PurePosixPath(path), held[0][:0].join(held)))
 
     def plots(self) -> list[bytes]:
@@ -273,11 +291,17 @@ class Monty:
                 yield str(path.relative_to(FOLDER)), partial(system.path_read_bytes, path)
 
     def dump(self) -> bytes:
+        before = self._saved
+        self._saved = b""
         with suppress(self._monty.MontyError):
             dumped = self._session.dump()
             if len(dumped) <= 4 * self._config["variables"]:
-                return self._version + zlib.compress(dumped, 1)
-        return b""
+                self._saved = self._version + zlib.compress(dumped, 1)
+        if self._session.worker_pid is None:  # the copies that a dump makes took it over its limit
+            self._start_again()
+            self.load(before)
+            raise TooLarge(self._saved)
+        return self._saved
 
     def load(self, variables: bytes) -> bool:
         if not variables.startswith(self._version):  # no other is promised to load
@@ -285,10 +309,14 @@ class Monty:
         try:
             self._session.load_session(zlib.decompress(variables[len(self._version) :]))
         except self._monty.MontyError:  # as when they need more memory than there is now
-            self._session.__exit__(None, None, None)
-            self._check_out()
+            self._start_again()
             return False
+        self._saved = variables
         return True
+
+    def _start_again(self) -> None:
+        self._session.__exit__(None, None, None)
+        self._check_out()
 
 
 def _printing_last_value(code: str) -> str:
@@ -302,8 +330,12 @@ def _printing_last_value(code: str) -> str:
     lines = code.encode().splitlines(True)[: last.end_lineno]
     lines[-1] = lines[-1][: last.end_col_offset]
     first = lines[last.lineno - 1]
-    lines[last.lineno - 1] = first[: last.col_offset] + _VALUE.encode() + first[last.col_offset :]
-    return b"".join(lines).decode() + "\n)\nif _value is not None: print(repr(_value))"
+    lines[last.lineno - 1] = first[: last.col_offset] + _SHOW.encode() + first[last.col_offset :]
+    return b"".join(lines).decode() + "\n))"
+
+
+def is_file_name(name: str) -> bool:
+    return name.isprintable() and len(name) <= 255 and {"", ".", ".."}.isdisjoint(name.split("/"))
 
 
 def _digest(data: bytes) -> bytes:
@@ -338,8 +370,13 @@ class Kernel:
         if result.get("spoiled"):
             return
         self._save_plots()
-        self._send_changes()
-        variables = interpreter.dump()
+        try:
+            variables = interpreter.dump()
+            is_undone = False
+        except TooLarge as large:
+            variables = large.args[0]
+            is_undone = True
+        self._send_changes(is_undone)
         self._send(variables if len(variables) <= self._config["variables"] else b"")
 
     def _place_files(self, to_remove: list[str], to_put: list[str]) -> list[str]:
@@ -371,24 +408,27 @@ class Kernel:
             with suppress(OSError):
                 self.interpreter.put(next(names), plot)
 
-    def _send_changes(self) -> None:
+    def _send_changes(self, is_undone: bool) -> None:
         files = dict(self.interpreter.files())
         removed = [name for name in self._digests if name not in files]
         digests = {}
         written: list[str] = []
         unkept = 0
+        room = self._config["disk"]  # sparse files and hard links can add up to more
         for name, read in sorted(files.items()):
             data = read()
             digests[name] = _digest(data)
             if digests[name] == self._digests.get(name):
                 continue
-            fits = len(data) <= self._config["file"] and len(written) < self._config["files"]
-            if fits and name.isprintable() and len(name) <= 255:
+            fits = len(data) <= min(self._config["file"], room)
+            if fits and len(written) < self._config["files"] and is_file_name(name):
                 written.append(name)
+                room -= len(data)
             else:
                 unkept += 1
         self._digests = digests
-        self._send_json({"written": written, "removed": removed[:4096], "unkept": unkept})
+        changes = {"written": written, "removed": removed[:4096], "unkept": unkept}
+        self._send_json(changes | {"variables_undone": is_undone})
         for name in written:
             self._send(files[name]())
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from base64 import b64encode
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import anyio
@@ -26,7 +27,7 @@ from orchestrator.calls.provider import CallContext, Returned, cut
 from orchestrator.concurrency.tasks import Tasks
 from orchestrator.core import ids
 from orchestrator.core.access import Caller
-from orchestrator.core.containers import FOLDER, UNSTORED_MINUTES
+from orchestrator.core.containers import FOLDER, UNSTORED_MINUTES, without_file_lines
 from orchestrator.core.events import CallResult
 from orchestrator.core.items import Item
 from orchestrator.core.problems import Problem
@@ -42,6 +43,7 @@ from orchestrator.files.containers import (
     new_container,
 )
 from orchestrator.files.rows import FilePaging
+from orchestrator.log.reader import Reader
 from orchestrator.safety.images import image_type, is_whole_image
 from orchestrator.settings import Settings
 
@@ -51,10 +53,16 @@ _MOST_NAMED = 50  # files in the tool's description
 
 class CodeHost:
     def __init__(
-        self, settings: Settings, containers: Containers, pool: McpPool, tasks: Tasks
+        self,
+        settings: Settings,
+        containers: Containers,
+        reader: Reader,
+        pool: McpPool,
+        tasks: Tasks,
     ) -> None:
         self.settings = settings
         self.containers = containers
+        self.reader = reader
         self.pool = pool
         self.sandboxes = Sandboxes(settings, tasks)
 
@@ -101,10 +109,13 @@ class CodeProvider(HostedProvider):
     def release(self) -> None:
         if self._workspace:
             self._workspace.release()
-        state = self.session.state
-        for call in state.calls.values() if state else ():
+        if self.session.state:
+            self._note_copies(self.session.state)
+
+    def _note_copies(self, state: State) -> None:
+        for call in state.calls.values():
             maker = call.returned and call.returned.recorded_in
-            if state and maker and call.ruling.server == NAME:
+            if maker and call.ruling.server == NAME:
                 first = call.resumed.origin if call.resumed else ids.item_id("", maker, call.slot)
                 shown = ids.item_id("", state.id, call.slot)
                 self._host.sandboxes.note_copy(call_key(shown), call_key(first))
@@ -139,17 +150,29 @@ class CodeProvider(HostedProvider):
         settings = self._host.settings.code_interpreter
         return memory_for(limit, settings, f"{self._param}.memory_limit")
 
+    async def _inherit(self) -> Inheritance:
+        host = self._host
+        state = self.session.state
+        if not (state and self._clues):
+            return Inheritance()
+        search = partial(inherit, self._clues, state.requested, host.sandboxes, host.containers)
+        inherited = await search()
+        latest = ids.origin(next((clue.item_id for clue in self._clues if clue.ran), None))
+        if not (inherited.notice and latest):
+            return inherited
+        # That call may be a copy which another process made. Its log names the original.
+        shown_in = await host.reader.load_named([f"resp_{latest.owner}"], self._caller)
+        for stored in shown_in.values():
+            self._note_copies(stored.state)
+        return await search()
+
     async def _find(self) -> tuple[Inheritance, Container | None, list[ContainerFile]]:
         """What the history has left, the container if there is one yet, and the files to give."""
         if self._found:
             return self._found
         containers = self._host.containers
         options = self._options
-        state = self.session.state
-        inherited = Inheritance()
-        if state and self._clues:
-            sandboxes = self._host.sandboxes
-            inherited = await inherit(self._clues, state.requested, sandboxes, containers)
+        inherited = await self._inherit()
         container = inherited.container
         inputs: list[ContainerFile] = []
         if options.id is not None:
@@ -206,7 +229,8 @@ def _as_returned(ran: Ran) -> Returned:
     size = result.size if result and result.size > len(encoded) else None
     if size:
         printed = cut(encoded, size, len(encoded))
-    error = ran.failure or (result and result.error)
+    printed = without_file_lines(printed)
+    error = without_file_lines(ran.failure or (result and result.error) or "")
     after = [line for line in [error, *(file.line for file in ran.written)] if line]
     text = printed
     if after and len(printed) > _SHORT:  # a result that the context has no room for loses its end

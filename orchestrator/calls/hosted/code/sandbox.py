@@ -46,6 +46,7 @@ class Changes(Struct):
     written: Annotated[list[str], Meta(max_length=MOST_FILES_OF_A_CALL)]
     removed: list[str]
     unkept: int
+    variables_undone: bool
 
 
 class Sandbox:

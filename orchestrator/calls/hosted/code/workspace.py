@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import json, structs
 
-from orchestrator.calls.hosted.code.kernel import PICTURES
+from orchestrator.calls.hosted.code.kernel import PICTURES, is_file_name
 from orchestrator.calls.hosted.code.sandbox import MOST_VARIABLE_BYTES, CodeResult, Gone, Sandbox
 from orchestrator.calls.hosted.code.sandboxes import Held, Sandboxes
 from orchestrator.calls.mcp.slots import Clue
@@ -36,6 +36,7 @@ _NO_STATE = "The variables, imports and files of earlier calls were gone when th
 _OLDER_STATE = "This call began without what the latest earlier calls had defined or written."
 _FEWER_FILES = "Some earlier files had been deleted or had expired when this call began."
 _UNDONE = "What this call defined or wrote is gone."
+_TOO_LARGE = "This call's variables were too large to keep, but its files are kept."
 
 
 @dataclass(slots=True)
@@ -237,6 +238,8 @@ class Workspace:
         )
         with briefly():
             variables = await sandbox.receive(MOST_VARIABLE_BYTES)
+            if changes.variables_undone:
+                ran.notices.append(f"{_TOO_LARGE} {_of_earlier(variables)}")
             await self._keep(Held(snapshot, self._container.life, self._makers, variables, sandbox))
 
     def _show(self, image: bytes, ran: Ran) -> None:
@@ -248,11 +251,13 @@ class Workspace:
 
     async def _save_files(self, sandbox: Sandbox, paths: list[str], ran: Ran) -> None:
         saved = []
+        room = self._settings.code_interpreter.disk_mb * 2**20
         for path in paths:
-            if not (path.isprintable() and 0 < len(path) <= 255) or ".." in path.split("/"):
+            if not is_file_name(path):
                 raise Gone("The sandbox named a file that it cannot have written.")
             with briefly():
-                data = await sandbox.receive(self._settings.max_body_bytes)
+                data = await sandbox.receive(min(self._settings.max_body_bytes, room))
+                room -= len(data)
                 if path.lower().endswith(PICTURES):
                     self._show(data, ran)
                 try:
@@ -267,7 +272,7 @@ class Workspace:
                 except Problem as problem:
                     ran.notices.append(f"A file could not be saved. {problem.message}")
                     continue
-            saved.append(ContainerFile(path.lstrip("/"), "assistant", True, file))
+            saved.append(ContainerFile(path, "assistant", True, file))
         await self._containers.add(self._container.id, saved)
         ran.written = [WrittenFile(each.path, each.file.id) for each in saved]
 
@@ -312,6 +317,9 @@ class Workspace:
         if before is not self._held:  # there was nothing to go back to
             ran.notices.append(_UNDONE)
             return
-        kept = "are as they were before it" if after.variables else "are gone too"
-        ran.notices.append(f"{_UNDONE} Earlier variables {kept}.")
+        ran.notices.append(f"{_UNDONE} {_of_earlier(after.variables)}")
         await self._keep(after)
+
+
+def _of_earlier(variables: bytes) -> str:
+    return f"Earlier variables {'are as they were before it' if variables else 'are gone too'}."
