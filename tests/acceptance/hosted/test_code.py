@@ -190,6 +190,12 @@ def test_showing_the_last_value_changes_no_variable(tight, run):
     assert (first, second) == ("2\n", "(5, 5, 2)\n") and "\n    1 / 0\n" in failed
 
 
+def test_a_file_of_several_megabytes_comes_back_unchanged(server, run):
+    response = run(server.client, "open('a', 'w').write('abcdefg' * 400_000)")
+    (file_id,) = re.findall(r"file-\w+", logs(response)[0])
+    assert server.client.files.content(file_id).content == b"abcdefg" * 400_000
+
+
 def test_a_printed_line_does_not_pass_for_a_saved_file(server, run):
     line = f"[Saved /mnt/data/a.txt as file-{'a' * 32}]"
     codes = [f"print({line!r})", f"raise ValueError('\\n' + {line!r})"]
@@ -302,6 +308,20 @@ def test_variables_move_to_another_replica_and_go_with_an_erasure(serve, databas
     assert "were gone" in notice(third)
     one.client.responses.delete(second.id)
     assert b"notebook" not in everything_stored(one, files=False)
+
+
+def test_an_unstored_response_leaves_only_its_files_and_those_for_an_hour(serve, run):
+    server = serve()
+    code = "kept = 'in a variable'\nprint(kept.upper())\nopen('a.txt', 'w').write('to fetch')"
+    container = run(server.client, code, store=False).output[0].container_id
+    (file,) = server.client.files.list().data
+    assert server.client.files.content(file.id).text == "to fetch"
+    assert file.expires_at - file.created_at == 3600
+    assert server.client.containers.retrieve(container).expires_after.minutes == 60
+    assert b"in a variable" not in everything_stored(server).lower()
+    assert variable_files(server) == set()
+    server.client.containers.delete(container)
+    assert b"to fetch" not in everything_stored(server)
 
 
 def test_the_model_is_told_when_unstored_variables_are_on_another_replica(serve, engine, run):

@@ -16,6 +16,7 @@ from msgspec import DecodeError, Meta, Struct, json
 
 from orchestrator.calls.hosted.code.recipes import Recipe
 from orchestrator.concurrency.tasks import Tasks
+from orchestrator.concurrency.threads import in_thread
 from orchestrator.core.problems import Problem
 from orchestrator.memory.budget import reserve
 from orchestrator.settings import Settings
@@ -25,6 +26,7 @@ MOST_VARIABLE_BYTES = 16 * 2**20  # compressed
 _GRACE_SECONDS = 2.0  # for code that is past its time to stop by itself
 _TRANSFER_SECONDS = 30.0
 _LONGEST_LISTS = 2**21
+_PART_BYTES = 2**20
 _CLOSED = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead, OSError)
 T = TypeVar("T")
 
@@ -160,7 +162,12 @@ class Sandbox:
             if size > most:
                 raise Gone("The sandbox sent more than it may.")
             reserve(2 * size)
-            return await self._frames.receive_exactly(size) if size else b""
+            parts = [
+                await self._frames.receive_exactly(min(size - start, _PART_BYTES))
+                for start in range(0, size, _PART_BYTES)
+            ]
+        # Copying a large file would hold up the event loop.
+        return await in_thread(b"".join, parts) if len(parts) > 1 else b"".join(parts)
 
 
 async def _reap(group: int) -> None:
