@@ -116,7 +116,7 @@ async def together(works: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
     return [attempt.result() for attempt in attempts]
 
 
-async def until_first_ends(work: Work[None], other: Work[None]) -> None:
+async def until_first_ends(work: Work[object], other: Work[object]) -> None:
     """Run `work` in this task and `other` beside it. Whichever ends first cancels the other."""
     attempts = [_Attempt(work), _Attempt(other)]
 

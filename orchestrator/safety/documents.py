@@ -16,7 +16,6 @@ import re
 import subprocess
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
@@ -56,7 +55,6 @@ _WIDER = {
     "big5": "cp950",
 }
 _LEGACY_CHARSETS = ("iso", "windows", "gb", "shift", "euc", "big5", "koi8", "latin", "cp")
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{5}")  # Windows-1252 would make nonsense of it
 _HTML_START = re.compile(r"\s*(<\?xml[^>]*>\s*)?<(!doctype html|html)", re.IGNORECASE)
 _TEXT_NAMES = (".txt", ".md", ".markdown", ".csv", ".tsv", ".log", ".rst")
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # also the wrapping of a newer file that has a password
@@ -239,44 +237,29 @@ def _key(data: bytes, realm: str) -> bytes:
 def _plain_text(data: bytes, name: str, media_type: str, most: int) -> Extracted:
     whole = len(data) <= most
     labelled = "text/" in media_type or name.lower().endswith(_TEXT_NAMES)
-    for encoding, errors in _encodings(data[:most], media_type, labelled):
-        with suppress(UnicodeError, LookupError):
-            text = codecs.getincrementaldecoder(encoding)(errors).decode(data[:most], whole)
-            if not text:
-                raise Unreadable("it is empty")
-            if labelled and text.count("\0") <= 1 + len(text) // 1000:  # stray ones, as in a log
-                text = text.replace("\0", "")
-            if "\0" not in text:
-                return Extracted(text, cut=None if whole else _TOO_LONG)
+    with suppress(UnicodeError, LookupError):
+        decoder = codecs.getincrementaldecoder(_encoding(data, media_type))()
+        text = decoder.decode(data[:most], whole)
+        if not text:
+            raise Unreadable("it is empty")
+        if labelled and text.count("\0") <= 1 + len(text) // 1000:  # stray ones, as in a log
+            text = text.replace("\0", "")
+        if "\0" not in text:
+            return Extracted(text, cut=None if whole else _TOO_LONG)
     if labelled:
-        raise Unreadable("it is not text in a known encoding. Save it as UTF-8")
+        raise Unreadable("it is not UTF-8 text. Save it as UTF-8, or give its type a `charset`")
     raise Unsupported("only PDF, Word, HTML and text files can be read")
 
 
-def _encodings(data: bytes, media_type: str, labelled: bool) -> Iterator[tuple[str, str]]:
-    """Each with what to do about errors. Text is seldom UTF-8 by chance, whatever its label."""
+def _encoding(data: bytes, media_type: str) -> str:
+    """The one that the file or its type names, or else UTF-8. A guess would alter letters."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        yield "utf-16", "strict"
-        return
+        return "utf-16"
     declared = _CHARSET.search(media_type)
     label = declared[1].lower() if declared else ""
-    if not label.startswith("iso-2022"):  # which has only the bytes of ASCII
-        yield "utf-8-sig", "strict"
-    if label.startswith(_LEGACY_CHARSETS):
-        with suppress(LookupError):
-            yield _WIDER.get(codecs.lookup(label).name, label), "strict"
-        yield label, "strict"
-    elif labelled and _is_damaged_utf8(data):
-        yield "utf-8-sig", "replace"
-    elif labelled and not _NOT_WESTERN.search(data):
-        yield "cp1252", "strict"
-
-
-def _is_damaged_utf8(data: bytes) -> bool:
-    """Are most of its bytes beyond ASCII sound? A log that was cut in mid-character is so."""
-    sound = data.decode(errors="ignore")
-    sound_bytes = len(sound.encode())
-    return sound_bytes - len(sound.encode("ascii", "ignore")) > 4 * (len(data) - sound_bytes)
+    if data.startswith(codecs.BOM_UTF8) or not label.startswith(_LEGACY_CHARSETS):
+        return "utf-8-sig"
+    return _WIDER.get(codecs.lookup(label).name, label)
 
 
 async def _run_reader(data: bytes, kind: str, scale: int = 1) -> Extracted:

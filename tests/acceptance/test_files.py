@@ -67,9 +67,10 @@ def test_a_files_text_reaches_the_model(server, engine, api, in_result):
         (b"PK\x03\x04\0\0", "application/zip", "only PDF, Word"),
         (REPORT, "application/octet-stream", "Sales rose."),
         ("Größe".encode("utf-16"), "text/plain", "Größe"),
-        ("Größe".encode("cp1252"), "text/plain", "Größe"),
+        ("Größe".encode("cp1252"), "text/plain;charset=windows-1252", "Größe"),
+        ("Größe".encode("cp1252"), "text/plain", "Save it as UTF-8"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_an_odd_file_is_read_or_becomes_a_note(server, engine, file, media_type, said):
     assert said in shown(server, engine, file, media_type)

@@ -63,8 +63,13 @@ async def test_word_keeps_its_tables_insertions_and_headers():
     assert await read_document(word_file()) == text
 
 
-async def test_text_is_read_as_windows_saves_it_and_despite_a_stray_nul():
-    assert (await extract("Größe\0 – 5 €".encode("cp1252"), "a.md")).text == "Größe – 5 €"
+async def test_text_is_read_with_a_byte_order_mark_and_despite_a_stray_nul():
+    assert (await extract("Größe\0 – 5 €".encode("utf-8-sig"), "a.md")).text == "Größe – 5 €"
+
+
+async def test_an_encoding_is_never_guessed():
+    with pytest.raises(Unreadable, match="Save it as UTF-8"):
+        await extract("Łódź".encode("cp1250"), "a.txt")
 
 
 async def test_cells_stay_under_their_headings_and_steps_keep_their_numbers():
@@ -79,7 +84,7 @@ async def test_cells_stay_under_their_headings_and_steps_keep_their_numbers():
     ("label", "encoding", "text"),
     [
         ("iso-8859-1", "cp1252", "Zoë’s 30 €"),
-        ("iso-8859-1", "utf-8", "Müller"),
+        ("windows-1250", "cp1250", "Łódź"),
         ("gb2312", "gbk", "镕炉"),
         ("Shift_JIS", "cp932", "①東京"),
         ("iso-2022-jp", "iso-2022-jp", "東京"),
@@ -89,8 +94,7 @@ async def test_a_charset_is_taken_as_its_writers_mean_it(label, encoding, text):
     assert (await extract(text.encode(encoding), "a", f"text/plain; charset={label}")).text == text
 
 
-async def test_one_bad_byte_or_a_scripts_charset_garbles_nothing_else():
-    assert (await extract("Größe für Müller".encode() + b"\xff.", "a.log")).text[:5] == "Größe"
+async def test_a_scripts_charset_is_not_its_pages():
     page = "<script charset=koi8-r></script><meta charset=windows-1251>Цены"
     assert (await extract(page.encode("cp1251"), "a.html")).text == "Цены"
 

@@ -1,5 +1,6 @@
 """Which MCP servers a request may name. Nothing here dials anything but its own loopback server."""
 
+import asyncio
 import socket
 from ipaddress import ip_address
 
@@ -12,10 +13,15 @@ from tests.support.mcp_wire import call, hold, pool_with, wire_server
 ALLOWED = ["https://tools.example/team/a", "http://crm.example:9000"]
 
 
-def refused(pool, *url, **options):
+def refused(settings, *url, **options):
     """The parameter at fault, or None. This does no I/O."""
+
+    async def ask():
+        async with pool_with(**settings) as pool:
+            hold(pool, *url, **options)
+
     try:
-        hold(pool, *url, **options)
+        asyncio.run(ask())
     except Problem as problem:
         assert (problem.status, "hunter2" in problem.message) == (400, False)
         return problem.param.removeprefix("tools[0].")
@@ -33,7 +39,7 @@ def refused(pool, *url, **options):
     ],
 )
 def test_a_url_under_an_allowed_prefix_is_accepted(url):
-    assert refused(pool_with(allow_mcp=ALLOWED), url, keyless=False) is None
+    assert refused({"allow_mcp": ALLOWED}, url, keyless=False) is None
 
 
 @pytest.mark.parametrize(
@@ -63,7 +69,7 @@ def test_a_url_under_an_allowed_prefix_is_accepted(url):
     ],
 )
 def test_a_url_that_only_looks_allowed_is_refused(url):
-    assert refused(pool_with(allow_mcp=ALLOWED), url, keyless=False) == "server_url"
+    assert refused({"allow_mcp": ALLOWED}, url, keyless=False) == "server_url"
 
 
 @pytest.mark.parametrize(
@@ -79,9 +85,9 @@ def test_a_url_that_only_looks_allowed_is_refused(url):
     ],
 )
 def test_loopback_needs_a_server_without_keys_and_public_needs_https(url, keyless, public):
-    assert (refused(pool_with(), url) is None) == keyless
-    assert (refused(pool_with(allow_public_mcp=True), url, keyless=False) is None) == public
-    assert refused(pool_with(), url, keyless=False) == "server_url"
+    assert (refused({}, url) is None) == keyless
+    assert (refused({"allow_public_mcp": True}, url, keyless=False) is None) == public
+    assert refused({}, url, keyless=False) == "server_url"
 
 
 def test_only_addresses_on_the_open_internet_are_public():
@@ -107,12 +113,12 @@ async def test_a_name_is_judged_by_the_address_that_it_resolves_to(monkeypatch):
 
 def test_a_request_cannot_change_or_borrow_a_configured_server():
     config = {"url": "https://tools.example/mcp", "tenants": ["acme"]}
-    pool = pool_with(mcp_servers={"shop": config})
-    assert refused(pool) is None
-    assert refused(pool, "http://localhost:1/mcp") == "server_url"
-    assert refused(pool, authorization="hunter2") == "authorization"
-    assert refused(pool, headers={"a": "hunter2"}) == "headers"
-    assert refused(pool, tenant="other") == refused(pool_with()) == "server_label"
+    shop = {"mcp_servers": {"shop": config}}
+    assert refused(shop) is None
+    assert refused(shop, "http://localhost:1/mcp") == "server_url"
+    assert refused(shop, authorization="hunter2") == "authorization"
+    assert refused(shop, headers={"a": "hunter2"}) == "headers"
+    assert refused(shop, tenant="other") == refused({}) == "server_label"
 
 
 @pytest.mark.parametrize(
@@ -132,7 +138,7 @@ def test_a_request_cannot_change_or_borrow_a_configured_server():
     ],
 )
 def test_headers_that_would_change_the_request_are_refused(headers):
-    assert refused(pool_with(), "http://localhost:1/mcp", headers=headers) == "headers"
+    assert refused({}, "http://localhost:1/mcp", headers=headers) == "headers"
 
 
 @pytest.mark.parametrize(
