@@ -120,7 +120,7 @@ async def until_first_ends(work: Work[object], other: Work[object]) -> None:
     """Run `work` in this task and `other` beside it. Whichever ends first cancels the other."""
     attempts = [_Attempt(work), _Attempt(other)]
 
-    async def run(attempt: _Attempt[None]) -> None:
+    async def run(attempt: _Attempt[object]) -> None:
         await attempt.run(Exception)
         group.cancel_scope.cancel()
 

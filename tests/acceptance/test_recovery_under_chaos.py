@@ -25,7 +25,8 @@ pytestmark = [
 
 def test_no_guarantee_breaks_under_every_kind_of_fault():
     status, report = chaos("--responses=40", "--faults=13", "--clients=12")
-    assert set(report["violations"].values()) == {0}, report
+    broken = {name: count for name, count in report["violations"].items() if count}
+    assert (broken, report["a bystander's first failures"]) == ({}, [])
     assert (status, len(report["faults"])) == (0, 13)
     assert report["completed with a tool result"] >= 40
     assert report["records"]["takeovers after a crash"] > 0
