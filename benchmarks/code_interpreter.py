@@ -8,6 +8,7 @@ tries, since a busy machine only adds. A stall is the loop's most CPU time witho
 
 import argparse
 import asyncio
+import gc
 import tempfile
 import time
 
@@ -48,6 +49,7 @@ def respond(server, engine, code, after=None):
 
 
 def measure(server, engine):
+    gc.freeze()  # as `orchestrator serve` does
     stalls = []
     _watching = server.call(start_watching(stalls))
     for name, (first, timed) in CASES.items():
