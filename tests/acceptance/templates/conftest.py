@@ -26,6 +26,10 @@ SHA256 = "832db0699007f1be95a7e41ef12e88926b02ba836461e36a36372db2760c1a2e"
 
 @pytest.fixture(scope="session")
 def templates():
+    return downloaded_templates()
+
+
+def downloaded_templates():
     """Each template's file, by name."""
     folder = CACHE / SDIST.removesuffix(".tar.gz")
     if not (folder / "fetched").exists():
