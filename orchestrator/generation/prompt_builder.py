@@ -280,8 +280,10 @@ class PromptBuilder(Struct):
         asked = self.request.reasoning.effort
         if thinking and asked in (None, "none"):
             asked = "medium"
+        read = model.template.variables if model.template else None
+        if self.request.reasoning.context == "all_turns":
+            variables = effort.keeping_reasoning(read) | variables  # the operator's choice stands
         if asked:
-            read = model.template.variables if model.template else None
             name = model.format.name if model.format else None
             variables = variables | effort.switches(asked, name, read, model.efforts)
         own = self.request.extensions.template_kwargs

@@ -1,4 +1,4 @@
-"""`reasoning.effort` as each template's own thinking switch."""
+"""`reasoning.effort` and `reasoning.context` as each template's own thinking switches."""
 
 from __future__ import annotations
 
@@ -23,6 +23,15 @@ THINKING_VARIABLES = (*_USUAL_SWITCHES, *GRADED, "reasoning", "thinking_mode", "
 ON = {"enable_thinking": True, "thinking": True}
 LADDER = ("no_think", *get_args(Effort))
 _OFF = ("no_think", "none")
+# With these, a template that has the choice shows the reasoning of earlier turns too.
+_KEEPING = {
+    "clear_thinking": False,
+    "drop_thinking": False,
+    "truncate_history_thinking": False,
+    "keep_past_thinking": True,
+    "preserve_thinking": True,
+    "preserved_thinking": True,
+}
 
 
 class Levels(NamedTuple):
@@ -69,3 +78,8 @@ def switches(
         has_levels = format_name in _LEVELS or levels != UNTRIED
         read = (*_USUAL_SWITCHES, graded) if has_levels else _USUAL_SWITCHES
     return {name: value for name, value in variables.items() if name in read}
+
+
+def keeping_reasoning(read: Container[str] | None) -> dict[str, Any]:
+    """The template variables for the context `all_turns`. `read` is as for `switches`."""
+    return {name: value for name, value in _KEEPING.items() if read is None or name in read}

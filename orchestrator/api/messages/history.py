@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, cast, get_args
 
 from msgspec.structs import replace
@@ -12,12 +12,14 @@ from orchestrator.api.messages import hosted
 from orchestrator.api.messages.body import Turn
 from orchestrator.api.messages.citations import read_cited
 from orchestrator.api.messages.client_tools import tool_change
+from orchestrator.api.messages.use_ids import as_written, call_id_of
 from orchestrator.api.parts import as_list, as_text, read_part, read_parts, read_result, type_of
 from orchestrator.api.roles import read_message, role_of
 from orchestrator.core import ids
 from orchestrator.core import items as it
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Effort
+from orchestrator.core.tools import ToolSpec
 
 _FAILED = "The tool failed."  # templates have no place for `is_error`
 _EFFORTS = get_args(Effort)
@@ -40,7 +42,7 @@ def signature(item: it.Reasoning) -> str:
     return f"{item.id}.{item.encrypted_content}" if item.encrypted_content else item.id or ""
 
 
-def history(system: Any, turns: list[Turn]) -> list[it.Item]:
+def history(system: Any, turns: list[Turn], tools: Sequence[ToolSpec]) -> list[it.Item]:
     items: list[it.Item] = []
     if system:
         items.append(it.Message(role="system", content=read_parts(system)))
@@ -70,7 +72,7 @@ def history(system: Any, turns: list[Turn]) -> list[it.Item]:
             else:
                 for change in as_list(piece.get("tool_changes")):
                     items.append(tool_change(change, f"messages[{index}].content"))
-                _add_block(piece, items, unanswered)
+                _add_block(piece, items, unanswered, tools)
     return items
 
 
@@ -103,10 +105,12 @@ def _pieces(blocks: list[Any], models: bool, new_at: str | None) -> Iterator[lis
         yield parts
 
 
-def _add_block(block: Json, items: list[it.Item], unanswered: dict[str, list[int]]) -> None:
+def _add_block(
+    block: Json, items: list[it.Item], unanswered: dict[str, list[int]], tools: Sequence[ToolSpec]
+) -> None:
     match block["type"]:
         case "tool_use":
-            items.append(_client_call(block))
+            items.append(_client_call(block, tools))
         case "tool_result":
             items.append(_client_result(block))
         case "thinking":
@@ -141,14 +145,16 @@ def _ours(item_id: str) -> str | None:
     return item_id if ids.origin(item_id) else None
 
 
-def _arguments(use: Json) -> str:
-    return as_text(use.get("input")) or "{}"
+def _arguments(given: Any) -> str:
+    return as_text(given) or "{}"
 
 
-def _client_call(use: Json) -> it.FunctionCall:
-    call_id = as_text(use.get("id"))
+def _client_call(use: Json, tools: Sequence[ToolSpec]) -> it.FunctionCall:
+    use_id = as_text(use.get("id"))
+    call_id = call_id_of(use_id)
     name = as_text(use.get("name"))
-    return it.FunctionCall(id=_ours(call_id), call_id=call_id, name=name, arguments=_arguments(use))
+    arguments = _arguments(as_written(use_id, name, use.get("input"), tools))
+    return it.FunctionCall(id=_ours(call_id), call_id=call_id, name=name, arguments=arguments)
 
 
 def _client_result(result: Json) -> it.FunctionCallOutput:
@@ -156,7 +162,7 @@ def _client_result(result: Json) -> it.FunctionCallOutput:
     parts: list[it.Part] = [it.InputText(output)] if isinstance(output, str) else output
     if result.get("is_error") or result.get("status") == "failed":
         parts.insert(0, it.InputText(_FAILED))
-    call_id = as_text(result.get("tool_use_id"))
+    call_id = call_id_of(as_text(result.get("tool_use_id")))
     return it.FunctionCallOutput(call_id=call_id, output=parts or [it.InputText("")])
 
 
@@ -173,7 +179,7 @@ def _server_call(use: Json) -> it.McpCall:
         id=_ours(as_text(use.get("id"))),
         server_label=as_text(use.get("server_name")),
         name=as_text(use.get("name")),
-        arguments=_arguments(use),
+        arguments=_arguments(use.get("input")),
         status="failed",
     )
 

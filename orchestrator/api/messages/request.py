@@ -85,7 +85,8 @@ def _read(given: Json, kind: type[Body]) -> Body:
 
 
 def _translate(body: wire.CountBody) -> Request:
-    for index, edit in enumerate(body.context_management.edits if body.context_management else ()):
+    edits = body.context_management.edits if body.context_management else ()
+    for index, edit in enumerate(edits):
         if not (edit.type.startswith("clear_thinking") and edit.keep in ("all", {"type": "all"})):
             raise unsupported(f"context_management.edits[{index}]", "History is not edited here.")
     config = body.output_config or wire.OutputConfig()
@@ -98,17 +99,18 @@ def _translate(body: wire.CountBody) -> Request:
     if wanted:
         text = TextOptions(format=TextFormat(type="json_schema", schema=wanted.schema))
     omitted = body.thinking is not None and body.thinking.display == "omitted"
+    reasoning = _reasoning(body.thinking, config)
     tools = _tools(body)
     if body.container and not any(isinstance(tool, CodeInterpreterTool) for tool in tools):
         raise unsupported("container", "It needs the tool `code_execution`. Add that.")
-    items = history(body.system, body.messages)
+    items = history(body.system, body.messages, tools)
     request = Request(
         model=body.model,
         input=with_definitions(items, tools) if has_any(items, ToolSearchOutput) else items,
         tools=tools,
         tool_choice=_choice(choice, tools),
         parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
-        reasoning=_reasoning(body.thinking, config),
+        reasoning=replace(reasoning, context="all_turns") if edits else reasoning,
         include=["reasoning.encrypted_content"] if omitted else [],
         text=text,
         **body.sampling(),

@@ -19,6 +19,7 @@ from orchestrator.api.messages import hosted
 from orchestrator.api.messages.citations import CitedBlocks
 from orchestrator.api.messages.errors import FailedMessage, messages_error
 from orchestrator.api.messages.history import signature
+from orchestrator.api.messages.use_ids import use_id
 from orchestrator.core import ids
 from orchestrator.core.changes import (
     Began,
@@ -358,7 +359,8 @@ def _batch(item: Item) -> int | None:
 
 def _use(call: FunctionCall | McpCall, input: Raw) -> _UseContent:
     if isinstance(call, FunctionCall):
-        return {"type": "tool_use", "id": call.call_id, "name": call.name, "input": input}
+        marked = use_id(call.call_id, call.arguments)
+        return {"type": "tool_use", "id": marked, "name": call.name, "input": input}
     return {
         "type": "mcp_tool_use",
         "id": call.id,
