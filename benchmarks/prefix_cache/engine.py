@@ -78,7 +78,8 @@ class Engine:
         raw = self.model.writes(assistant_message(step, names))
         self.cache.generate(prompt, raw)
         self._calls = step.calls
-        return replies.parsed(raw, step, names)
+        calls = [(name, call.arguments) for name, call in zip(names, step.calls, strict=True)]
+        return replies.Output(raw, step.reasoning, step.text, calls)
 
     async def _mcp(self, request):
         message = await request.json()

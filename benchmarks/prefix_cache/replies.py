@@ -1,7 +1,6 @@
 """One generation in each of the engine's APIs: as a whole reply, and as the events of a stream."""
 
 import json
-import re
 import time
 from dataclasses import dataclass
 from uuid import uuid4
@@ -11,18 +10,12 @@ MODEL = "bench"
 
 @dataclass
 class Output:
+    """Its parts are trimmed, which is the best that an engine's parsers can do for a cache."""
+
     raw: str
     reasoning: str
     text: str
     calls: list[tuple[str, dict]]
-
-
-def parsed(raw, step, names):
-    """As an engine's parsers leave it: the white space beside a marker is not trimmed."""
-    reasoning = re.search(rf"\s*{re.escape(step.reasoning)}\s*", raw)
-    text = re.match(rf"<[^>]+>(\s*{re.escape(step.text)}\s*)", raw[reasoning.end() :])
-    calls = [(name, call.arguments) for name, call in zip(names, step.calls, strict=True)]
-    return Output(raw, reasoning[0], text[1] if step.text else "", calls)
 
 
 def completion(output, body):

@@ -56,14 +56,16 @@ def test_it_edits_a_file_and_each_prompt_extends_the_last(claude, server, engine
     file = project / "tags.py"
     file.write_text('OPEN = "<think>"  # größer\n')
     engine.says("<think>Read it first.</think>" + call("Read", file_path=str(file)))
-    engine.calls("Edit", file_path=str(file), old_string='"<think>"', new_string='\t"<plan>"')
+    # It sends these back in another order, and with `replace_all`.
+    edit = call("Edit", file_path=str(file), new_string='\t"<plan>"', old_string='"<think>"')
+    engine.says(edit)
     engine.says("Renamed.")
     assert claude(server, "Rename the tag.", "--permission-mode=acceptEdits") == "Renamed."
     assert file.read_text() == 'OPEN = \t"<plan>"  # größer\n'
     first, second, third = engine.prompts
     assert 'OPEN = "<think>"  # größer' in second
     assert second.startswith(first + "<think>\nRead it first.")
-    assert third.startswith(second)
+    assert third.startswith(second + edit.partition("<think>")[0])  # chat mode shields the tag
 
 
 def test_it_reads_an_image(claude, server, engine, project):
