@@ -310,18 +310,25 @@ def test_variables_move_to_another_replica_and_go_with_an_erasure(serve, databas
     assert b"notebook" not in everything_stored(one, files=False)
 
 
-def test_an_unstored_response_leaves_only_its_files_and_those_for_an_hour(serve, run):
+def test_an_unstored_response_writes_nothing_and_its_files_stay_in_its_sandbox(serve, engine, run):
     server = serve()
-    code = "kept = 'in a variable'\nprint(kept.upper())\nopen('a.txt', 'w').write('to fetch')"
-    container = run(server.client, code, store=False).output[0].container_id
-    (file,) = server.client.files.list().data
+    code = "kept = 'in a variable'\nprint(kept.upper())\nopen('notes.txt', 'w').write('in a file')"
+    first = run(server.client, code, store=False)
+    assert "cannot download" in prompt(engine)
+    seen = []
+    for _ in range(2):  # the first branch takes the sandbox
+        again = run(server.client, "open('notes.txt').read()", store=False, input=resent(first))
+        seen.append(("in a file" in logs(again)[0], "wrote were gone" in prompt(engine)))
+    assert seen == [(True, False), (False, True)]
+    stored = everything_stored(server).lower()
+    assert not any(text in stored for text in (b"in a variable", b"in a file", b"notes.txt"))
+
+
+def test_an_unstored_response_saves_files_in_a_container_that_its_caller_made(server, run):
+    made = server.client.containers.create(name="mine").id
+    run(server.client, "open('a.txt', 'w').write('to fetch')", store=False, container=made)
+    (file,) = server.client.containers.files.list(made).data
     assert server.client.files.content(file.id).text == "to fetch"
-    assert file.expires_at - file.created_at == 3600
-    assert server.client.containers.retrieve(container).expires_after.minutes == 60
-    assert b"in a variable" not in everything_stored(server).lower()
-    assert variable_files(server) == set()
-    server.client.containers.delete(container)
-    assert b"to fetch" not in everything_stored(server)
 
 
 def test_the_model_is_told_when_unstored_variables_are_on_another_replica(serve, engine, run):
@@ -409,7 +416,7 @@ def test_messages_takes_uploads_names_files_and_keeps_variables(server, engine):
     given = [{"type": "text", "text": "Go."}, {"type": "container_upload", "file_id": upload.id}]
     history = [{"role": "user", "content": given}]
     request = {"model": server.client.models.list().data[0].id, "max_tokens": 500}
-    request |= {"tools": ANTHROPICS, "extra_body": {"store": False}}
+    request |= {"tools": ANTHROPICS}
     engine.calls("code_interpreter", code="n = open('n.txt').read()\nopen('m', 'w').write(n * 2)")
     engine.says("Done.")
     first = client.messages.create(messages=history, **request)

@@ -19,6 +19,7 @@ from orchestrator.calls.hosted.code.workspace import (
     Workspace,
     call_key,
     inherit,
+    saves_files,
 )
 from orchestrator.calls.hosted.provider import HostedProvider, SessionSoFar
 from orchestrator.calls.mcp.pool import McpPool
@@ -127,9 +128,11 @@ class CodeProvider(HostedProvider):
         description = (
             "Run Python, and get what it prints and the value of its last line. Variables and "
             f"files last from call to call. {recipe.description} There is no network, and a call "
-            f"may take {seconds:g} seconds. The user can download what it writes in {FOLDER}, "
-            "the working folder."
+            f"may take {seconds:g} seconds. {FOLDER} is the working folder."
         )
+        state = self.session.state
+        can = "can" if state is None or saves_files(state.requested, container) else "cannot"
+        description += f" The user {can} download what it writes there."
         uploads = [each for each in inputs if each.source == "user"][-_MOST_NAMED:]
         if uploads:
             names = ", ".join(f"{FOLDER}/{each.path} ({each.file.id})" for each in uploads)

@@ -30,6 +30,7 @@ class Held:
     makers: frozenset[str] = frozenset()  # the responses whose code led to it
     variables: bytes = b""  # if they are not stored
     sandbox: Sandbox | None = None  # an idle one that has run nothing since
+    has_unsaved_files: bool = False  # which are only in that sandbox
 
     @property
     def size(self) -> int:

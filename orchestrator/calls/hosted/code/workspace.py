@@ -35,6 +35,7 @@ _NO_VARIABLES = "The variables and imports of earlier calls were gone when this 
 _NO_STATE = "The variables, imports and files of earlier calls were gone when this call began."
 _OLDER_STATE = "This call began without what the latest earlier calls had defined or written."
 _FEWER_FILES = "Some earlier files had been deleted or had expired when this call began."
+_NO_UNSAVED = "The files that earlier calls wrote were gone when this call began."
 _UNDONE = "What this call defined or wrote is gone."
 _TOO_LARGE = "This call's variables were too large to keep, but its files are kept."
 
@@ -59,6 +60,11 @@ class Inheritance:
 def call_key(item_id: str) -> str:
     """Each API has its own prefix for the same call."""
     return item_id.partition("_")[2][:40]
+
+
+def saves_files(requested: Requested, container: Container | None) -> bool:
+    """A response that is not stored writes only into a container that its caller has made."""
+    return requested.stored or (container is not None and container.name is not None)
 
 
 async def inherit(
@@ -110,6 +116,8 @@ class Workspace:
         self._caller = Caller(requested.tenant, user=requested.owner or requested.user)
         self._user = requested.user or requested.owner
         self._is_stored = requested.stored and requested.visible
+        self._saves_files = saves_files(requested, container)
+        self._has_unsaved_files = False
         self._container = container
         self._makers = makers | {requested.id}
         self._inputs = inputs
@@ -137,6 +145,9 @@ class Workspace:
             ran.began = True
             ran.notices += filter(None, [self._notice])
             self._notice = None
+            self._has_unsaved_files = before.has_unsaved_files and is_warm
+            if before.has_unsaved_files and not is_warm:
+                ran.notices.append(_NO_UNSAVED)
             ran.result = await sandbox.result()
             if before is self._held and not (is_warm or ran.result.loaded):
                 ran.notices.append(_NO_VARIABLES)
@@ -240,7 +251,9 @@ class Workspace:
             variables = await sandbox.receive(MOST_VARIABLE_BYTES)
             if changes.variables_undone:
                 ran.notices.append(f"{_TOO_LARGE} {_of_earlier(variables)}")
-            await self._keep(Held(snapshot, self._container.life, self._makers, variables, sandbox))
+            life = self._container.life
+            unsaved = self._has_unsaved_files
+            await self._keep(Held(snapshot, life, self._makers, variables, sandbox, unsaved))
 
     def _show(self, image: bytes, ran: Ran) -> None:
         room = self._settings.max_result_bytes * 3 // 4 - sum(map(len, ran.images))  # as base64
@@ -260,6 +273,9 @@ class Workspace:
                 room -= len(data)
                 if path.lower().endswith(PICTURES):
                     self._show(data, ran)
+                if not self._saves_files:
+                    self._has_unsaved_files = True
+                    continue
                 try:
                     file = await self._containers.uploads.save(
                         self._caller,
