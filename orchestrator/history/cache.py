@@ -37,6 +37,7 @@ class Session(Struct, frozen=True, weakref=True):
     resent_root: str | None = None
     turns: int = 1  # how many responses it has
     block_start: tuple[int, str] = (0, "")  # of its last block of turns: an item and a response
+    member: State | None = None  # the response itself, for the next turn of its conversation
     common: Common = field(default_factory=Common)
 
 

@@ -7,13 +7,16 @@ for an audit, which also gets what `keep_unstored` has only hidden.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
+from copy import copy
 from functools import partial
+from typing import Any
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.concurrency.waiting import together
 from orchestrator.core import ids
 from orchestrator.core.access import Caller
 from orchestrator.core.conversation import Conversation
@@ -50,7 +53,10 @@ class Past(Struct, frozen=True):
         parent = self.parent
         turns = parent.turns if parent else 0
         start = parent.block_start if parent and turns % TURNS else (len(self.items), state.id)
-        return _session(state, head, items, size, self.as_of, turns + 1, start)
+        session = _session(state, head, items, size, self.as_of, turns + 1, start)
+        if state.requested.conversation:
+            return replace(session, member=_stripped(state))
+        return session
 
 
 def _session(
@@ -152,18 +158,51 @@ class Sessions:
             return ReadConversation(conversation_id, self._cache.erasures)
         return read
 
-    async def members(self, conversation: Conversation) -> dict[str, State]:
-        """A conversation's responses that have ended."""
+    async def members(
+        self, conversation: Conversation, *, is_whole: bool = False
+    ) -> dict[str, State]:
+        """A conversation's responses that have ended.
+
+        `is_whole` says that the caller has just found none of them to be erased.
+        """
         read = self._read_so_far(conversation.id)
-        if read.members and await self._logs.has_erasure(conversation.id):
+        unread = [key for key in conversation.responses if key not in read.members]
+        ended_here = self._ended_here(unread)
+        is_remembered = bool(read.members or ended_here)
+        if is_remembered and not is_whole and await self._logs.has_erasure(conversation.id):
             read.members = {}
             read.size = weigh(read.events).held
-        unread = [key for key in conversation.responses if key not in read.members]
-        loaded, size = await self._load_histories(unread)
-        read.members |= {key: stored.state for key, stored in loaded.items()}
-        read.size += size + len(loaded) * ENTRY_BYTES
-        self._cache.keep(read)
+            unread = conversation.responses
+            ended_here = {}
+        loaded, size = await self._load_histories([key for key in unread if key not in ended_here])
+        size_here = sum(items_bytes(state.history()) for state in ended_here.values())
+        reserve(size_here)
+        read.members |= ended_here | {key: stored.state for key, stored in loaded.items()}
+        read.size += size + size_here + (len(loaded) + len(ended_here)) * ENTRY_BYTES
+        self._cache.keep(read, next(iter(ended_here), None))
         return read.members
+
+    def _ended_here(self, response_ids: list[str]) -> dict[str, State]:
+        """The members among these that this process ran, and still has in memory."""
+        entries = map(self._cache.get, response_ids)
+        return {
+            entry.id: entry.member
+            for entry in entries
+            if isinstance(entry, Session) and entry.member and not self._cache.is_stale(entry)
+        }
+
+    async def with_members(
+        self, conversation_id: str, caller: Caller
+    ) -> tuple[Conversation, dict[str, State]]:
+        """`conversation` and `members`. After a turn in this process, it takes one round trip."""
+        if self._cache.get(conversation_id) is None:
+            conversation = await self.conversation(conversation_id, caller)
+            return conversation, await self.members(conversation)
+        read = partial(self.conversation, conversation_id, caller)
+        check = partial(self._logs.has_erasure, conversation_id)
+        works: list[Callable[[], Awaitable[Any]]] = [read, check]
+        conversation, has_erasure = await together(works)
+        return conversation, await self.members(conversation, is_whole=not has_erasure)
 
     async def view(
         self, conversation_id: str, caller: Caller, continues: str | None
@@ -171,8 +210,7 @@ class Sessions:
         """The reference by which a new response's history can be read again, it, and its user."""
         while True:
             begun = self._read_so_far(conversation_id)
-            conversation = await self.conversation(conversation_id, caller)
-            members = await self.members(conversation)
+            conversation, members = await self.with_members(conversation_id, caller)
             if not self._cache.is_stale(begun):
                 break
         shown = shown_members(members).keys() - {continues}
@@ -303,23 +341,26 @@ def _add_edits(read: ReadConversation, rows: list[Row]) -> None:
 
 
 def _strip(loaded: dict[str, Stored]) -> int:
-    """Drop instructions, tools and raw output, which no later prompt has. Return what is left."""
-    size = 0
-    for stored in loaded.values():
-        state = stored.state
-        content = RequestContent(Request(input=state.request.input))
-        state.requested = replace(state.requested, content=content)
-        state.request = content.request
-        state.rerouted = None
-        if state.reassigned:
-            state.reassigned = replace(state.reassigned, content=content)
-        state.listed = {}
-        for generation in state.generations:
-            generation.answer = []
-            generation.citations = []
-            generation.calls = []
-        size += items_bytes(state.history())
-    return size
+    """Leave only what later prompts need, and return its size."""
+    for key, stored in loaded.items():
+        loaded[key] = stored._replace(state=_stripped(stored.state))
+    return sum(items_bytes(stored.state.history()) for stored in loaded.values())
+
+
+def _stripped(whole: State) -> State:
+    """A copy without instructions, tools and raw output."""
+    state = copy(whole)
+    content = RequestContent(Request(input=state.request.input))
+    state.requested = replace(state.requested, content=content)
+    state.request = content.request
+    state.rerouted = None
+    if state.reassigned:
+        state.reassigned = replace(state.reassigned, content=content)
+    state.listed = {}
+    state.generations = [
+        replace(generation, answer=[], citations=[], calls=[]) for generation in state.generations
+    ]
+    return state
 
 
 def shown_members(members: dict[str, State]) -> dict[str, State]:

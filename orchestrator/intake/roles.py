@@ -223,8 +223,8 @@ class Roles:
         request = order.request
         caller = order.caller
         if request.conversation:
-            conversation = await self._sessions.conversation(request.conversation, caller)
-            members = shown_members(await self._sessions.members(conversation))
+            conversation, members = await self._sessions.with_members(request.conversation, caller)
+            members = shown_members(members)
             keys = reversed(conversation.responses)
             return next((members[key] for key in keys if key in members), None)
         named = request.previous_response_id or follows or _last_named(request.input)

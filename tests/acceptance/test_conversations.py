@@ -1,3 +1,4 @@
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,6 +7,7 @@ import pytest
 from openai.types.conversations import ConversationItem
 from pydantic import TypeAdapter
 
+from orchestrator.log.reader import Reader
 from tests.support.server import wait_until
 from tests.support.wire import prompt
 
@@ -118,3 +120,36 @@ def test_a_response_erased_on_one_replica_leaves_the_conversation_on_another(
     other.responses.delete(first.id)
     one.responses.create(input="next", conversation=conversation)
     assert "kept" in prompt(engine) and "private" not in prompt(engine)
+
+
+def test_a_turn_does_not_read_back_the_turns_that_this_server_ran(server, engine, monkeypatch):
+    loaded = []
+    load_portions = Reader.load_portions
+
+    def noting(self, response_ids, **options):
+        loaded.extend(response_ids if options.get("only_items") else [])
+        return load_portions(self, response_ids, **options)
+
+    monkeypatch.setattr(Reader, "load_portions", noting)
+    made = server.client.conversations.create().id
+    for turn in range(4):
+        engine.says(f"answer {turn}")
+        server.client.responses.create(input=f"question {turn}", conversation=made)
+    assert loaded == []
+    assert re.findall(r"answer \d", prompt(engine)) == ["answer 0", "answer 1", "answer 2"]
+
+
+@pytest.mark.parametrize("earlier_turns", [0, 2])
+def test_a_last_turn_that_another_replica_erased_is_not_in_the_next(
+    postgres_database, serve, engine, earlier_turns
+):
+    here = serve(database=postgres_database).client
+    there = serve(database=postgres_database).client
+    made = here.conversations.create().id
+    for text in [*["kept"] * earlier_turns, "regretted"]:
+        engine.says("Noted.")
+        last = here.responses.create(input=text, conversation=made)
+    there.responses.delete(last.id)
+    engine.says("Noted.")
+    here.responses.create(input="And now?", conversation=made)
+    assert re.findall("kept|regretted", prompt(engine)) == ["kept"] * earlier_turns
