@@ -41,7 +41,7 @@ async def settle(pids):
 
 @contextmanager
 def stalls_of(pid, port):
-    """Yields a list: for each request to /health/live, the CPU that the loop used before replying."""
+    """Yields a list of the CPU that the loop used before each reply to /health/live."""
     stalls = [0]
     done = threading.Event()
 

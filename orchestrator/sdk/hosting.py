@@ -9,13 +9,12 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from contextvars import Context
-from importlib import import_module
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 import anyio
 
-from orchestrator.concurrency.threads import in_thread
+from orchestrator.concurrency.threads import import_in_thread
 from orchestrator.concurrency.waiting import Work, together
 from orchestrator.core.problems import Problem
 from orchestrator.sdk.backend import Backend
@@ -128,7 +127,7 @@ class Host:
     async def _open_until_released(self) -> None:
         async with AsyncExitStack() as stack:
             if self._is_remote:
-                remote = await in_thread(import_module, "orchestrator.sdk.remote.services")
+                remote = await import_in_thread("orchestrator.sdk.remote.services")
                 self.backend = await stack.enter_async_context(remote.open_remote(self.settings))
             else:
                 opening = (self._open_for_app or self._open_for_agents)()
@@ -140,7 +139,7 @@ class Host:
     @asynccontextmanager
     async def _open_for_agents(self) -> AsyncIterator[Services]:
         # It takes most of a second to import, for which the caller's loop must not stall.
-        module = await in_thread(import_module, "orchestrator.services")
+        module = await import_in_thread("orchestrator.services")
         async with (
             tracing(serves=False) as trace,
             module.open_services(self.settings, observers=[trace]) as services,

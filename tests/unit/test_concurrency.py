@@ -1,6 +1,7 @@
 """The rule for tasks and cancellation."""
 
 import asyncio
+import sys
 import weakref
 from contextvars import ContextVar
 from functools import partial
@@ -10,7 +11,7 @@ import pytest
 
 from orchestrator.concurrency import waiting
 from orchestrator.concurrency.tasks import open_tasks
-from orchestrator.concurrency.threads import in_thread
+from orchestrator.concurrency.threads import import_in_thread, in_thread
 from orchestrator.concurrency.waiting import cancelled_once, together, until_first_ends
 
 
@@ -181,3 +182,18 @@ async def test_a_reused_task_lets_go_of_its_work_and_ends_with_its_group():
             await anyio.wait_all_tasks_blocked()
             assert ran[-1] is ran[0] and held() is None
     assert len(ran) == 2 and asyncio.all_tasks() <= before
+
+
+async def test_two_ways_into_modules_that_import_each_other_both_succeed(tmp_path, monkeypatch):
+    pause = "import time; time.sleep(0.05)"
+    (tmp_path / "ring_a.py").write_text(f"{pause}; A = 1; import ring_b; B = ring_b.B")
+    (tmp_path / "ring_b.py").write_text("import ring_a; A = ring_a.A; B = 2")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    async def second():
+        while "ring_a" not in sys.modules:
+            await anyio.sleep(0.001)
+        return await import_in_thread("ring_b")
+
+    a, b = await together([partial(import_in_thread, "ring_a"), second])
+    assert (a.B, b.A) == (2, 1)

@@ -7,7 +7,6 @@ says how long a connection is kept, and `provider` who may use it.
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -29,7 +28,7 @@ from orchestrator.calls.mcp.rounds import CallPlace, KeptCall
 from orchestrator.calls.mcp.slots import Clue, Slot, Slots
 from orchestrator.calls.mcp.targets import Policy, Target
 from orchestrator.concurrency.tasks import open_tasks
-from orchestrator.concurrency.threads import in_thread
+from orchestrator.concurrency.threads import import_in_thread
 from orchestrator.core.access import Caller
 from orchestrator.core.items import Compaction, Item
 from orchestrator.core.problems import Problem
@@ -219,7 +218,7 @@ class McpPool:
         """It takes most of a second, and tens of megabytes."""
         async with self._importing:
             name = "orchestrator.calls.mcp.connection"
-            await in_thread(importlib.import_module, name, abandon_on_cancel=True)
+            await import_in_thread(name, abandon_on_cancel=True)
         from orchestrator.calls.mcp.connection import McpConnection
         from orchestrator.calls.mcp.http.sockets import McpSockets
 

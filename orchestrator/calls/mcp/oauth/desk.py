@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING
 
 from orchestrator.concurrency.tasks import Tasks
-from orchestrator.concurrency.threads import in_thread
+from orchestrator.concurrency.threads import import_in_thread
 from orchestrator.log.oauth_values import OAuthValues
 from orchestrator.settings import Settings
 
@@ -24,7 +23,7 @@ class OAuthDesk:
     async def open(self) -> SignIns:
         if self._sign_ins is None:
             name = "orchestrator.calls.mcp.oauth.sign_ins"  # the SDK takes most of a second
-            module = await in_thread(importlib.import_module, name, abandon_on_cancel=True)
+            module = await import_in_thread(name, abandon_on_cancel=True)
             made: SignIns = module.SignIns(lambda: self.settings, self.values, self._tasks)
             self._sign_ins = self._sign_ins or made
         return self._sign_ins
