@@ -21,7 +21,7 @@ from orchestrator.engine import Stream
 from orchestrator.generation.overrun import Read
 
 _QUIET_STREAMS = 2
-_SHORTEST_TICK_SECONDS = 0.025  # about a token's time. A shorter one would save little
+_SHORTEST_TICK_SECONDS = 0.024  # about a token's time. A shorter one would save little
 _SECONDS_PER_STREAM = 0.0008
 _SILENT_TICKS = 4  # a stream that is a little slower than the tick should still share its commits
 
