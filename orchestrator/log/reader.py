@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 from msgspec import json
@@ -41,6 +41,7 @@ from orchestrator.memory.large_work import aside_if_large
 MAX_NAMED_BYTES = 128 * 1024 * 1024
 _PAGE_ROWS = 1024  # a query costs as much as some hundreds of rows
 _IDS_PER_QUERY = 200
+_SMALL_TOGETHER_BYTES = 512 * 1024
 _HAS_ROWS = exists().where(log_rows.c.log_id == bindparam("root"))
 _IS_THERE = select(_HAS_ROWS)
 _ERASED_IN = select(
@@ -161,6 +162,14 @@ class Logs(Pages):
         """
         yield await self.load_many(response_ids)
 
+    async def small_logs(self, log_ids: Sequence[str]) -> dict[str, list[Row]]:
+        """All the rows of as many of the first of these as are small together, and have ended."""
+        return {}
+
+    async def earlier_in_session(self, requested: Requested) -> list[str]:
+        """Newest first, and with other branches. It is a hint for reading ahead, and no proof."""
+        return []
+
     async def ownership(self, response_id: str) -> Ownership | None:
         """None if it is not there, or cannot be looked up."""
         return None
@@ -213,6 +222,16 @@ def _named(database: Database, rows: Table) -> ColumnElement[bool]:
     return database.among_bound(rows.c.log_id, "ids")
 
 
+async def earlier_in_session(database: Database, requested: Requested) -> list[str]:
+    query = select(responses.c.id).where(
+        responses.c.root == (requested.root or requested.id),
+        responses.c.root != responses.c.id,  # as in the index by root
+        responses.c.id < requested.id,
+    )
+    found = await database.run(query.order_by(responses.c.id.desc()))
+    return [row.id for row in found if isinstance(row.id, str)]
+
+
 class Reader(Logs):
     def __init__(self, database: Database) -> None:
         self.database = database
@@ -259,6 +278,16 @@ class Reader(Logs):
                     yield await _load_sized(query, portion, size)
                     portion = []
                     size = 0
+
+    async def small_logs(self, log_ids: Sequence[str]) -> dict[str, list[Row]]:
+        wanted = list(filter(is_log_id, log_ids))
+        rows, sizes = await self._logs.rows_or_sizes({"ids": wanted})
+        if sizes:
+            totals = accumulate(sizes[key] for key in wanted)
+            wanted = wanted[: sum(total <= _SMALL_TOGETHER_BYTES for total in totals)]
+            rows = await self._logs.all({"ids": wanted}) if len(wanted) > 2 else []
+        logs = {key: list(own) for key, own in groupby(rows, lambda row: row.log_id)}
+        return {key: own for key, own in logs.items() if own[-1].seal}
 
     async def sizes(self, log_ids: Sequence[str]) -> dict[str, int]:
         """How many bytes of content each log has, without reading them."""
@@ -336,6 +365,9 @@ class Reader(Logs):
             responses.c.id > requested.id,
         )
         return [row.id for row in await self.database.run(query)]
+
+    async def earlier_in_session(self, requested: Requested) -> list[str]:
+        return await earlier_in_session(self.database, requested)
 
     async def called_by(self, call_ids: Sequence[str], tenant: str) -> list[str]:
         """The visible responses that these calls began."""

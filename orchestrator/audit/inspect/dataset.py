@@ -25,6 +25,7 @@ from orchestrator.audit.inspect.filters import Filters, Name
 from orchestrator.audit.inspect.generations import Recorded
 from orchestrator.audit.inspect.search import Finder
 from orchestrator.audit.inspect.selection import sees_all
+from orchestrator.audit.read_ahead import ReadAhead
 from orchestrator.calls.call import Call
 from orchestrator.core import ids
 from orchestrator.core import items as it
@@ -144,9 +145,10 @@ class Dataset:
         return original in theirs.turns
 
     async def _read(self, keys: Sequence[str], family: Family, session: _Session) -> None:
+        logs = ReadAhead(self._reader, keys)
         for key in keys:
             with briefly(), undamaged(key):
-                stored = await self._reader.load(key)
+                stored = await logs.load(key)
             if stored is None or stored.state.erased or not stored.state.requested.stored:
                 continue
             state = stored.state

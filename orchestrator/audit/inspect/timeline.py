@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from orchestrator.audit.damage import undamaged
 from orchestrator.audit.inspect import steps as st
 from orchestrator.audit.inspect.generations import parsed_text
+from orchestrator.audit.read_ahead import STEPS_BEFORE_LISTING, ReadAhead
 from orchestrator.core import events as ev
 from orchestrator.core import items as it
 from orchestrator.core import sign_in
@@ -64,9 +65,12 @@ async def timeline(logs: Logs, response_id: str, *, alone: bool = False) -> st.T
     if last is None:
         raise not_found("response", response_id)
     found = {response_id: last.shown}
+    ahead = logs
     while not alone:
+        if len(found) == STEPS_BEFORE_LISTING:
+            ahead = ReadAhead(logs, await logs.earlier_in_session(last.state.requested))
         key = last.shown.parent or last.shown.follows
-        earlier = await read_response(logs, key) if key and key not in found else None
+        earlier = await read_response(ahead, key) if key and key not in found else None
         if earlier is None:
             break
         leave_out_resent(last, earlier)
@@ -77,8 +81,11 @@ async def timeline(logs: Logs, response_id: str, *, alone: bool = False) -> st.T
         with undamaged(view.id):
             edits = await logs.events(view.id)
             members = Conversation(edits[: view.events]).responses if edits else []
-        for member in reversed(members):
-            read = None if member in view.skipped else await read_response(logs, member)
+        skipped = set(view.skipped)
+        members = [member for member in reversed(members) if member not in skipped]
+        ahead = ReadAhead(logs, members)
+        for member in members:
+            read = await read_response(ahead, member)
             if read:
                 found[member] = read.shown
         added = said_in_edits(edits)

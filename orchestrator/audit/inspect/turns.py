@@ -14,6 +14,7 @@ from orchestrator.audit.inspect.comparison import compare, forked_at
 from orchestrator.audit.inspect.family import LINK_COLUMNS, Family, family_of, link_to
 from orchestrator.audit.inspect.selection import visible_to
 from orchestrator.audit.inspect.timeline import Read, leave_out_resent, read_response, said_in_edits
+from orchestrator.audit.read_ahead import ReadAhead
 from orchestrator.core.access import Caller
 from orchestrator.core.description import describe
 from orchestrator.core.events import ApprovalAnswered, Requested
@@ -72,8 +73,10 @@ class TurnReader:
     async def _read(self, line: Sequence[str], places: range) -> list[st.ResponseTimeline]:
         turns = []
         earlier = None
-        for place in range(max(places.start - 1, 0), places.stop) if places else ():
-            read = await read_response(self._logs, line[place])
+        first = max(places.start - 1, 0)
+        logs = ReadAhead(self._logs, line[first : places.stop])
+        for place in range(first, places.stop) if places else ():
+            read = await read_response(logs, line[place])
             if read and place in places:
                 _tidy(read, earlier)
                 read.shown.compared = await self._compared(read)

@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec import Raw, Struct, json
 
 from orchestrator.audit.damage import DAMAGE, undamaged
+from orchestrator.audit.read_ahead import ReadAhead
 from orchestrator.audit.verify.report import Finding, MissingEnd
 from orchestrator.audit.verify.tables import Tables
 from orchestrator.audit.verify.verifier import SPENT_TWICE, Verifier
@@ -78,8 +79,10 @@ async def export(tables: Tables, logs: Logs, log_id: str) -> AsyncGenerator[byte
         source = await tables.template_source(digest)
         if source is not None:
             yield _lines([_Template(digest, source.decode(errors="replace"))])
-    for key in sorted(session):
-        pages = aiter(logs.pages(key))
+    keys = sorted(session)
+    ahead = ReadAhead(logs, keys)
+    for key in keys:
+        pages = aiter(ahead.pages(key))
         while True:
             with briefly():
                 page = await anext(pages, None)

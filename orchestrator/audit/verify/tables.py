@@ -28,7 +28,7 @@ from orchestrator.core.events import Requested
 from orchestrator.log.database import Database
 from orchestrator.log.lookup import Summary
 from orchestrator.log.purging import Horizon, read_horizon
-from orchestrator.log.reader import from_start
+from orchestrator.log.reader import earlier_in_session, from_start
 from orchestrator.log.row_query import RowQuery
 from orchestrator.log.rows import Row, first_event
 from orchestrator.log.schema import (
@@ -124,6 +124,11 @@ class Tables:
         """Those that have any row."""
         query = select(_ID).distinct().where(_ID.in_(list(filter(_storable, log_ids))))
         return {key for (key,) in await self.database.run(query)} if log_ids else set()
+
+    async def earlier_in_session(self, requested: Requested) -> list[str]:
+        if not (_storable(requested.id) and _storable(requested.root or "")):
+            return []
+        return await earlier_in_session(self.database, requested)
 
     async def horizon(self) -> Horizon | None:
         return await read_horizon(self.database)

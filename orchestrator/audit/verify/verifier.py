@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Protocol
 
 from orchestrator import clock
+from orchestrator.audit.read_ahead import AT_ONCE, STEPS_BEFORE_LISTING
 from orchestrator.audit.verify.report import Finding, MissingEnd, Remark, Report
 from orchestrator.audit.verify.seals import TrustedKeys
 from orchestrator.audit.verify.walk import Walk, Walked
@@ -29,6 +30,9 @@ class Evidence(Protocol):
 
     def scan(self, log_ids: Sequence[str]) -> AsyncIterator[list[Row]]:
         """Every row of these logs, a bounded number at a time."""
+
+    async def earlier_in_session(self, requested: Requested) -> list[str]:
+        """Those that are worth reading along with its ancestors, newest first."""
 
     async def template_source(self, digest: str) -> bytes | None: ...
 
@@ -75,9 +79,16 @@ class Verifier:
         found: dict[str, Walked] = {}
         unread: dict[str, dict[str, int]] = {}  # each conversation's responses, less those found
         wanted = [log_id]
+        expected: list[str] = []
+        steps = 0
         while wanted:
+            await self._read_ahead(wanted, expected)
             logs = await self._load(wanted)
             found |= logs
+            steps += 1
+            requested = logs[wanted[0]].requested
+            if steps == STEPS_BEFORE_LISTING and requested:
+                expected = (await self._evidence.earlier_in_session(requested))[::-1]
             named = [key for log in logs.values() for key in log.needs]
             resent = (log.requested.follows for log in logs.values() if log.requested)
             earlier = await self._load(filter(None, resent))
@@ -95,6 +106,16 @@ class Verifier:
                     named += log.joined
             wanted = [key for key in dict.fromkeys(named) if key not in found]
         return found
+
+    async def _read_ahead(self, wanted: Sequence[str], expected: list[str]) -> None:
+        """If the database must be asked anyway, also for the next of `expected`, from its end."""
+        unread = [key for key in wanted if key not in self._walked]
+        if unread and expected:
+            newest = max(unread)
+            while expected and expected[-1] > newest:  # of other branches
+                expected.pop()
+            await self._load([*expected[-AT_ONCE:], *unread])
+            del expected[-AT_ONCE:]
 
     async def check(self, log_ids: Sequence[str], wanted: str | None = None) -> None:
         """Those that have been purged are passed over, unless one is `wanted` by name."""

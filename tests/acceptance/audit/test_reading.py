@@ -5,6 +5,8 @@ import sys
 import pytest
 
 from orchestrator import Agent
+from orchestrator.log.row_query import RowQuery
+from orchestrator.memory.budget import current_share
 from orchestrator.testing import CHATML
 from tests.support.auditing import HOSTILE, command, load
 from tests.support.wire import events_of
@@ -192,3 +194,45 @@ def test_reparsing_lists_what_another_parser_would_change(raw):
 def test_what_the_engine_parsed_is_not_reparsed(chat):
     ran = command("reparse", chat["loop"], "--json", database=chat.database)
     assert json.loads(ran.out)["skipped"] == [1, 2]
+
+
+def test_a_long_session_is_read_in_a_few_queries(server, engine, monkeypatch):
+    ids = [None]
+    for turn in range(30):
+        engine.says(f"answer {turn}.")
+        made = server.client.responses.create(input="Go on", previous_response_id=ids[-1])
+        ids.append(made.id)
+    queries = []
+    run = RowQuery._run
+
+    def counting(self, *arguments):
+        if current_share.get():  # a request's, and no chore's
+            queries.append(self)
+        return run(self, *arguments)
+
+    monkeypatch.setattr(RowQuery, "_run", counting)
+
+    def read(path):
+        queries.clear()
+        text = server.http.get(f"/v1/audit/{path}").raise_for_status().text
+        assert 0 < len(queries) < 15, path
+        return text
+
+    for path in ("", "/turns?limit=30", "/export"):
+        text = read(f"sessions/{ids[-1]}{path}")
+        assert all(key in text for key in ids[1:]), path
+    assert "answer 0." in read(f"dataset?id={ids[-1]}")
+    assert json.loads(read(f"sessions/{ids[-1]}/verify"))["logs"] == 30
+
+
+def test_a_deleted_turn_stays_hidden_among_those_that_are_read_together(serve, engine):
+    server = serve(keep_unstored=True)
+    ids = [None]
+    for turn in range(8):
+        engine.says("Noted.")
+        made = server.client.responses.create(input=f"word{turn}", previous_response_id=ids[-1])
+        ids.append(made.id)
+    server.client.responses.delete(ids[2])
+    for path in ("", "/turns", "/export"):
+        text = server.http.get(f"/v1/audit/sessions/{ids[-1]}{path}").raise_for_status().text
+        assert ("word1" in text, "word3" in text) == (False, True), path
