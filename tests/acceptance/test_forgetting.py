@@ -84,8 +84,30 @@ def test_a_session_that_is_deleted_while_it_is_read_is_neither_used_nor_cached(s
 def test_a_member_that_is_deleted_while_its_conversation_is_read_is_left_out(serve, engine):
     server = serve()
     conversation = server.client.conversations.create().id
-    delete_after = ask(server, "a-secret", conversation=conversation)
+    delete_after = ask(serve(), "a-secret", conversation=conversation)
     delete_after_the_next_read(server, delete_after)
+    ask(server, "More", conversation=conversation)
+    assert "a-secret" not in engine.prompts[-1]
+
+
+@pytest.mark.parametrize("earlier_turns", [0, 2])
+def test_a_remembered_member_that_is_deleted_just_after_the_check_is_left_out(
+    serve, engine, earlier_turns
+):
+    server = serve()
+    conversation = server.client.conversations.create().id
+    for text in [*["Hello"] * earlier_turns, "a-secret"]:
+        last = ask(server, text, conversation=conversation)
+    reader = server.services.reader
+    has_erasure = reader.has_erasure
+
+    async def overtaken(root):
+        reader.has_erasure = has_erasure
+        found = await has_erasure(root)
+        await server.runtime.delete(last, Caller())
+        return found
+
+    reader.has_erasure = overtaken
     ask(server, "More", conversation=conversation)
     assert "a-secret" not in engine.prompts[-1]
 
