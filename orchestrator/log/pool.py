@@ -86,6 +86,7 @@ class Pool:
         self._shrunk_until = 0.0
         self._idle: list[PooledConnection] = []
         self._turns = 0
+        self._waking = 0  # turns whose holders have yet to take a connection, which may be idle
         self._held: dict[str | None, int] = {}  # by tenant
         self._waiting: dict[str | None, dict[asyncio.Future[None], None]] = {}
         self._closed = False
@@ -122,7 +123,8 @@ class Pool:
         self, link: PooledConnection, tenant: str | None, *, failed: bool = False
     ) -> None:
         try:
-            if failed or self._closed or self._turns + len(self._idle) > self._size:
+            connections = self._turns - self._waking + len(self._idle)
+            if failed or self._closed or connections > self._size:
                 await link.close()
                 self.closed_in_order = bool(link.postgres and link.postgres.closed_in_order)
             else:
@@ -181,6 +183,9 @@ class Pool:
                 if not self._waiting[tenant]:
                     del self._waiting[tenant]
             raise
+        finally:
+            if turn.done() and not turn.cancelled():
+                self._waking -= 1
 
     def _begin_turn(self, tenant: str | None) -> None:
         self._turns += 1
@@ -203,4 +208,5 @@ class Pool:
                 self._waiting[chosen] = queue  # now behind those that hold as many
             if not turn.done():
                 self._begin_turn(chosen)
+                self._waking += 1
                 turn.set_result(None)
