@@ -22,7 +22,6 @@ import uvloop
 
 from benchmarks.wide import meter
 from benchmarks.wide.case import CASES
-from benchmarks.wide.mcp_calls import crawl
 from benchmarks.wide.site import World
 
 FAMILIES = ["streams", "sessions", "mcp_calls", "access", "agents", "hosted", "audit"]
@@ -125,7 +124,6 @@ async def main(options, stack):
         print("| Case | Usual size | CPU ms | Tenfold | Ratio | Stall ms |")
     print("|---|---|---|---|---|---|")
     world = World(stack, options.mode, bool(options.database_ms))
-    world.shop.shop.add_tool(crawl, structured_output=False)
     failed = 0
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
         for kind in dict.fromkeys(case.server for case in cases):

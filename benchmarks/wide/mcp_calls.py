@@ -4,9 +4,7 @@ import asyncio
 import json
 from itertools import count
 
-from mcp.server.mcpserver import Context
-
-from benchmarks.wide.case import asking, case, prose
+from benchmarks.wide.case import asking, case
 from orchestrator.testing import tool_call
 from tests.support.oauth_server import sign_in
 
@@ -71,13 +69,6 @@ async def tasks(site, size):
         assert [call["output"] for call in calls_in(response)] == ["the report"] * size
 
     return run
-
-
-async def crawl(steps: int, context: Context):
-    """Report progress."""
-    for step in range(steps):
-        await context.report_progress(step, steps, prose(60))
-    return "crawled"
 
 
 @case("MCP progress", 50, "report")

@@ -11,6 +11,9 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from mcp.server.mcpserver import Context
+
+from benchmarks.wide.case import prose
 from benchmarks.wide.distance import Distance
 from tests.support.issuer import AUDIENCE, LoopbackIssuer
 from tests.support.mcp_asking import AskingServer
@@ -76,6 +79,13 @@ def process(command, port):
             child.terminate()
 
 
+async def crawl(steps: int, context: Context):
+    """Report progress."""
+    for step in range(steps):
+        await context.report_progress(step, steps, prose(60))
+    return "crawled"
+
+
 class World:
     """The model `bench` is fast and does as its prompt asks. `scripted` says what is queued."""
 
@@ -91,6 +101,7 @@ class World:
         self.bench = f"http://127.0.0.1:{port}"
         self.engine = enter(PoolingEngine(context_length=10**7))
         self.shop = enter(AskingServer())
+        self.shop.shop.add_tool(crawl, structured_output=False)
         self.bank = enter(OAuthServer())
         self.searxng = enter(Searxng())
         self.issuer = enter(LoopbackIssuer())

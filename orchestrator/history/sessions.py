@@ -97,6 +97,13 @@ class Sessions:
         hold_common(session.common, session.size)
         return session
 
+    async def outline(self, response_id: str, caller: Caller) -> Session:
+        """`continued`, for writing an order. Admission asks the database if it has been erased."""
+        session = self._cache.get(response_id)
+        if isinstance(session, Session) and caller.sees(session.ownership):
+            return session
+        return await self.continued(response_id, caller)
+
     async def _cached(self, response_id: str, caller: Caller) -> Session | None:
         session = self._cache.get(response_id)
         if (

@@ -215,7 +215,7 @@ class Roles:
         parent = order.request.previous_response_id
         if parent is None or (order.held and order.held.ownership.hidden):
             return order
-        past = await self._sessions.continued(parent, order.caller)
+        past = await self._sessions.outline(parent, order.caller)
         chain = Chain(self._responses, order.caller)
         return replace(order, request=await chain.with_outcomes(order.request, past.items))
 

@@ -37,7 +37,7 @@ class Surroundings:
         fence = _fence_after(self._line, self._fence)
         if fence or self._fence:
             return fence
-        return SPAN if len(_TICKS.findall(self._line)) % 2 else ""
+        return SPAN if SPAN in self._line and len(_TICKS.findall(self._line)) % 2 else ""
 
     def only_opened(self) -> bool:
         """Whether the text so far is nothing but what opens a code block or span."""
@@ -70,6 +70,8 @@ def _fence_after(line: str, fence: str) -> str:
     if fence:
         bare = line.strip()
         return "" if bare.startswith(fence) and _FENCE.fullmatch(bare) else fence
+    if "```" not in line and "~~~" not in line:  # far quicker, and a line is asked at each citation
+        return ""
     fences = list(_FENCE.finditer(line))
     if len(fences) % 2 == 0:
         return ""

@@ -30,7 +30,7 @@ class ItemsSoFar(Protocol):
 
 
 class Histories(Protocol):
-    async def continued(self, response_id: str, caller: Caller, /) -> ItemsSoFar: ...
+    async def outline(self, response_id: str, caller: Caller, /) -> ItemsSoFar: ...
 
 
 class Backend(Protocol):

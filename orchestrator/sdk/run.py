@@ -182,7 +182,7 @@ class Run:
         request = order.request
         if request.previous_response_id is None:
             return order
-        past = await self._services.sessions.continued(request.previous_response_id, order.caller)
+        past = await self._services.sessions.outline(request.previous_response_id, order.caller)
         return replace(order, request=await self._chain.with_outcomes(request, past.items))
 
     async def _resume(

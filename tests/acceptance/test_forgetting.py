@@ -3,11 +3,14 @@
 import openai
 import pytest
 
+from orchestrator import Agent
 from orchestrator.core.access import Caller
+from orchestrator.core.problems import Problem
+from orchestrator.log.reader import Reader
 from orchestrator.safety import schemas
 from orchestrator.testing import Reply
 from tests.support.mcp_server import Shop
-from tests.support.server import wait_until
+from tests.support.server import SECRET, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -127,3 +130,21 @@ def test_a_deleted_conversation_without_responses_is_in_no_replicas_memory(serve
     assert other.client.conversations.items.list(conversation).data
     server.client.conversations.delete(conversation)
     assert other.runtime._launcher.cache.get(conversation) is None
+
+
+async def test_an_agents_turn_asks_once_whether_its_session_is_erased(
+    serve, engine, sqlite_database, monkeypatch
+):
+    asked = []
+    has_erasure = Reader.has_erasure
+    monkeypatch.setattr(
+        Reader, "has_erasure", lambda self, root: asked.append(root) or has_erasure(self, root)
+    )
+    elsewhere = serve()
+    async with Agent(engine.url, database=sqlite_database, secret=SECRET) as agent:
+        first = await agent.run("a-secret")
+        second = await agent.run("More", session=first.id)
+        assert asked == [first.id]
+        elsewhere.client.responses.delete(first.id)
+        with pytest.raises(Problem, match="erased"):
+            await agent.run("And more", session=second.id)

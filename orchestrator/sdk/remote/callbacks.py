@@ -127,7 +127,7 @@ class Callbacks:
         if not isinstance(provider, McpProvider) or state.requested.is_fork:
             return await provider.list_tools()
         parent = state.requested.parent
-        past = (await self._responses.continued(parent, self._order.caller)).items if parent else []
+        past = (await self._responses.outline(parent, self._order.caller)).items if parent else []
         provider.join_session(state, past)
         tools = await provider.list_tools()
         state.warnings += provider.warnings

@@ -40,7 +40,7 @@ class RemoteResponses:
     async def children(self, parent: State) -> list[str]:
         return await self._http.get(_path(parent.id, "children"), list[str])
 
-    async def continued(self, response_id: str, caller: Caller) -> Outline:
+    async def outline(self, response_id: str, caller: Caller) -> Outline:
         try:
             return Outline(await self._http.get(_path(response_id, "outline"), list[Item]))
         except Problem as problem:
