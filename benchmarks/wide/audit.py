@@ -18,7 +18,7 @@ async def session_of(site, size):
 
 
 def over_rest(name, path, expected):
-    @case(f"Audit {name}", 20, "turn")
+    @case(f"Audit {name}", 20, "turn", server="audited")
     async def prepare(site, size):
         last = await session_of(site, size)
 
@@ -30,7 +30,14 @@ def over_rest(name, path, expected):
 
 
 def by_command(line, expected):
-    @case(f"`orchestrator {line.split()[0]}`", 20, "turn", repeats=1, counts_client=True)
+    @case(
+        f"`orchestrator {line.split()[0]}`",
+        20,
+        "turn",
+        server="audited",
+        repeats=1,
+        counts_client=True,
+    )
     async def prepare(site, size):
         last = await session_of(site, size)
 
@@ -49,7 +56,7 @@ over_rest("dataset", "dataset?id={id}", "Answer:")
 over_rest("search", "sessions?by=session&search=needle{size}", "needle")
 
 
-@case("Audit rerun of a last turn", 20, "turn")
+@case("Audit rerun of a last turn", 20, "turn", server="audited")
 async def rerun(site, size):
     last = await session_of(site, size)
 
@@ -59,7 +66,7 @@ async def rerun(site, size):
     return run
 
 
-@case("Audit by `Log.turns`", 20, "turn", counts_client=True)
+@case("Audit by `Log.turns`", 20, "turn", server="audited", counts_client=True)
 async def by_sdk(site, size):
     last = await session_of(site, size)
     log = await site.exits.enter_async_context(Log(config=site.config))

@@ -44,13 +44,16 @@ aliases = ["gpt-*"]
 fallback = ["bench"]
 defaults = {{ temperature = 0.6 }}
 {mode}
+[web_search]
+searxng = "{searxng}"
+"""
+# For the server alone, since `orchestrator run` would use them all.
+MCP_SERVERS = """
 [mcp_servers.shop]
 url = "{shop}"
 [mcp_servers.bank]
 url = "{bank}"
 oauth = true
-[web_search]
-searxng = "{searxng}"
 """
 CONTROLS = """
 guards = ["benchmarks.wide.served:policy"]
@@ -109,7 +112,10 @@ class World:
 
     @contextmanager
     def site(self, kind, http):
-        """`kind` is plain, sqlite, controlled (OIDC, quotas and guards) or agents."""
+        """`kind` is plain, sqlite, controlled (OIDC, quotas and guards), agents or audited.
+
+        The last is plain too, but has none of the other cases' text waiting to be indexed.
+        """
         with fresh_database(self.cluster.url) as database:
             distance = None
             if kind == "sqlite":
@@ -121,7 +127,10 @@ class World:
             port = free_port()
             config = self.folder / f"{kind}.toml"
             config.write_text(self._config(kind, database, port))
-            command = [*ORCHESTRATOR, "serve", f"--port={port}", f"--config={config}"]
+            served = self.folder / f"{kind}-served.toml"
+            servers = MCP_SERVERS.format(shop=self.shop.url, bank=self.bank.url)
+            served.write_text(config.read_text() + servers)
+            command = [*ORCHESTRATOR, "serve", f"--port={port}", f"--config={served}"]
             if kind == "agents":
                 command = [sys.executable, "-m", "benchmarks.wide.served", str(port), config]
             with process(command, port) as server:
@@ -142,8 +151,6 @@ class World:
             mode=mode,
             bench=self.bench,
             scripted=self.engine.url,
-            shop=self.shop.url,
-            bank=self.bank.url,
             searxng=self.searxng.url,
         )
 
