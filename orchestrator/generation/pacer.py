@@ -36,10 +36,11 @@ def tick_seconds(streams: int, most: float) -> float:
 
 
 class _Sleeper:
-    __slots__ = ("_silent_ticks", "_stream", "_take", "context", "woken")
+    __slots__ = ("_silent_ticks", "_stream", "_take", "context", "error", "woken")
 
     def __init__(self, stream: Stream, take: Take) -> None:
         self.context = copy_context()
+        self.error: Exception | None = None  # not in `woken`, which would refuse a StopIteration
         self.woken: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._stream = stream
         self._take = take
@@ -57,8 +58,8 @@ class _Sleeper:
             if parts is None or self._silent_ticks == _SILENT_TICKS:
                 self.wake(ended=False)
         except Exception as error:  # its task's, which must not stop the others' tick
-            if not self.woken.done():
-                self.woken.set_exception(error)
+            self.error = error
+            self.wake(ended=True)
 
     def wake(self, *, ended: bool) -> None:
         if not self.woken.done():  # it is if the generation has been cancelled
@@ -83,8 +84,12 @@ class Pacer:
         if not self._sleepers:
             self._tick_in(seconds)
         stream.pause()
-        self._sleepers.append(_Sleeper(stream, take))
-        return await self._sleepers[-1].woken
+        sleeper = _Sleeper(stream, take)
+        self._sleepers.append(sleeper)
+        ended = await sleeper.woken
+        if sleeper.error:
+            raise sleeper.error
+        return ended
 
     def forget(self, stream: Stream) -> None:
         self._streams.discard(stream)

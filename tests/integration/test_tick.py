@@ -288,7 +288,8 @@ async def test_a_stream_that_is_cut_while_paused_keeps_its_text_and_fails(crowd_
         assert (crowd.texts[-1], crowd.runs[-1].finished.finish) == ("ab", "error")
 
 
-async def test_output_is_taken_in_its_own_context_and_an_error_stays_with_its_own_task():
+@pytest.mark.parametrize("error", [LookupError, StopIteration])
+async def test_output_is_taken_in_its_own_context_and_an_error_stays_with_its_own_task(error):
     owner = ContextVar("owner")
     taken = []
     outcomes = {}
@@ -296,14 +297,14 @@ async def test_output_is_taken_in_its_own_context_and_an_error_stays_with_its_ow
     async def follow(name, stream):
         def take(parts):
             if name == "failing":
-                raise LookupError
+                raise error
             taken.append((owner.get(), parts[0].texts))
             return True
 
         owner.set(name)
         try:
             outcomes[name] = await pacer.pace(stream, take)
-        except LookupError:
+        except (LookupError, RuntimeError):  # the latter is what a coroutine makes of StopIteration
             outcomes[name] = "raised"
 
     pacer = Pacer(0.02)
