@@ -21,7 +21,7 @@ import anyio
 import uvicorn
 
 from orchestrator.api.access import MAKE_A_KEY, is_loopback
-from orchestrator.concurrency.beat import next_beat
+from orchestrator.concurrency.beat import until_beat
 from orchestrator.concurrency.waiting import together, until_first_ends
 from orchestrator.config import require_engine
 from orchestrator.core.problems import Problem
@@ -95,16 +95,14 @@ class Server(uvicorn.Server):
     async def main_loop(self) -> None:
         """Uvicorn's own wakes ten times a second, to see whether it should exit."""
         self._loop = asyncio.get_running_loop()
-        await until_first_ends(self._keep_ticking, self._exiting.wait)
-
-    async def _keep_ticking(self) -> None:
         for counter in cycle(range(_TICKS_A_SECOND)):  # at 0, uvicorn renews the Date header
             if await self.on_tick(counter) or workers.orphaned():
                 return
             self._tick.set()
             self._tick.clear()
             await self._accept_backlog()
-            await next_beat(1 / _TICKS_A_SECOND)
+            with anyio.move_on_after(until_beat(1 / _TICKS_A_SECOND)):
+                await self._exiting.wait()
 
     async def _accept_backlog(self) -> None:
         """uvloop accepts one connection a turn, so on a busy loop a queue waits for seconds."""

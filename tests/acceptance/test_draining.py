@@ -3,18 +3,22 @@
 import json
 import resource
 import signal
+import socket
 import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
+import anyio
 import openai
 import psutil
 import pytest
 
 from orchestrator.concurrency.waiting import CLEAN_UP_SECONDS
 from orchestrator.core import events as ev
+from orchestrator.server.process import Server
+from orchestrator.settings import Settings
 from orchestrator.testing import CHATML
 from tests.support.postgres import free_port, sql
 from tests.support.processes import ServerProcess
@@ -170,3 +174,23 @@ def test_sigterm_ends_a_server_whose_sqlite_file_is_locked(spawn, engine, sqlite
         server.process.terminate()
         time.sleep(CLEAN_UP_SECONDS + 1)
     assert server.process.wait(30) == 0
+
+
+async def test_a_signal_drops_no_connection_that_is_being_accepted(engine):
+    class Signalled(Server):
+        async def _adopt(self, accepted):
+            self.handle_exit(signal.SIGTERM, None)
+            await anyio.sleep(0.01)  # a busy loop
+            await super()._adopt(accepted)
+
+    server = Signalled(Settings(engine=engine.url))
+    server.config.load()
+    server.lifespan = server.config.lifespan_class(server.config)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        server._listeners = [listener]
+        with socket.create_connection(listener.getsockname()):
+            await server.main_loop()
+            (connection,) = server.server_state.connections
+            connection.transport.abort()
+            await anyio.lowlevel.checkpoint()
