@@ -12,9 +12,12 @@ from orchestrator.core.request import Effort
 from orchestrator.core.tools import Schema
 from orchestrator.engine import ChatMessage, ChatRequest, Grammar
 from orchestrator.generation.schema_forms import modern, outline, with_modern_schemas, with_outlines
+from orchestrator.prompting.effort import SWITCHES
 
 OLD_SCHEMAS = "schemas of older drafts"
 _EXACT_TOOLS = "exact schemas of tools"
+_SWITCHES = "switches for thinking"
+_OF_VARIABLES = "chat_template_kwargs|chat_template is not supported"  # the latter, for Mistral
 _EFFORT = "reasoning_effort"
 _EFFORTS: tuple[str, ...] = get_args(Effort)
 NEVER_NAMED = "(?!)"
@@ -66,6 +69,8 @@ def chat_concessions(request: ChatRequest, said: str) -> Iterator[Concession]:
         yield Concession("thinking_token_budget", "thinking_token_budget")
     if any("reasoning_content" in message for message in request.messages):
         yield Concession("earlier reasoning", r"reasoning_content|'reasoning'\B")
+    if request.template_kwargs and request.template_kwargs.keys() <= SWITCHES:
+        yield Concession(_SWITCHES, _OF_VARIABLES)
     effort = request.reasoning_effort
     if effort:
         if not _NO_SUCH_FIELD.search(said):
@@ -91,9 +96,13 @@ def chat_without(request: ChatRequest, without: Set[str]) -> ChatRequest:
     messages = request.messages
     if "earlier reasoning" in without:
         messages = [cast(ChatMessage, _but(each, "reasoning_content")) for each in messages]
+    variables = request.template_kwargs
+    if _SWITCHES in without and variables.keys() <= SWITCHES:
+        variables = {}
     return replace(
         request,
         messages=messages,
+        template_kwargs=variables,
         tools=tools,
         forced_tool=forced,
         tool_choice=choice,

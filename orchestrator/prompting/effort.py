@@ -32,6 +32,7 @@ _KEEPING = {
     "preserve_thinking": True,
     "preserved_thinking": True,
 }
+SWITCHES = frozenset((*THINKING_VARIABLES, *_KEEPING))
 
 
 class Levels(NamedTuple):

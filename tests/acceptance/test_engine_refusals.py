@@ -319,3 +319,22 @@ def test_sglang_does_not_give_the_assistants_last_message_to_the_user(start, mod
     engine, server = start("sglang", mode=mode, chat_template=None)
     ask(server, [said("user", "Hi"), said("assistant", "Hello")])
     assert engine.prompts[-1].endswith("assistant\nHello<|im_end|>\n<|im_start|>assistant\n")
+
+
+@only("reasoning", [{"context": "all_turns"}, {"effort": "high"}])
+def test_an_engine_that_takes_no_template_variables_goes_without_our_switches(start, reasoning):
+    """As vLLM with a Mistral model."""
+
+    def reply(body):
+        if "chat_template_kwargs" in body:
+            return Reply("chat_template is not supported for Mistral tokenizers.", status=400)
+        return Reply("Fine.")
+
+    engine, server = start("vllm", reply, mode="chat", chat_template=None)
+    assert answer(ask(server, reasoning=reasoning)) == "Fine."
+    assert engine.requests[-1].get("reasoning_effort") == reasoning.get("effort")
+    engine.requests.clear()
+    ask(server, reasoning=reasoning)
+    assert len(engine.requests) == 1
+    own = post(server, reasoning=reasoning, chat_template_kwargs={"tone": "dry"})
+    assert "Mistral tokenizers" in own["error"]["message"]
