@@ -131,8 +131,11 @@ class Journal:
         apply(self.state, event, changes)
         self._events.append(event)
         if self.watched and len(changes) > before:
+            if self.shown_at is None:
+                self._writer.commit_first_output(self)
+            else:
+                self._writer.commit_now(self)
             self.shown_at = clock.now()
-            self._writer.commit_now(self)
         else:
             self._writer.commit_soon(self)
 

@@ -51,7 +51,9 @@ logger = get_logger(__name__)
 # Events that nobody waits for yet linger this long, so a short response is one row and one commit.
 _LINGER_SECONDS = 0.05
 _LOOKS = 2  # in that time. Nothing is hurried unless a journal has waited from one to the next
-_GATHER_SECONDS = 0.001
+_BUSY_SECONDS = 0.003  # since the last commit
+_PAUSE_SECONDS = 0.001
+_MOST_PAUSES = 2
 _RETRY_SECONDS = 0.2
 _STALLED_SECONDS = 3
 _MAX_COMMIT_BYTES = 2 * 1024 * 1024
@@ -65,6 +67,11 @@ _HASH_AT, _PACKED_HASH_AT = (
 )
 HOLDER = select(claims.c.response_id).where(claims.c.key == bindparam("key"))
 TAKEN_OVER = "This worker lost its lease, and the response has been taken over."
+
+
+def _end_wait(wait: asyncio.Future[None] | None) -> None:
+    if wait is not None and not wait.done():
+        wait.set_result(None)
 
 
 class _SetAside(NamedTuple):
@@ -103,6 +110,8 @@ class Writer:
         self._now: dict[Journal, None] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._wake: asyncio.Future[None] | None = None
+        self._pause: asyncio.Future[None] | None = None
+        self._has_first_output = False  # among those that are `now`
         self._began: float | None = None
         self._ended = 0.0
 
@@ -132,8 +141,13 @@ class Writer:
 
     def commit_now(self, journal: Journal) -> None:
         self._now[journal] = None
-        if self._wake is not None and not self._wake.done():
-            self._wake.set_result(None)
+        _end_wait(self._wake)
+
+    def commit_first_output(self, journal: Journal) -> None:
+        """It waits for no other response."""
+        self._has_first_output = True
+        _end_wait(self._pause)
+        self.commit_now(journal)
 
     async def connect(self) -> None:
         """Before requests can take the last connection that the database allows."""
@@ -194,17 +208,21 @@ class Writer:
 
     async def _gather(self) -> None:
         """On a busy server, give the other responses a moment to join this commit."""
-        if (
-            self._soon.keys() <= self._now.keys()
-            or time.monotonic() - self._ended > _GATHER_SECONDS
-        ):
+        if time.monotonic() - self._ended > _BUSY_SECONDS:
             return
-        await anyio.sleep(_GATHER_SECONDS)
+        loop = asyncio.get_running_loop()
+        for _ in range(_MOST_PAUSES):
+            if self._has_first_output or self._soon.keys() <= self._now.keys():
+                return
+            self._pause = loop.create_future()
+            loop.call_later(_PAUSE_SECONDS, _end_wait, self._pause)
+            await self._pause
 
     def _take(self) -> dict[Journal, Entry]:
         batch: dict[Journal, Entry] = {}
         due = self._now
         self._now = {}
+        self._has_first_output = False
         size = 0
         for journal in due:
             if size > _MAX_COMMIT_BYTES:

@@ -13,8 +13,10 @@ than the fixed one, and not that the machine is slow.
 from __future__ import annotations
 
 import time
+from typing import TYPE_CHECKING
 
-import regex
+if TYPE_CHECKING:
+    import regex
 
 MAX_STEPS = 2_000_000  # to prepare a schema, and again to check a value
 
@@ -23,7 +25,7 @@ _MATCH_STEPS = 20
 _CHARACTERS_PER_STEP = 20
 _LONGEST_TRY_SECONDS = 0.05
 _RETRY_SECONDS = 0.5  # for all of a check's longer tries together
-_FIXED_PATTERN = regex.compile("^(a|aa)+$")
+_FIXED_PATTERN = "^(a|aa)+$"
 _FIXED_TEXT = "a" * 20 + "!"
 _FIXED_SECONDS = 0.002  # what that match takes on an ordinary machine
 
@@ -85,6 +87,9 @@ class StepBudget:
 
 
 def _measure_slowness() -> float:
+    import regex  # the schema's own patterns have loaded it
+
+    pattern = regex.compile(_FIXED_PATTERN)
     began = time.process_time()
-    _FIXED_PATTERN.search(_FIXED_TEXT, concurrent=False)
+    pattern.search(_FIXED_TEXT, concurrent=False)
     return max((time.process_time() - began) / _FIXED_SECONDS, 1)

@@ -50,6 +50,11 @@ class Validator:
     def __init__(self, schema: Node) -> None:
         self.schema = schema
 
+    def first_error(self, value: Any, budget: StepBudget) -> ValidationError | None:
+        """Raises Uncheckable when the budget is spent, or the value reaches a fault."""
+        _budget.set(budget)
+        return next(self.descend(value, self.schema), None)
+
     def evolve(self, schema: Node) -> Validator:
         return Validator(schema)
 
@@ -85,12 +90,6 @@ class Validator:
                 if path is not None:
                     error.relative_path.appendleft(path)
                 yield error
-
-
-def first_error(validator: Validator, value: Any, budget: StepBudget) -> ValidationError | None:
-    """Raises Uncheckable when the budget is spent, or the value reaches a fault."""
-    _budget.set(budget)
-    return next(validator.descend(value, validator.schema), None)
 
 
 def _cost_of_comparing(constraint: Any, value: Any) -> int:

@@ -10,16 +10,18 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
-from jsonschema import ValidationError
 
 from orchestrator.concurrency.threads import in_thread
 from orchestrator.core.tools import Schema
-from orchestrator.safety.schema_graph import Graph
 from orchestrator.safety.schema_steps import NeedsThread, StepBudget, Uncheckable
-from orchestrator.safety.schema_validator import Validator, first_error
+
+if TYPE_CHECKING:
+    from jsonschema import ValidationError
+
+    from orchestrator.safety.schema_validator import Validator
 
 _LOOP_SECONDS = 0.005
 _BASE_STEPS = 100_000
@@ -62,7 +64,7 @@ def violation(schema: Schema, value: Any, *, quoting: bool = True) -> str | None
         # Enough for each byte of the value to meet a fair part of the schema, and no more.
         meetings = (size // 10 + 10) * len(msgspec.json.encode(value))
         budget = StepBudget(_leave_loop_at.get(), _BASE_STEPS + _STEPS_PER_MEETING * meetings)
-        error = first_error(validator, value, budget)
+        error = validator.first_error(value, budget)
         return None if error is None else _describe(error, quoting)
     except Uncheckable as fault:
         return f"the schema cannot be checked: {fault}"
@@ -135,6 +137,10 @@ class _Cache:
         return entry
 
     def _prepare(self, text: bytes) -> _Prepared:
+        # With their libraries these are 4 MB, which a server that checks no schema is spared.
+        from orchestrator.safety.schema_graph import Graph
+        from orchestrator.safety.schema_validator import Validator
+
         size = len(text) + _ENTRY_BYTES
         try:
             graph = Graph(msgspec.json.decode(text), StepBudget(_leave_loop_at.get()).spend)

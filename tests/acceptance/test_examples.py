@@ -220,7 +220,8 @@ def test_importing_the_package_loads_nothing_heavy(programs):
         import orchestrator.cli
         print(*{"sqlalchemy", "aiohttp", "mcp", "starlette", "jinja2", "rich"} & sys.modules.keys())
         import orchestrator.server.process
-        print(*{"aiohttp", "mcp", "json5", "jwt", "opentelemetry"} & sys.modules.keys())
+        unused = "aiohttp mcp json5 jwt opentelemetry httpx2 jsonschema regex structlog"
+        print(*sys.modules.keys() & unused.split())
     """
     assert programs.run("-c", code).stdout == "\n\n"
 

@@ -13,6 +13,7 @@ from sqlalchemy import text
 from orchestrator.concurrency.tasks import open_tasks
 from orchestrator.core import events as ev
 from orchestrator.core.problems import Problem
+from orchestrator.core.request import Request
 from orchestrator.core.state import State
 from orchestrator.log.journal import Journal, JournalLost
 from orchestrator.log.keyring import Keyring
@@ -220,3 +221,22 @@ def test_db_rotate_admits_a_secret_when_the_old_one_is_lost(serve, sqlite_databa
     monkeypatch.setenv("ORCHESTRATOR_SECRET", new)
     assert CliRunner().invoke(app, ["db", "rotate", "--database", sqlite_database]).exit_code == 0
     assert serve(secret=new).http.get("/health").status_code == 200
+
+
+async def test_a_busy_writer_waits_for_others_to_join_but_never_with_a_first_output(
+    writer, monkeypatch
+):
+    for name in ("_BUSY_SECONDS", "_PAUSE_SECONDS", "_LINGER_SECONDS"):
+        monkeypatch.setattr(f"orchestrator.log.writer.{name}", 10**9)
+    started = ev.GenerationStarted(at=2, engine="e", mode="raw")
+    streamed = begin(writer, 1, content=ev.RequestContent(Request(stream=True)))
+    due, unhurried = begin(writer, 2), begin(writer, 3)
+    for journal in (streamed, due, unhurried):
+        journal.append(started)
+    due.hurry()
+    await asyncio.sleep(0.05)
+    assert due.behind
+
+    streamed.append(ev.DeltasReceived(channel="text", content=ev.Deltas(["Hi"])))
+    await asyncio.wait_for(streamed.committed(), 20)
+    assert (due.behind, unhurried.behind) == (False, True)
