@@ -22,8 +22,8 @@ class SlowPattern:
         self.compiled = compiled
         self.pattern = compiled.pattern
 
-    def search(self, text, timeout, **options):
-        return self.compiled.search(text, timeout=timeout / SLOWER, **options)
+    def search(self, text, timeout=None, **options):
+        return self.compiled.search(text, timeout=timeout and timeout / SLOWER, **options)
 
 
 @pytest.fixture
