@@ -164,8 +164,11 @@ def _key_in(row: Row[Any]) -> ApiKey:
     return ApiKey(**values)
 
 
-async def list_keys(database: Database) -> list[ApiKey]:
-    found = await database.run(select(api_keys).order_by(api_keys.c.created_at, api_keys.c.id))
+async def list_keys(database: Database, since: int | None = None) -> list[ApiKey]:
+    query = select(api_keys).order_by(api_keys.c.created_at, api_keys.c.id)
+    if since is not None:
+        query = query.where(api_keys.c.created_at >= since)
+    found = await database.run(query)
     return [_key_in(row) for row in found]
 
 

@@ -89,18 +89,40 @@ class KnownKeys:
         await self._looked.wait()
 
     async def load(self) -> None:
-        version = tuple((await self._database.poll(_VERSION))[0])
-        if version != self._version:
+        version = await self._read_version()
+        if version == self._version:
+            return
+        keys = await self._only_added(version)
+        if not keys:
             keys = await list_keys(self._database)
-            self._valid = {key.hash: key for key in keys if key.revoked_at is None}
+            self._valid = {}
             self._found = {}
-            self._by_id = {key.id: key for key in keys}
-            limits = {key.id: key.caller().limits for key in self._valid.values()}
-            self.limits = {key_id: each for key_id, each in limits.items() if each}
-            # Emptying the table by hand must not open a running server.
-            was_required = self.required and self._version is not None
-            self.required = bool(keys) or self._takes_tokens or was_required
-            self._version = version
+            self._by_id = {}
+            self.limits = {}
+        valid = [key for key in keys if key.revoked_at is None]
+        self._valid |= {key.hash: key for key in valid}
+        self._by_id |= {key.id: key for key in keys}
+        limits = {key.id: key.caller().limits for key in valid}
+        self.limits = self.limits | {key_id: each for key_id, each in limits.items() if each}
+        # Emptying the table by hand must not open a running server.
+        was_required = self.required and self._version is not None
+        self.required = bool(keys) or self._takes_tokens or was_required
+        self._version = version
+
+    async def _read_version(self) -> tuple[int, ...]:
+        return tuple((await self._database.poll(_VERSION))[0])
+
+    async def _only_added(self, version: tuple[int, ...]) -> list[ApiKey]:
+        """The new keys, if they are the whole change. Otherwise none, and all must be read."""
+        if not (self._by_id and self._version and version[1:] == self._version[1:]):
+            return []
+        newest = next(reversed(self._by_id.values()))
+        recent = await list_keys(self._database, newest.created_at)
+        added = [key for key in recent if key.id not in self._by_id]
+        # A key from a machine whose clock is behind is not among them. One that was made after
+        # `version` was read could then make up the count.
+        is_all = len(self._by_id) + len(added) == version[0]
+        return added if is_all and await self._read_version() == version else []
 
     async def open(self, seed: str) -> None:
         """Load the keys, after adding the operator's own if there is one."""
