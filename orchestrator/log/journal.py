@@ -26,7 +26,14 @@ from msgspec.structs import replace
 from orchestrator import clock
 from orchestrator.core import events as ev
 from orchestrator.core.changes import Began, Change
-from orchestrator.core.events import CallReturned, DeltasReceived, Dispatched, Event, ResultReceived
+from orchestrator.core.events import (
+    CallReturned,
+    DeltasReceived,
+    Dispatched,
+    Event,
+    KeptAlive,
+    ResultReceived,
+)
 from orchestrator.core.fold import apply
 from orchestrator.core.problems import Problem
 from orchestrator.core.state import State
@@ -105,6 +112,7 @@ class Journal:
         self.lost: JournalLost | None = None
         self.watched = state.request.stream or requested.background
         self.shown_at: int | None = None  # when a client that watches last had something to see
+        self._has_shown_output = False
         self._writer = writer
         self._prepared = prepared
         opening = prepared.opening if prepared else None
@@ -131,10 +139,11 @@ class Journal:
         apply(self.state, event, changes)
         self._events.append(event)
         if self.watched and len(changes) > before:
-            if self.shown_at is None:
-                self._writer.commit_first_output(self)
-            else:
+            if self._has_shown_output or type(event) is KeptAlive:
                 self._writer.commit_now(self)
+            else:
+                self._has_shown_output = True
+                self._writer.commit_first_output(self)
             self.shown_at = clock.now()
         else:
             self._writer.commit_soon(self)

@@ -234,6 +234,7 @@ async def test_a_busy_writer_waits_for_others_to_join_but_never_with_a_first_out
     for journal in (streamed, due, unhurried):
         journal.append(started)
     due.hurry()
+    streamed.append(ev.KeptAlive(at=3))
     await asyncio.sleep(0.05)
     assert due.behind
 
