@@ -22,7 +22,7 @@ from sqlalchemy import select, text
 
 from orchestrator.files.chunks import PLACE_BITS
 from orchestrator.files.corpus import Corpus
-from orchestrator.files.terms import SAMPLE_LEVEL, SAMPLED, TIMES, level_in
+from orchestrator.files.terms import SAMPLE_LEVEL, SAMPLED, TIMES
 from orchestrator.log.database import Database
 from orchestrator.log.file_tables import file_chunks
 
@@ -108,13 +108,17 @@ class KeywordSearch:
         """From 0 to 1. A chunk of the usual size that has each word once gets 0.86."""
         chunk = file_chunks.c
         query = select(chunk.number, chunk.size, chunk.terms).where(chunk.number.in_(numbers))
-        weights = {term: self._weight(term) for term in self._shares}
-        whole = sum(weights.values()) or 1
+        whole = sum(map(self._weight, self._shares)) or 1
+        asked = {
+            term + level: (self._weight(term), times)
+            for term in self._shares
+            for level, times in TIMES.items()
+        }
         scores = {}
         for number, size, terms in await self._database.run(query):
             length = size / self._corpus.mean_size
-            levels = ((weight, level_in(terms, term)) for term, weight in weights.items())
-            total = sum(weight * _saturated(TIMES[at], length) for weight, at in levels if at)
+            found = filter(None, map(asked.get, terms.split()))
+            total = math.fsum(weight * _saturated(times, length) for weight, times in found)
             scores[number] = 1 - math.exp(-2 * total / whole)
             if len(scores) % _SCORED_AT_ONCE == 0:
                 await checkpoint()

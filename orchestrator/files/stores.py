@@ -180,7 +180,7 @@ class Stores:
         for file_id in by_id.keys() - sizes.keys():
             raise not_found("file", file_id[:100], "file_id")
         await take_out(connection, among(_file.file_id, by_id) & (_file.store_id == store.id))
-        await self._uploads.check_room(connection, store.tenant, sum(sizes.values()))
+        await self._uploads.allowance.take(connection, store.tenant, sum(sizes.values()))
         rows = [
             {
                 "store_id": store.id,

@@ -105,9 +105,3 @@ class Terms:
             for term in terms:
                 shares[term] = max(shares.get(term, 0), share)
         return shares
-
-
-def level_in(terms: str, term: str) -> str | None:
-    at = terms.find(term)
-    level = terms[at + len(term)] if at >= 0 else None
-    return level if level in TIMES else None

@@ -6,12 +6,13 @@ import mimetypes
 from collections.abc import AsyncGenerator, Collection
 
 from msgspec import Struct, structs
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from orchestrator import clock
 from orchestrator.core.access import Caller
 from orchestrator.core.problems import Problem, not_found
+from orchestrator.files.allowance import Allowance
 from orchestrator.files.rows import (
     FilePaging,
     in_transaction,
@@ -22,7 +23,7 @@ from orchestrator.files.rows import (
 )
 from orchestrator.files.wakeup import Wakeup
 from orchestrator.log.database import TIMEOUT_SECONDS, Database, sending_seconds
-from orchestrator.log.file_tables import file_parts, files, store_files
+from orchestrator.log.file_tables import file_parts, files
 from orchestrator.memory.budget import reserve
 from orchestrator.settings import Settings
 
@@ -58,6 +59,7 @@ class Uploads:
         self._database = database
         self._settings = settings
         self._wakeup = wakeup
+        self.allowance = Allowance(database, settings.max_file_bytes_per_tenant)
 
     async def save(
         self,
@@ -96,7 +98,7 @@ class Uploads:
         )
 
         async def write(connection: AsyncConnection) -> None:
-            await self.check_room(connection, caller.tenant, len(data))
+            await self.allowance.take(connection, caller.tenant, len(data))
             await connection.execute(files.insert(), structs.asdict(file))
             for position, start in enumerate(range(0, len(data), PART_BYTES)):
                 part = data[start : start + PART_BYTES]
@@ -107,20 +109,6 @@ class Uploads:
         if seconds:
             self._wakeup.set()
         return file
-
-    async def check_room(self, connection: AsyncConnection, tenant: str, more: int) -> None:
-        """A file counts once, and again for each store that it is in."""
-        if not self._database.file:  # or else writes at the same time would each find room
-            await connection.execute(select(func.pg_advisory_xact_lock(1, func.hashtext(tenant))))
-        sums = (
-            select(func.sum(table.c.size)).where(table.c.tenant == tenant).scalar_subquery()
-            for table in (files, store_files)
-        )
-        used = sum(filter(None, (await connection.execute(select(*sums))).one()))
-        limit = self._settings.max_file_bytes_per_tenant
-        if used + more > limit:
-            why = f"Your files would be over max_file_bytes_per_tenant ({limit}). Delete some."
-            raise Problem(why, status=413, code="storage_limit_exceeded")
 
     async def get(self, file_id: str, caller: Caller, param: str | None = None) -> StoredFile:
         return (await self.get_all([file_id], caller, param))[file_id]

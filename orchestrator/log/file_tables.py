@@ -54,6 +54,13 @@ file_parts = Table(
     Column("data", LargeBinary, nullable=False),
 )
 
+file_tallies = Table(  # see `files/allowance.py`
+    "file_tallies",
+    metadata,
+    Column("tenant", Id, primary_key=True),
+    Column("size", BigInteger, nullable=False),  # no less than what its files take
+)
+
 vector_stores = Table(
     "vector_stores",
     metadata,

@@ -42,6 +42,11 @@ def upgrade() -> None:
         sa.Column("data", sa.LargeBinary, nullable=False),
     )
     op.create_table(
+        "file_tallies",
+        sa.Column("tenant", Id, primary_key=True),
+        sa.Column("size", sa.BigInteger, nullable=False),
+    )
+    op.create_table(
         "vector_stores",
         sa.Column("id", Id, primary_key=True),
         sa.Column("tenant", Id, nullable=False),

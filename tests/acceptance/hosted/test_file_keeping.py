@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import openai
@@ -112,6 +113,28 @@ def test_files_are_their_tenants_and_their_users(serve, database, engine):
     left = everything_stored(server)
     assert b"xylophone" not in left and b"diary" not in left
     assert [each.id for each in service.files.list()] == [kept]
+
+
+def test_uploads_at_once_share_the_room_and_a_deletion_gives_it_back(serve, database):
+    client = serve(database=database, max_file_bytes_per_tenant=100).client
+
+    def try_upload(number):
+        try:
+            return upload(client, f"{number}.txt", "a" * 25)
+        except openai.APIStatusError as error:
+            assert error.code == "storage_limit_exceeded"
+
+    for _ in range(2):
+        with ThreadPoolExecutor(10) as pool:
+            first, *others = filter(None, pool.map(try_upload, range(10)))
+        assert len(others) == 3
+        with pytest.raises(openai.APIStatusError, match="max_file_bytes_per_tenant"):
+            client.vector_stores.create(file_ids=[first])
+        client.files.delete(others.pop())
+        client.vector_stores.create(file_ids=[first])
+        assert try_upload(10) is None
+        for file in (first, *others):
+            client.files.delete(file)
 
 
 def test_uploads_count_against_the_quota_and_the_body_limit(serve):
