@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -16,6 +16,11 @@ MORE_LINES = "orchestrator.more_lines"
 Lines = Callable[[], bytes]  # headers as they are sent, each with its line end
 
 
+@lru_cache(256)
+def _as_sent(name: str) -> bytes:
+    return name.lower().encode("latin-1")
+
+
 class _IndexedHeaders(Headers):
     """Most that we ask for are absent. For each, Starlette's would search them all, and raise."""
 
@@ -24,11 +29,11 @@ class _IndexedHeaders(Headers):
         self._first_values: dict[bytes, bytes] = dict(reversed(scope["headers"]))
 
     def get(self, key: str, default: Any = None) -> Any:
-        value = self._first_values.get(key.lower().encode("latin-1"))
+        value = self._first_values.get(_as_sent(key))
         return default if value is None else value.decode("latin-1")
 
     def __contains__(self, key: Any) -> bool:
-        return key.lower().encode("latin-1") in self._first_values
+        return _as_sent(key) in self._first_values
 
 
 class HttpRequest(Request):

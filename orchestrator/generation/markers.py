@@ -77,7 +77,8 @@ class _Undecided(Exception):
 
 def scanner_for(request: Request, history: Sequence[Item]) -> MarkerScanner | None:
     """None where the answer is to stay as it is written."""
-    if request.extensions.grammar or not (has_search(history) or _had_search(request, history)):
+    may_cite = has_search(history) or (request.tools and _had_search(request, history))
+    if request.extensions.grammar or not may_cite:
         return None
     return MarkerScanner(history, schema=request.answer_schema, begun=request.begun_answer)
 

@@ -28,7 +28,7 @@ from orchestrator.log.failures import DatabaseBusy
 from orchestrator.log.keyring import Keyring
 from orchestrator.log.schema import SESSION, responses, texts
 from orchestrator.log.segment import Opening
-from orchestrator.log.sharing import SHARED_BYTES, History, Sharing
+from orchestrator.log.sharing import SHARED_BYTES, History, Sharing, may_hold_texts
 from orchestrator.log.texts import KnownTexts
 from orchestrator.memory.budget import is_large
 from orchestrator.memory.large_json import json_pieces
@@ -72,7 +72,9 @@ class Prepared(Struct):
     extends: Extended | None = None
 
     def share(self, content: RequestContent, found: Container[str] = ()) -> None:
-        if self.sharing and self.opening.size >= SHARED_BYTES:
+        size = self.opening.size
+        is_worth_it = size >= SHARED_BYTES if self.history else may_hold_texts(content, size)
+        if self.sharing and is_worth_it:
             self.opening.content = self.sharing.request(content, self.history, found)
 
 
@@ -105,7 +107,7 @@ class Preparer:
         prepared = Prepared(Opening(content))
         stateless = not (request.previous_response_id or request.conversation)
         places = last_replies(items, _HISTORIES) if stateless and len(items) > 1 else []
-        if lists_tools or places or prepared.opening.size >= SHARED_BYTES:
+        if lists_tools or places or may_hold_texts(content, prepared.opening.size):
             deflates = not self._database.file
             prepared.sharing = Sharing(self._keyring, caller.realm, self._known, deflates=deflates)
         if not stateless:

@@ -41,6 +41,19 @@ class History(NamedTuple):
     earlier: dict[int, str]  # for those before each of its last few turns, by their number
 
 
+def may_hold_texts(content: RequestContent, size: int) -> bool:
+    """Apart from a resent history. `size` is that of its JSON."""
+    if not SHARED_BYTES <= size < _OWN_ITEM_BYTES:
+        return size >= SHARED_BYTES
+    request = content.request
+    return bool(
+        request.instructions
+        or request.tools
+        or content.asked
+        or leading_instructions(request.input)
+    )
+
+
 class Sharing:
     """The texts of one response."""
 

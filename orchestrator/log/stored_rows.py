@@ -48,8 +48,8 @@ def deflated(data: bytes, *, quickly: bool = False) -> bytes:
         return data
     # Most of the time for a small row would go to clearing a full window's tables.
     window = min((len(data) + len(PHRASES) + 262).bit_length(), zlib.MAX_WBITS)
-    # On long or repetitive data the thorough level takes three times as long, to save a tenth.
-    level = 2 if quickly or len(data) > _SHORT_BYTES else 6
+    # On long or repetitive data a thorough level takes much longer, to save a tenth.
+    level = 2 if quickly or len(data) > _SHORT_BYTES else 4
     deflater = zlib.compressobj(level, zlib.DEFLATED, -window, window - 7, zdict=PHRASES)
     return DEFLATED + deflater.compress(data) + deflater.flush()
 

@@ -51,7 +51,7 @@ logger = get_logger(__name__)
 # Events that nobody waits for yet linger this long, so a short response is one row and one commit.
 _LINGER_SECONDS = 0.05
 _LOOKS = 2  # in that time. Nothing is hurried unless a journal has waited from one to the next
-_BUSY_SECONDS = 0.003  # since the last commit
+_BUSY_SECONDS = 0.01  # since the last commit. Several short responses can take that long
 _PAUSE_SECONDS = 0.001
 _MOST_PAUSES = 2
 _RETRY_SECONDS = 0.2
@@ -132,7 +132,9 @@ class Writer:
     @property
     def is_stalled(self) -> bool:
         """New work would only queue behind the commit under way."""
-        return bool(self._began or self._held_up) and self.stalled_for > _STALLED_SECONDS
+        if self._held_up:
+            return self.stalled_for > _STALLED_SECONDS
+        return self._began is not None and time.monotonic() - self._began > _STALLED_SECONDS
 
     def commit_soon(self, journal: Journal) -> None:
         self._soon[journal] = None

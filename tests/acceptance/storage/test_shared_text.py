@@ -82,6 +82,18 @@ def test_large_items_and_listed_tools_are_stored_once_wherever_they_stand(
     assert as_the_view_shows(server, last) == as_it_is_hashed(server, last)
 
 
+def test_a_small_request_shares_its_instructions_system_message_or_tools(serve, database):
+    server = serve(database=database)
+    tool = {"type": "function", "name": "look", "description": prose("own-tool", 1200)}
+    for n in range(2):
+        question = said("user", f"Try {n}")
+        ask(server, input=[question], instructions=prose("own-rules", 1200))
+        ask(server, input=[said("system", prose("own-system", 1200)), question])
+        ask(server, input=[question], tools=[tool])
+    labels = ("own-rules", "own-system", "own-tool")
+    assert [times_stored(server, label) for label in labels] == [1, 1, 1]
+
+
 def test_erasing_leaves_the_others_whole_and_the_last_removes_the_text(serve, database):
     server = serve(database=database)
     ids, _ = converse([server], 6)
