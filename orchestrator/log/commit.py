@@ -80,14 +80,15 @@ _PACKED_UP_TO = (
 )
 _PLACE_TAKEN = "23505"
 _WRITTEN = "IN (SELECT log_id FROM written)"
+_FEW_WRITTEN = "= ANY (ARRAY(TABLE written))"  # for a row or two a response, with no hash table
 # Each is used if it has something to write, and then takes the next parameters in place of `?`.
 _BESIDE_ROWS = {
     "replaced": f"""DELETE FROM hot_rows
         WHERE log_id = ANY (ARRAY(SELECT id FROM unnest(?::text[]) id WHERE id {_WRITTEN}))""",
     "listed": f"""INSERT INTO responses SELECT * FROM unnest(?::responses[])
-        WHERE id {_WRITTEN} {_ON_END}""",
+        WHERE id {_FEW_WRITTEN} {_ON_END}""",
     "counted": f"""INSERT INTO usage_inbox SELECT {", ".join(Charge._fields)}
-        FROM unnest(?::text[], ?::usage_inbox[]) c (id) WHERE id {_WRITTEN}""",
+        FROM unnest(?::text[], ?::usage_inbox[]) c (id) WHERE id {_FEW_WRITTEN}""",
     "tagged": f"""INSERT INTO tags SELECT * FROM unnest(?::tags[])
         WHERE response_id {_WRITTEN} ON CONFLICT DO NOTHING""",
     "marked": f"""INSERT INTO claims SELECT * FROM unnest(?::claims[])
