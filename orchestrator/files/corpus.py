@@ -7,19 +7,19 @@ only if a filter has to be tried on it.
 from __future__ import annotations
 
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Raw, json
 from sqlalchemy import ColumnElement, Text, cast, func, or_, select, text, true, union_all
 
-from orchestrator.files.filters import FileChoice, Value
+from orchestrator.files.filters import FileChoice
 from orchestrator.files.rows import AnyRow
 from orchestrator.log.database import Database
 from orchestrator.log.file_tables import store_files
 
-_FILES_AT_ONCE = 2000
+_FILES_AT_ONCE = 4000
 _file = store_files.c
-_decode_file = json.Decoder(tuple[int, int, str, dict[str, Value]]).decode
+_decode_file = json.Decoder(tuple[int, int, str, dict[str, Any]]).decode
 
 
 class Corpus(NamedTuple):
@@ -73,11 +73,12 @@ async def _passing(
         row = page.subquery().c
         numbers = cast(row.number, Text) + "," + cast(row.chunks, Text)
         as_json = "[" + numbers + ',"' + row.status + '",' + row.attributes + "]"
-        listed = await database.run_planned(select(_joined(as_json)))
+        [(listed, after)] = await database.run_planned(
+            select(_joined(as_json), func.max(row.number))
+        )
         # One at a time, since so many live objects would set off the garbage collector.
-        found = json.decode(f"[{listed[0][0]}]", type=list[Raw])
+        found = json.decode(f"[{listed}]", type=list[Raw])
         for number, chunks, status, attributes in map(_decode_file, found):
-            after = max(after, number)
             if choice.test(attributes):
                 statuses[status] += 1
                 if status == "completed":
