@@ -1,10 +1,12 @@
 """State in an MCP server belongs to the response that first called it, and to its descendants."""
 
+import gc
 import json
 import sys
 import threading
 import time
 import uuid
+import weakref
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,6 +19,7 @@ from mcp.server.mcpserver import Context
 from orchestrator import Agent, MCPServer
 from orchestrator.audit.inspect.generations import prompt_of
 from orchestrator.calls.mcp import slots
+from orchestrator.calls.mcp.connection import McpConnection
 from orchestrator.testing import CHATML, Reply
 from tests.support import mcp_browser
 from tests.support.faults import Proxy
@@ -349,6 +352,29 @@ def test_the_model_is_told_once_where_state_cannot_follow(serve, engine, cause):
     if cause != "idleness":
         user.whoami(second)
         assert prompt(engine).count(LOST) == 1
+
+
+def test_a_session_that_ends_is_freed_without_the_collector(serve, engine, monkeypatch):
+    """Or a busy server would stall while it frees thousands of them."""
+    parts = []
+    use = McpConnection.use
+
+    async def use_and_note(connection, client):
+        parts.extend(map(weakref.ref, (connection, client.session, client.session._dispatcher)))
+        await use(connection, client)
+
+    monkeypatch.setattr(McpConnection, "use", use_and_note)
+    server = serve(mcp_idle_seconds=0.05)
+    gc.disable()
+    try:
+        with ToolServer("session") as tools:
+            engine.says(call("echo", text="hello"))
+            engine.says("Done.")
+            server.client.responses.create(input="Go", tools=[tools.spec])
+            assert tools.calls and parts
+            wait_until(lambda: not any(part() for part in parts), seconds=10)
+    finally:
+        gc.enable()
 
 
 def test_state_is_kept_while_an_approval_waits_and_is_the_last_to_go(start):

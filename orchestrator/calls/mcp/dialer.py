@@ -157,6 +157,7 @@ class Dialer:
             validate_tool_results=False,
             cache=None,
         ) as client:
+            session = client.session
             if pinned in MODERN_PROTOCOL_VERSIONS and not is_stateless(client):
                 raise NotSent(
                     f"it speaks MCP {client.protocol_version}, and its `protocol` is set to "
@@ -168,6 +169,9 @@ class Dialer:
             server.transport = transport
             server.needs_handshake = not is_stateless(client)
             await user.use(client)
+            if self.http:
+                await self.http.stop_reading()
+        _untie(session)
 
     @asynccontextmanager
     async def _streams(
@@ -195,6 +199,16 @@ class Dialer:
 
 def is_stateless(client: Client) -> bool:
     return client.protocol_version in MODERN_PROTOCOL_VERSIONS
+
+
+def _untie(session: Any) -> None:
+    """A closed session and its dispatcher hold each other.
+
+    Thousands of such cycles would pile up, and the collector would stall the loop to free them.
+    """
+    dispatcher = session._dispatcher
+    dispatcher.on_stream_exception = None
+    dispatcher._on_notify_intercept = None
 
 
 def _first_cause(error: BaseException) -> BaseException:

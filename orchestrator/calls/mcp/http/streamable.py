@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import count
 from typing import Any
+from weakref import WeakMethod
 
 import anyio
 from mcp import MCPError
@@ -68,7 +69,7 @@ class StreamableHttp(HttpTransport):
         """`on_interruption` is called when the server's own stream ends: it may have restarted."""
         super().__init__(peer, tasks)
         self._server = server
-        self._on_interruption = on_interruption
+        self._on_interruption = WeakMethod(on_interruption)  # its owner holds this transport
         self._odd_version: str | None = None  # the server's, where the SDK is told another
         self._own_ids = count(_FIRST_OWN_ID)
         self._own_replies: dict[int | str, JSONRPCResponse | JSONRPCError | None] = {}
@@ -269,7 +270,8 @@ class StreamableHttp(HttpTransport):
         try:
             while True:
                 await self._get_events(events, None)
-                self._on_interruption()
+                if tell := self._on_interruption():
+                    tell()
                 await anyio.sleep(events.retry_seconds)
         except (NotSent, MCPError) as error:
             if isinstance(error, HttpStatus) and error.status == 405:

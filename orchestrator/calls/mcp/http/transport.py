@@ -12,6 +12,7 @@ listener stops.
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from typing import Any, NamedTuple, Self
@@ -75,6 +76,7 @@ class HttpTransport:
         self._inbox, self._received = anyio.create_memory_object_stream[SessionMessage](16)
         self._tasks: Tasks | None = tasks  # until the streams close
         self._listening = scope_type()(shield=True)
+        self._reader_ended = asyncio.Event()
         self._notices: set[anyio.Event] = set()  # each is set when its notice has been posted
 
     def change_headers(self, old: dict[str, str], new: dict[str, str]) -> None:
@@ -118,8 +120,13 @@ class HttpTransport:
             ):
                 response.let_end()
 
+    async def stop_reading(self) -> None:
+        """Let the SDK's reader end by itself. If it is cancelled, it leaves a cycle behind."""
+        self._inbox.close()
+        await self._reader_ended.wait()
+
     async def aclose(self) -> None:
-        pass
+        self._reader_ended.set()
 
     async def __aenter__(self) -> Self:
         return self
