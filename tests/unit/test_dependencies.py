@@ -1,6 +1,7 @@
 """What we rely on in dependencies beyond their public interfaces. pyproject.toml caps each one.
 
 If a test here fails after an upgrade, read the code that it names before raising the cap.
+How the MCP SDK's session is freed is tested in tests/acceptance/test_mcp_state.py.
 """
 
 import asyncio
