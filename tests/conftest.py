@@ -1,10 +1,13 @@
+import asyncio
 import gc
 import os
+import shutil
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
 
+from orchestrator.log.store import open_reader
 from orchestrator.testing import CHATML, ScriptedEngine
 from tests.support.mcp_server import ToolServer
 from tests.support.postgres import NoPostgres, fresh_database, postgres_server
@@ -48,14 +51,39 @@ def postgres():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
 
 
-@pytest.fixture
-def postgres_database(postgres):
+async def _make_schema(url):
+    async with open_reader(url):
+        pass
+
+
+@pytest.fixture(scope="session")
+def migrated_postgres(postgres):
     with fresh_database(postgres) as url:
+        asyncio.run(_make_schema(url))
+        yield url
+
+
+@pytest.fixture(scope="session")
+def migrated_sqlite(tmp_path_factory):
+    file = tmp_path_factory.mktemp("migrated") / "log.db"
+    asyncio.run(_make_schema(f"sqlite:///{file}"))
+    return file
+
+
+@pytest.fixture
+def postgres_database(request, postgres):
+    """With `serve` it has the schema already: migrating is half of what a server's start costs."""
+    is_served = "serve" in request.fixturenames
+    copy_of = request.getfixturevalue("migrated_postgres") if is_served else None
+    with fresh_database(postgres, copy_of) as url:
         yield url
 
 
 @pytest.fixture
-def sqlite_database(tmp_path):
+def sqlite_database(request, tmp_path):
+    """Likewise."""
+    if "serve" in request.fixturenames:
+        shutil.copy(request.getfixturevalue("migrated_sqlite"), tmp_path / "log.db")
     return f"sqlite:///{tmp_path}/log.db"
 
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from sqlalchemy import (
     ColumnElement,
     FromClause,
     Integer,
+    Select,
     Table,
     bindparam,
     case,
@@ -80,14 +81,22 @@ class RowQuery:
         self._database = database
         self._texts = TextReader(database)
         self._trim = trim
-        kept, hot = (_selected(t, content).where(where(t)) for t in (log_rows, hot_rows))
-        if for_each is not None and not database.file:
-            kept, hot = (_looked_up_for_each(part, for_each) for part in (kept, hot))
+        self._where = where
+        self._for_each = for_each
+        self._content = content
+
+    @cached_property
+    def _query(self) -> Select[*tuple[Any, ...]]:
+        """Slow to build, and many processes never ask most of them."""
+        tables = (log_rows, hot_rows)
+        kept, hot = (_selected(t, self._content).where(self._where(t)) for t in tables)
+        if self._for_each is not None and not self._database.file:
+            kept, hot = (_looked_up_for_each(part, self._for_each) for part in (kept, hot))
         kept = kept.order_by(*kept.selected_columns[:2]).limit(bindparam("rows"))
         both = union_all(select(kept.subquery()), hot).subquery()
         is_small = func.sum(both.c.weight).over() <= bindparam("most", type_=BigInteger)
         columns = (case((is_small, c)) if c.name in ("facts", "content") else c for c in both.c)
-        self._query = select(*columns).order_by(both.c.log_id, both.c.seq)
+        return select(*columns).order_by(both.c.log_id, both.c.seq)
 
     async def page(self, values: Mapping[str, Any], limit: int = ALL_ROWS) -> Page:
         """The first rows: about `limit` of them, and about one portion."""

@@ -260,9 +260,10 @@ def sql(url, statement, *arguments, **options):
 
 
 @contextmanager
-def fresh_database(server_url):
+def fresh_database(server_url, copy_of=None):
     name = f"test_{uuid.uuid4().hex}"
-    sql(server_url, f"CREATE DATABASE {name}")
+    template = f" TEMPLATE {urlsplit(copy_of).path[1:]}" if copy_of else ""
+    sql(server_url, f"CREATE DATABASE {name}{template}")
     try:
         yield urlsplit(server_url)._replace(path=f"/{name}").geturl()
     finally:
