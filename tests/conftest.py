@@ -51,6 +51,11 @@ def postgres():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
 
 
+def _wants_schema(request):
+    """A test with `serve` gets a migrated copy, which halves the cost of a server's start."""
+    return "serve" in request.fixturenames and not request.node.get_closest_marker("unmigrated")
+
+
 async def _make_schema(url):
     async with open_reader(url):
         pass
@@ -72,24 +77,21 @@ def migrated_sqlite(tmp_path_factory):
 
 @pytest.fixture
 def postgres_database(request, postgres):
-    """With `serve` it has the schema already: migrating is half of what a server's start costs."""
-    is_served = "serve" in request.fixturenames
-    copy_of = request.getfixturevalue("migrated_postgres") if is_served else None
+    copy_of = request.getfixturevalue("migrated_postgres") if _wants_schema(request) else None
     with fresh_database(postgres, copy_of) as url:
         yield url
 
 
 @pytest.fixture
 def sqlite_database(request, tmp_path):
-    """Likewise."""
-    if "serve" in request.fixturenames:
+    if _wants_schema(request):
         shutil.copy(request.getfixturevalue("migrated_sqlite"), tmp_path / "log.db")
     return f"sqlite:///{tmp_path}/log.db"
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def database(request):
-    """An empty database of each kind."""
+    """A new database of each kind."""
     return request.getfixturevalue(f"{request.param}_database")
 
 

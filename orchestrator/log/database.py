@@ -371,7 +371,11 @@ class Database:
         with anyio.CancelScope(shield=True):
             if not self.is_answering:
                 self.drop_connections()
-            await together(pool.close for pool in self._all.pools)
+            if self.file:  # two that close at once each leave the write-ahead log to the other
+                for pool in self._all.pools:
+                    await pool.close()
+            else:
+                await together(pool.close for pool in self._all.pools)
         self.drop_connections()
 
 

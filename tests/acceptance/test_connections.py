@@ -108,6 +108,7 @@ def four_connections(postgres_database):
     sql(postgres_database, f"DROP ROLE {role}")
 
 
+@pytest.mark.unmigrated
 def test_four_connections_are_enough(four_connections, postgres_database, serve, threads):
     server = serve(database=four_connections)
     path = f"/v1/responses/{ask(server)['id']}"

@@ -38,6 +38,7 @@ def restore_snapshot(url, snapshot):
     """At the revision that wrote it, so that each later migration has to carry it forward."""
 
     def write(connection):
+        assert not _tables(connection), "it needs an empty database"
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", "orchestrator_migrations:.")
         alembic.upgrade(config, snapshot["revision"])

@@ -17,6 +17,7 @@ from tests.support.server import wait_until
 from tests.support.snapshots import events_in_view, restore_snapshot
 from tests.support.wire import check_stream, events_of
 
+pytestmark = pytest.mark.unmigrated
 FOLDER = Path(__file__).parents[2] / "fixtures" / "killed"
 RUNNING = ("writing", "calling", "foreground")
 CENTURY_SECONDS = 100 * 365 * 86_400

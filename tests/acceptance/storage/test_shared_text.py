@@ -198,6 +198,7 @@ def test_erasure_reaches_a_text_under_logical_replication_and_a_stricter_isolati
     assert count(servers[0], "texts") == 0
 
 
+@pytest.mark.unmigrated
 def test_a_role_with_only_the_view_reads_shared_text_in_the_owners_schema(serve, postgres_database):
     url = postgres_database
     owner, analyst = (f"{name}_{url[-12:]}" for name in ("owner", "analyst"))
