@@ -12,10 +12,10 @@ from pathlib import Path
 from secrets import token_urlsafe
 
 from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCMSIV
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from nacl.bindings import crypto_sign, crypto_sign_BYTES, crypto_sign_seed_keypair
 
 from orchestrator.log.weak_secrets import weakness
 
@@ -33,8 +33,7 @@ class _Keys:
         def derive(use: bytes) -> bytes:
             return HKDF(SHA256(), 32, b"orchestrator", use).derive(secret.encode())
 
-        self.signing = Ed25519PrivateKey.from_private_bytes(derive(b"signing"))
-        self.public = self.signing.public_key().public_bytes_raw()
+        self.public, self.private = crypto_sign_seed_keypair(derive(b"signing"))
         self.id = key_id(self.public)
         self.cipher = AESGCMSIV(derive(b"encryption"))
         self._keyed = hmac.new(derive(b"digest"), digestmod="sha256")
@@ -58,7 +57,9 @@ class Keyring:
 
     def seal(self, digest: bytes, context: bytes = SEAL_CONTEXT) -> bytes:
         """The key's id, then an Ed25519 signature."""
-        return self._current.id + self._current.signing.sign(context + digest)
+        keys = self._current
+        # libsodium signs in half of OpenSSL's time, and every response waits for this.
+        return keys.id + crypto_sign(context + digest, keys.private)[:crypto_sign_BYTES]
 
     def digest(self, data: bytes) -> str:
         return self._current.digest(data)

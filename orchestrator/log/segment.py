@@ -34,8 +34,7 @@ from orchestrator.memory.budget import is_large
 from orchestrator.memory.large_json import json_pieces
 
 MOST_BYTES = 128 * 1024
-_FEW_EVENTS = 16
-_WORTH_DEFLATING_BYTES = 1536  # below this it would save little, at a twentieth of a request's CPU
+_WORTH_DEFLATING_BYTES = 1536  # below this it would save little
 _DELTAS_FACTS = {
     channel: facts_and_contents([DeltasReceived(channel=channel)])[0]
     for channel in ("reasoning", "text", "call", None)
@@ -127,9 +126,7 @@ class Segment:
         row = self._row(self._seq, self._previous, ends, parts, self._opening, sealed_by)
         content = row.content
         if deflates and len(row.facts) + len(content or b"") > _WORTH_DEFLATING_BYTES:
-            quickly = ends - self._seq > _FEW_EVENTS
-            facts = deflated(row.facts, quickly=quickly)
-            row = row._replace(facts=facts, content=content and deflated(content, quickly=quickly))
+            row = row._replace(facts=deflated(row.facts), content=content and deflated(content))
         return row, False
 
     def keep_cut(self) -> None:

@@ -11,6 +11,8 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from isal import isal_zlib
+
 from orchestrator.log.rows import Row, parts_of
 from orchestrator_migrations.phrases import PHRASES
 
@@ -19,7 +21,6 @@ KEY_LENGTH = 22
 _MARK = b'"\\/'
 _MARK_BYTES = len(_MARK) + KEY_LENGTH + 1
 DEFLATED = b"\x01"
-_SHORT_BYTES = 4096
 # More would stall the loop, and be slow in the SQL view. Postgres compresses it in its own way.
 _MOST_DEFLATING_BYTES = 192 * 1024
 
@@ -43,14 +44,11 @@ def as_stored(row: Row) -> StoredRow:
     return StoredRow(*row, row.seq + len(parts_of(row.facts)), size)
 
 
-def deflated(data: bytes, *, quickly: bool = False) -> bytes:
+def deflated(data: bytes) -> bytes:
     if len(data) > _MOST_DEFLATING_BYTES:
         return data
-    # Most of the time for a small row would go to clearing a full window's tables.
-    window = min((len(data) + len(PHRASES) + 262).bit_length(), zlib.MAX_WBITS)
-    # On long or repetitive data a thorough level takes much longer, to save a tenth.
-    level = 2 if quickly or len(data) > _SHORT_BYTES else 4
-    deflater = zlib.compressobj(level, zlib.DEFLATED, -window, window - 7, zdict=PHRASES)
+    # It takes a third of zlib's time, for about the same size.
+    deflater = isal_zlib.compressobj(wbits=-zlib.MAX_WBITS, zdict=PHRASES)
     return DEFLATED + deflater.compress(data) + deflater.flush()
 
 
