@@ -52,8 +52,9 @@ def postgres():
 
 
 def _wants_schema(request):
-    """A test with `serve` gets a migrated copy, which halves the cost of a server's start."""
-    return "serve" in request.fixturenames and not request.node.get_closest_marker("unmigrated")
+    """A test with `serve` or `reader` gets a migrated copy, which halves the cost of its start."""
+    opens_it = "serve" in request.fixturenames or "reader" in request.fixturenames
+    return opens_it and not request.node.get_closest_marker("unmigrated")
 
 
 async def _make_schema(url):

@@ -17,7 +17,7 @@ from sqlalchemy import bindparam, func, null, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from orchestrator.core.events import Erased, Event
-from orchestrator.log.commit import FLUSHED
+from orchestrator.log.commit_statement import FLUSHED
 from orchestrator.log.database import TIMEOUT_SECONDS, Database, sending_seconds
 from orchestrator.log.failures import SMALL_BYTES, DatabaseUnavailable, sqlstate
 from orchestrator.log.keyring import Keyring

@@ -10,13 +10,19 @@ from __future__ import annotations
 import sqlite3
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Protocol
 
 from msgspec import Struct
 
+from orchestrator.log.commit_statement import (
+    ON_END,
+    PACKED_UP_TO,
+    PARTS,
+    arguments_for,
+    commit_statement,
+)
 from orchestrator.log.database import (
     BY_INDEX,
     TIMEOUT_SECONDS,
@@ -30,11 +36,7 @@ from orchestrator.log.stored_rows import StoredRow
 from orchestrator.log.thread import OwnThread
 from orchestrator.log.usage.charges import Charge
 
-# Part of a condition. It makes this one transaction wait for the disk, whatever the session says.
-FLUSHED = (
-    "(current_setting('synchronous_commit') <> 'off'"
-    " OR set_config('synchronous_commit', 'on', true) IS NOT NULL)"
-)
+_PLACE_TAKEN = "23505"
 FAST_PLANS = f"SET plan_cache_mode = force_generic_plan; {BY_INDEX}"
 
 
@@ -72,73 +74,6 @@ def committer_for(database: Database) -> Committer:
     return _Sqlite(database.file) if database.file else _Postgres(database)
 
 
-_AT_END = ("model", *Summary._fields[Summary._fields.index("status") :])
-_ON_END = "ON CONFLICT (id) DO UPDATE SET " + ", ".join(f"{c} = excluded.{c}" for c in _AT_END)
-# No row may go inside a packed one. A commit that was given up for lost may yet arrive.
-_PACKED_UP_TO = (
-    "coalesce((SELECT ends FROM log_rows p WHERE p.log_id = {} ORDER BY p.seq DESC LIMIT 1), 0)"
-)
-_PLACE_TAKEN = "23505"
-_WRITTEN = "IN (SELECT log_id FROM written)"
-_FEW_WRITTEN = "= ANY (ARRAY(TABLE written))"  # for a row or two a response, with no hash table
-# Each is used if it has something to write, and then takes the next parameters in place of `?`.
-_BESIDE_ROWS = {
-    "replaced": f"""DELETE FROM hot_rows
-        WHERE log_id = ANY (ARRAY(SELECT id FROM unnest(?::text[]) id WHERE id {_WRITTEN}))""",
-    "listed": f"""INSERT INTO responses SELECT * FROM unnest(?::responses[])
-        WHERE id {_FEW_WRITTEN} {_ON_END}""",
-    "counted": f"""INSERT INTO usage_inbox SELECT {", ".join(Charge._fields)}
-        FROM unnest(?::text[], ?::usage_inbox[]) c (id) WHERE id {_FEW_WRITTEN}""",
-    "tagged": f"""INSERT INTO tags SELECT * FROM unnest(?::tags[])
-        WHERE response_id {_WRITTEN} ON CONFLICT DO NOTHING""",
-    "marked": f"""INSERT INTO claims SELECT * FROM unnest(?::claims[])
-        WHERE response_id {_WRITTEN} ON CONFLICT DO NOTHING""",
-    "shared": f"""INSERT INTO texts SELECT key, data
-        FROM unnest(?::text[], ?::text[], ?::bytea[]) t (id, key, data)
-        WHERE id {_WRITTEN} ORDER BY key ON CONFLICT DO NOTHING""",
-    "held": f"""INSERT INTO text_holders SELECT key, holder
-        FROM unnest(?::text[], ?::text[], ?::text[]) h (id, key, holder) WHERE id {_WRITTEN}""",
-}
-_PARTS = ("claimed", "hot", "packed", *_BESIDE_ROWS)
-_IN_COLUMNS = {"counted": 2, "shared": 3, "held": 3}  # these take that many arrays
-
-
-@cache
-def _postgres_statement(used: tuple[str, ...], pooled: bool, hopeful: bool) -> str:
-    """Parts with nothing to write are left out: each costs Postgres time even when empty.
-
-    A `hopeful` one fails as a whole if a hot row's place is taken, and costs a quarter less.
-    """
-    # A takeover deletes the lease, so it waits for this lock, and later commits find no lease.
-    ours = f"worker = $1 AND {FLUSHED}" if pooled else "worker = $1"
-    parts = {"lease": f"SELECT FROM leases WHERE {ours} FOR KEY SHARE"}
-    free = "true"
-    if "claimed" in used:
-        parts["wanted"] = "SELECT * FROM unnest(?::claims[])"
-        parts["claimed"] = (
-            "INSERT INTO claims SELECT c.* FROM lease, wanted c ORDER BY key"
-            " ON CONFLICT DO NOTHING RETURNING response_id"
-        )
-        lost = "SELECT response_id FROM wanted EXCEPT SELECT response_id FROM claimed"
-        free = f"r.log_id NOT IN ({lost})"
-    outside = f"r.seq >= {_PACKED_UP_TO.format('r.log_id')}"
-    for name, table, where in [
-        ("hot", "hot_rows", f"{free} AND {outside}"),
-        ("packed", "log_rows", f"{free} AND (r.seq = 0 OR {outside})"),  # at 0 the key sees to it
-    ]:
-        if name in used:
-            if_taken = "" if hopeful and name == "hot" else " ON CONFLICT DO NOTHING"
-            parts[name] = (
-                f"INSERT INTO {table} SELECT r.* FROM lease, unnest(?::{table}[]) r WHERE {where}"
-                f"{if_taken} RETURNING log_id"
-            )
-    parts["written"] = " UNION ALL ".join(f"TABLE {n}" for n in ("hot", "packed") if n in used)
-    parts |= {name: part for name, part in _BESIDE_ROWS.items() if name in used}
-    first, *rest = ", ".join(f"{name} AS ({part})" for name, part in parts.items()).split("?")
-    numbered = "".join(f"${number}{part}" for number, part in enumerate(rest, 2))
-    return f"WITH {first}{numbered} SELECT array(SELECT log_id FROM written)"
-
-
 def _values_by_part(entries: Sequence[Entry]) -> dict[str, list[Any]]:
     values: dict[str, list[Any]] = defaultdict(list)
     for entry in entries:
@@ -170,25 +105,19 @@ class _Postgres:
     async def commit(self, worker: str, entries: Sequence[Entry]) -> set[str]:
         values = _values_by_part(entries)
         # An empty commit names every table, so that it waits for any lock that a real one would.
-        used = tuple([name for name in _PARTS if name in values]) or _PARTS
-        arguments: list[Any] = []
-        for name in used:
-            if name in _IN_COLUMNS:
-                arguments += (
-                    zip(*values[name], strict=True) if values[name] else [()] * _IN_COLUMNS[name]
-                )
-            else:
-                arguments.append(values[name])
+        used = tuple([name for name in PARTS if name in values]) or PARTS
+        lone = len(entries) == 1 and len(entries[0].spent) <= 1
+        arguments = arguments_for(used, values, lone)
         seconds = TIMEOUT_SECONDS + sending_seconds(sum([entry.size for entry in entries]))
         async with self._database.link() as link:
             postgres = link.postgres
             try:
-                statement = _postgres_statement(used, postgres.pooled, "hot" in values)
+                statement = commit_statement(used, lone, postgres.pooled, "hot" in values)
                 return set(await postgres.value(statement, worker, *arguments, seconds=seconds))
             except self._database.faults as error:
                 if sqlstate(error) != _PLACE_TAKEN:
                     raise
-            statement = _postgres_statement(used, postgres.pooled, False)
+            statement = commit_statement(used, lone, postgres.pooled, False)
             return set(await postgres.value(statement, worker, *arguments, seconds=seconds))
 
     async def close(self) -> None:
@@ -197,14 +126,12 @@ class _Postgres:
 
 _ROW = ", ".join(f"?{number}" for number in range(1, len(StoredRow._fields) + 1))
 _INSERT_HOT, _INSERT_PACKED = (
-    f"INSERT OR IGNORE INTO {table} SELECT {_ROW} WHERE ?2 >= {_PACKED_UP_TO.format('?1')}"
+    f"INSERT OR IGNORE INTO {table} SELECT {_ROW} WHERE ?2 >= {PACKED_UP_TO.format('?1')}"
     for table in ("hot_rows", "log_rows")
 )
 _INSERT_CLAIM = "INSERT OR IGNORE INTO claims VALUES (?, ?)"
 _INSERT_CHARGE = f"INSERT INTO usage_inbox VALUES ({', '.join('?' * len(Charge._fields))})"
-_UPSERT_SUMMARY = (
-    f"INSERT INTO responses VALUES ({', '.join('?' * len(Summary._fields))}) {_ON_END}"
-)
+_UPSERT_SUMMARY = f"INSERT INTO responses VALUES ({', '.join('?' * len(Summary._fields))}) {ON_END}"
 
 
 class _Sqlite:

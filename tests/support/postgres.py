@@ -184,7 +184,7 @@ def read_only_spell(url):
 
 @contextmanager
 def open_transaction(url, statement):
-    """Hold whatever locks the statement takes."""
+    """Hold whatever locks the statement takes. Yields a function that commits it."""
     with ThreadPoolExecutor(1) as thread:
         runner = asyncio.Runner()
 
@@ -194,7 +194,7 @@ def open_transaction(url, statement):
         connection = run(asyncpg.connect(url))
         try:
             run(connection.execute(f"BEGIN; {statement}"))
-            yield
+            yield lambda: run(connection.execute("COMMIT"))
         finally:
             run(connection.close())
             thread.submit(runner.close).result()
