@@ -106,6 +106,7 @@ class _Postgres:
         values = _values_by_part(entries)
         # An empty commit names every table, so that it waits for any lock that a real one would.
         used = tuple([name for name in PARTS if name in values]) or PARTS
+        # A response that changed its model has a charge for each, and those need an array.
         lone = len(entries) == 1 and len(entries[0].spent) <= 1
         arguments = arguments_for(used, values, lone)
         seconds = TIMEOUT_SECONDS + sending_seconds(sum([entry.size for entry in entries]))

@@ -1,8 +1,8 @@
 """The one Postgres statement that a commit is.
 
 It has a *part* for each table that it writes. Parts with nothing to write are left out, since each
-costs time even when empty. Rows are sent as arrays. A commit for one response is *lone*, and sends
-the fields of its single rows as plain parameters, which both ends handle faster.
+costs time even when empty. Rows are sent as arrays. A *lone* commit is for one response, with one
+charge at most. It sends the fields of single rows as plain parameters, which is faster.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ PACKED_UP_TO = (
 
 _WRITTEN = "IN (SELECT log_id FROM written)"
 _FEW_WRITTEN = "= ANY (ARRAY(TABLE written))"  # for a row or two a response, with no hash table
-# A part takes the next parameters in place of `?`.
+# A part takes the next parameters in place of `?`. `_rows_of` writes what stands for `{rows}`.
 _BESIDE_ROWS = {
     "replaced": f"""DELETE FROM hot_rows
         WHERE log_id = ANY (ARRAY(SELECT id FROM unnest(?::text[]) id WHERE id {_WRITTEN}))""",
@@ -52,8 +52,12 @@ _BESIDE_ROWS = {
 }
 PARTS = ("claimed", "hot", "packed", *_BESIDE_ROWS)
 _IN_COLUMNS = {"counted": 2, "shared": 3, "held": 3}  # these take that many arrays
-# The parts to which a lone commit gives one row.
-_TABLES = {"hot": hot_rows, "packed": log_rows, "listed": responses, "counted": usage_inbox}
+_ONE_ROW_IF_LONE = {
+    "hot": hot_rows,
+    "packed": log_rows,
+    "listed": responses,
+    "counted": usage_inbox,
+}
 
 
 @cache
@@ -61,16 +65,17 @@ def commit_statement(used: tuple[str, ...], lone: bool, pooled: bool, hopeful: b
     """A `hopeful` one fails as a whole if a hot row's place is taken, and costs a quarter less."""
     ours = f"worker = $1 AND {FLUSHED}" if pooled else "worker = $1"
     # A takeover deletes the lease, so it waits for this lock, and later commits find no lease.
-    may_write = f"EXISTS (SELECT FROM leases WHERE {ours} FOR KEY SHARE)"
+    has_lease = f"EXISTS (SELECT FROM leases WHERE {ours} FOR KEY SHARE)"
+    may_write = has_lease
     parts = {}
     if "claimed" in used:
         parts["wanted"] = "SELECT * FROM unnest(?::claims[])"
         parts["claimed"] = (
-            f"INSERT INTO claims SELECT * FROM wanted WHERE {may_write} ORDER BY key"
+            f"INSERT INTO claims SELECT * FROM wanted WHERE {has_lease} ORDER BY key"
             " ON CONFLICT DO NOTHING RETURNING response_id"
         )
         lost = "SELECT response_id FROM wanted EXCEPT SELECT response_id FROM claimed"
-        may_write += f" AND r.log_id NOT IN ({lost})"
+        may_write = f"{has_lease} AND r.log_id NOT IN ({lost})"
     outside = f"r.seq >= {PACKED_UP_TO.format('r.log_id')}"
     inserts = []
     for name, where in [
@@ -80,7 +85,7 @@ def commit_statement(used: tuple[str, ...], lone: bool, pooled: bool, hopeful: b
         if name in used:
             if_taken = "" if hopeful and name == "hot" else " ON CONFLICT DO NOTHING"
             inserts.append(
-                f"INSERT INTO {_TABLES[name].name} SELECT * FROM {_rows_of(name, lone)} r"
+                f"INSERT INTO {_ONE_ROW_IF_LONE[name].name} SELECT * FROM {_rows_of(name, lone)} r"
                 f" WHERE {may_write} AND {where}{if_taken} RETURNING log_id"
             )
     if len(inserts) == 1:
@@ -90,15 +95,16 @@ def commit_statement(used: tuple[str, ...], lone: bool, pooled: bool, hopeful: b
         parts["written"] = "TABLE hot UNION ALL TABLE packed"
     for name, part in _BESIDE_ROWS.items():
         if name in used:
-            parts[name] = part.format(rows=_rows_of(name, lone)) if name in _TABLES else part
+            rows = _rows_of(name, lone) if name in _ONE_ROW_IF_LONE else None
+            parts[name] = part.format(rows=rows)
     first, *rest = ", ".join(f"{name} AS ({part})" for name, part in parts.items()).split("?")
     numbered = "".join(f"${number}{part}" for number, part in enumerate(rest, 2))
     return f"WITH {first}{numbered} SELECT array(TABLE written)"
 
 
 def _rows_of(part: str, lone: bool) -> str:
-    """A charge has no id of its own, so its response's comes first."""
-    table = _TABLES[part]
+    """The part's rows, for a FROM clause. A charge has no id, so its response's comes first."""
+    table = _ONE_ROW_IF_LONE[part]
     if lone:
         owner = "?::text, " if part == "counted" else ""
         return f"(SELECT {owner}{_fields_of(table)})"
@@ -119,7 +125,7 @@ def arguments_for(used: Sequence[str], values: Mapping[str, list[Any]], lone: bo
         if lone and name == "counted":
             log_id, charge = rows[0]
             arguments += (log_id, *charge)
-        elif lone and name in _TABLES:
+        elif lone and name in _ONE_ROW_IF_LONE:
             arguments += rows[0]
         elif name in _IN_COLUMNS:
             arguments += zip(*rows, strict=True) if rows else [()] * _IN_COLUMNS[name]
