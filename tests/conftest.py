@@ -3,8 +3,10 @@ import gc
 import os
 import shutil
 from contextlib import ExitStack
+from functools import cache
 
 import pytest
+import typer.testing
 from hypothesis import settings
 
 from orchestrator.log.store import open_reader
@@ -15,6 +17,9 @@ from tests.support.server import Served
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(50_000, 20, 20)  # as under `serve`
+# Typer's runner would build every command again for each one that it runs.
+typer.testing._get_command = cache(typer.testing._get_command)
 
 
 def pytest_collection_finish():

@@ -39,6 +39,7 @@ def use_everything(server, tools):
     client.conversations.delete(conversation)
 
 
+@pytest.mark.unmigrated
 def test_everything_works_behind_a_transaction_pooler(postgres_database, serve, tools):
     with or_skip(PgBouncer, postgres_database) as pooler, ThreadPoolExecutor() as threads:
         servers = [serve(database=pooler.url, quotas={"tenant": {"rpm": 999}}) for _ in range(2)]

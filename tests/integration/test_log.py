@@ -61,6 +61,15 @@ def begin(writer, number=0, listener=None, **fields):
     return Journal(writer, state, Shown() if listener is None else listener)
 
 
+async def test_closing_folds_sqlites_write_ahead_log_into_its_file(sqlite_database, tmp_path):
+    for _ in range(60):  # connections that close at once leave it only now and then
+        async with open_reader(sqlite_database) as reader:
+            for database in (reader.database.reserve(), reader.database.reserve()):
+                await Leases(database, 60).take()
+            assert (tmp_path / "log.db-wal").exists()
+        assert not (tmp_path / "log.db-wal").exists()
+
+
 async def test_the_migration_makes_the_declared_schema(reader):
     def differences(connection):
         def is_declared(_, name, *rest):

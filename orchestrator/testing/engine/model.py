@@ -52,6 +52,10 @@ def tokenize(text: str) -> list[int]:
     return [int.from_bytes(b"\1" + data[at : at + _TOKEN_SIZE]) for at in starts]
 
 
+def token_count(text: str) -> int:
+    return len(range(0, len(text.encode()), _TOKEN_SIZE))
+
+
 def detokenize(tokens: Sequence[int]) -> str:
     data = b"".join(token.to_bytes(_TOKEN_SIZE + 1).lstrip(b"\0")[1:] for token in tokens)
     return data.decode(errors="replace")

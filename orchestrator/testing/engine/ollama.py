@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from orchestrator.testing.engine.model import Json, prompt_of, tokenize
+from orchestrator.testing.engine.model import Json, prompt_of, token_count
 from orchestrator.testing.engine.stream import ReplyEvents
 
 
@@ -34,7 +34,7 @@ def tokens_kept(body: Json, context: int) -> int:
     messages = body["messages"]
     for start in range(len(messages)):
         system = [message for message in messages[:start] if message["role"] == "system"]
-        tokens = len(tokenize(prompt_of(body | {"messages": system + messages[start:]})))
+        tokens = token_count(prompt_of(body | {"messages": system + messages[start:]}))
         if tokens <= context:
             return tokens
     return context

@@ -20,6 +20,7 @@ from orchestrator.testing.engine.model import (
     ScriptedReply,
     detokenize,
     prompt_of,
+    token_count,
     tokenize,
     tool_call,
 )
@@ -222,7 +223,7 @@ class ScriptedEngine:
         if native:
             body = as_chat_completion(body)
         prompt = body.get("prompt")
-        prompt_tokens = len(prompt if isinstance(prompt, list) else tokenize(prompt_of(body)))
+        prompt_tokens = len(prompt) if isinstance(prompt, list) else token_count(prompt_of(body))
         if cuts:
             prompt_tokens = tokens_kept(body, self.context_length)
         limit = body.get("max_completion_tokens", body.get("max_tokens"))
