@@ -2,7 +2,7 @@
 # requires-python = ">=3.12"
 # dependencies = [
 #   "aiohttp>=3.10", "orjson>=3.10", "psutil>=6", "psycopg[binary]>=3.2", "uvloop>=0.21",
-#   "pyjwt[crypto]>=2.8",
+#   "pyjwt[crypto]>=2.16",
 # ]
 # ///
 """The CPU of `short` with a company's controls all on, against the same server with none.
@@ -92,7 +92,7 @@ def issuer(port: int) -> Iterator[tuple[str, str]]:
     claims = {"iss": url, "aud": "bench", "sub": "ada", "exp": int(time.time()) + 3600}
     with ThreadingHTTPServer((peers.HOST, port), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield url, jwt.encode(claims, key, "RS256", {"kid": "1"})
+        yield url, jwt.encode(claims, jwt.Key.load(key, "RS256"), "RS256", {"kid": "1"})
         server.shutdown()
 
 

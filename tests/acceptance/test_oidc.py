@@ -140,7 +140,7 @@ def test_only_a_signature_by_one_of_the_issuers_signing_keys_counts(server, issu
     claims = jwt.decode(good, options={"verify_signature": False})
     refused = [
         jwt.encode(claims, None, "none"),
-        jwt.encode(claims, secret, "HS256", {"kid": "shared"}),
+        jwt.encode(claims, jwt.Key.load(secret, "HS256"), "HS256", {"kid": "shared"}),
         issuer.token(signer=weak),
         issuer.token(signer=for_encryption),
         issuer.token(signer=Signer(issuer.signers[-1].kid)),

@@ -66,7 +66,9 @@ class LoopbackIssuer:
         claims = usual | {"exp": int(time.time()) + 3600} | claims
         claims = {name: value for name, value in claims.items() if value is not None}
         header = {"kid": signer.kid} if signer.kid else {}
-        return jwt.encode(claims, signer.private, signer.algorithm, header)
+        return jwt.encode(
+            claims, jwt.Key.load(signer.private, signer.algorithm), signer.algorithm, header
+        )
 
     def _answer(self, path):
         is_discovery = path == "/realms/firm/.well-known/openid-configuration"

@@ -18,7 +18,7 @@ async def issuer_facts(oidc: OidcSettings) -> tuple[Literal["ok", "warning", "fa
         keys = (await issuer.published()).keys.values()
     except (IssuerFault, Problem) as fault:
         return "fault", [str(fault), "oidc.issuer is the `iss` of the tokens that it issues."]
-    named = (f"{key.id or 'unnamed'} ({key.algorithms[0]})" for key in keys)
+    named = (f"{key.id or 'unnamed'} ({next(iter(key.by_algorithm))})" for key in keys)
     tenant = f"the claim {oidc.tenant_claim}" if oidc.tenant_claim else DEFAULT_TENANT
     facts = [
         f"keys: {', '.join(named)}",

@@ -41,8 +41,7 @@ class IssuerFault(Exception):
 
 class SigningKey(Struct, frozen=True):
     id: str | None
-    algorithms: tuple[str, ...]
-    public: Any
+    by_algorithm: dict[str, jwt.PyJWK]
 
 
 class Published(Struct, frozen=True):
@@ -144,12 +143,13 @@ def _signing_key(entry: Any) -> SigningKey | None:
             algorithms = tuple(name for name in algorithms if name == entry["alg"])
         signs = entry.get("use", "sig") == "sig" and "verify" in entry.get("key_ops", ["verify"])
         parts = {name: entry[name] for name in _PUBLIC_PARTS if name in entry}
-        public = jwt.PyJWK(parts, algorithms[0]).key
+        by_algorithm = {name: jwt.PyJWK(parts, name) for name in algorithms}
+        public = by_algorithm[algorithms[0]].key
     except (jwt.PyJWTError, LookupError, TypeError, ValueError):
         return None
     if not signs or (entry["kty"] == "RSA" and public.key_size < _LEAST_RSA_BITS):
         return None
-    return SigningKey(entry.get("kid"), algorithms, public)
+    return SigningKey(entry.get("kid"), by_algorithm)
 
 
 def _fingerprint(entry: dict[str, Any]) -> str:

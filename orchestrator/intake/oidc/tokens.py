@@ -93,13 +93,14 @@ class TokenVerifier:
         published = self._keys.published
         for fingerprint, key in published.keys.items():
             is_named = key.id is None or header.get("kid") in (None, key.id)
-            if not is_named or header["alg"] not in key.algorithms:
+            public = key.by_algorithm.get(header["alg"])
+            if not is_named or public is None:
                 continue
             try:
                 claims = jwt.decode(
                     token,
-                    key.public,
-                    algorithms=list(key.algorithms),
+                    public,
+                    algorithms=[public.algorithm_name],
                     audience=self._settings.audience,
                     issuer=published.issuer,
                     leeway=_EARLY_SECONDS,
