@@ -10,7 +10,7 @@ from benchmarks.storage.table import Figure
 from benchmarks.storage.text import Text
 
 REPLICAS = 4
-SESSIONS = 3
+SESSIONS = 5  # the first pays for each replica's first use of its queries
 SETTLE_SECONDS = 0.05  # for what a server does just after its reply
 SAME = "the same replica"
 # The last turns of a session that has stayed on replica 0. SAME comes first and last, so that
