@@ -205,7 +205,7 @@ class Database:
     def drop_connections(self) -> None:
         """After a failover they all lead nowhere, and each would take a timeout to find out."""
         for connection in list(self._all.to_postgres):
-            connection.terminate()
+            connection.drop()
 
     @property
     def is_answering(self) -> bool:

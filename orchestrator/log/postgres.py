@@ -41,6 +41,8 @@ class PostgresConnection(asyncpg.Connection):  # type: ignore[misc]
         self.unflushed = False  # each transaction that writes must turn synchronous_commit on
         self.closed_in_order = False
         self._statements: dict[str, Any] = {}
+        self._abort_transport = transport.abort
+        self._dropped = False
 
     async def set_up(self, settings: str) -> None:
         process, self.read_only, unflushed = await self.fetchrow(_ABOUT)
@@ -78,6 +80,19 @@ class PostgresConnection(asyncpg.Connection):  # type: ignore[misc]
             if self.pooled:
                 await self.execute("COMMIT", timeout=seconds)
         return statement
+
+    def drop(self) -> None:
+        """Cut it off, even while another task uses it.
+
+        That task gets the error of a lost connection. `terminate` could give it an AttributeError.
+        """
+        if not self.is_closed():
+            self._dropped = True
+            self._abort_transport()
+
+    def is_closed(self) -> bool:
+        """The driver hears of a drop only in the loop's next round."""
+        return self._dropped or bool(super().is_closed())
 
     async def close(self, *, timeout: float | None = None) -> None:
         """Wait for a cancel to arrive. A session that waits for a lock does not see us leave."""

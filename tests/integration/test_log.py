@@ -15,9 +15,11 @@ from orchestrator.core import events as ev
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request
 from orchestrator.core.state import State
+from orchestrator.log.database import DatabaseUnavailable
 from orchestrator.log.journal import Journal, JournalLost
 from orchestrator.log.keyring import Keyring
 from orchestrator.log.leases import Leases, OwnLease
+from orchestrator.log.postgres import PostgresConnection
 from orchestrator.log.schema import metadata
 from orchestrator.log.store import Store, open_reader
 from orchestrator.log.writer import Writer
@@ -68,6 +70,23 @@ async def test_closing_folds_sqlites_write_ahead_log_into_its_file(sqlite_databa
                 await Leases(database, 60).take()
             assert (tmp_path / "log.db-wal").exists()
         assert not (tmp_path / "log.db-wal").exists()
+
+
+@pytest.mark.parametrize("database", ["postgres"], indirect=True)
+async def test_a_connection_that_is_dropped_between_two_steps_is_an_outage(reader, monkeypatch):
+    prepare = PostgresConnection._get_statement
+
+    async def prepare_then_drop(*arguments, **options):
+        statement = await prepare(*arguments, **options)
+        reader.database.drop_connections()
+        return statement
+
+    with monkeypatch.context() as patch:
+        patch.setattr(PostgresConnection, "_get_statement", prepare_then_drop)
+        for database in (reader.database, reader.database.reserve()):  # connected, and not yet
+            with pytest.raises(DatabaseUnavailable):
+                await database.run(text("SELECT 1"))
+    assert await reader.database.run(text("SELECT 1")) == [(1,)]
 
 
 async def test_the_migration_makes_the_declared_schema(reader):
