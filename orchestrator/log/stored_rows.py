@@ -47,7 +47,7 @@ def as_stored(row: Row) -> StoredRow:
 def deflated(data: bytes) -> bytes:
     if len(data) > _MOST_DEFLATING_BYTES:
         return data
-    # ISA-L takes a third of zlib's time, and only the smallest rows come out larger.
+    # ISA-L takes a third of zlib's time, for a few percent more bytes.
     deflater = isal_zlib.compressobj(wbits=-zlib.MAX_WBITS, zdict=PHRASES)
     return DEFLATED + deflater.compress(data) + deflater.flush()
 
