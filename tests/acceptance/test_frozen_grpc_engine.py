@@ -1,7 +1,7 @@
 """A gRPC engine that stops answering, and breaks no connection."""
 
-import asyncio
 import threading
+import time
 
 import anyio
 import pytest
@@ -22,19 +22,18 @@ class Freezing(GrpcDouble):
         super().__init__("vllm")
         self.waiting = threading.Event()
 
-    async def _stall(self, method):
-        while self.frozen == method:
+    def _stall(self, method, context):
+        while self.frozen == method and context.is_active():
             self.waiting.set()
-            await asyncio.sleep(0.01)
+            time.sleep(0.01)
 
-    async def _model_info(self, request, context):
-        await self._stall("info")
-        return await super()._model_info(request, context)
+    def _model_info(self, request, context):
+        self._stall("info", context)
+        return super()._model_info(request, context)
 
-    async def _tokenizer(self, request, context):
-        await self._stall("tokenizer")
-        async for piece in super()._tokenizer(request, context):
-            yield piece
+    def _tokenizer(self, request, context):
+        self._stall("tokenizer", context)
+        yield from super()._tokenizer(request, context)
 
 
 @pytest.mark.parametrize("method", ["info", "tokenizer"])

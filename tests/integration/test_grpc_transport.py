@@ -1,5 +1,6 @@
 """Connecting over gRPC: what is detected, what is trusted, and how each fault is named."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.engine import EngineError, RawRequest
 from orchestrator.prompting.vocabulary import load_vocabulary
 from orchestrator_adapters import Extras, connect
-from orchestrator_adapters.grpc import bundle
+from orchestrator_adapters.grpc import bundle, channel
 from orchestrator_adapters.grpc.detokenizer import Detokenizer
 from tests.support.grpc_engine import (
     FILES,
@@ -158,6 +159,23 @@ async def test_an_engine_that_comes_back_with_another_tokenizer_is_read_with_it(
         await engine.models()
         again.says("<think>", finish="length")
         assert (await drain(await engine.generate(REQUEST)))[0] == "<muse>"
+
+
+def test_a_closed_engine_leaves_nothing_for_the_next_event_loop(double, monkeypatch):
+    monkeypatch.setattr(channel, "_SETTLE_SECONDS", 0.3)  # for a busy machine
+    errors = []
+
+    async def abandon_a_generation():
+        asyncio.get_running_loop().set_exception_handler(lambda _, error: errors.append(error))
+        async with open_tasks() as tasks:
+            engine = await connect(double.url, tasks=tasks)
+            double.says("Half", hold=threading.Event())
+            (await engine.generate(REQUEST)).close()
+            await engine.close()
+
+    for _ in range(4):
+        asyncio.run(abandon_a_generation())
+    assert errors == []
 
 
 async def test_a_dead_replica_costs_no_request(double, sqlite_database):

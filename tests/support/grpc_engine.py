@@ -1,12 +1,13 @@
 """A gRPC server that answers as vLLM's, SGLang's or TensorRT-LLM's does, with scripted text."""
 
-import asyncio
 import io
 import json
 import string
 import threading
+import time
 import zipfile
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from hashlib import sha256
 
@@ -26,6 +27,7 @@ from orchestrator.testing import CHATML, tool_call
 
 KINDS = ("vllm", "sglang", "trtllm")
 END = "<|im_end|>"
+_MOST_CALLS = 128  # at once
 _SPECIAL = ("<|im_start|>", END, "<tool_call>", "</tool_call>", "<think>", "</think>", "<|eod|>")
 _DEFAULTS = {"temperature": 0.5, "top_k": 20}
 _MESSAGES = dict(
@@ -121,7 +123,11 @@ class _Script:
 
 
 class GrpcDouble:
-    """It runs in a thread of its own. TensorRT-LLM's serves no tokenizer, and names `folder`."""
+    """TensorRT-LLM's serves no tokenizer, and names `folder`.
+
+    It runs on threads. `grpc.aio` has one queue for all the event loops of a process, so what a
+    server's loop leaves behind when it closes would raise in the loop of a test.
+    """
 
     def __init__(self, kind, folder="/models/scripted", *, context=4096, port=0, tls=None):
         self.kind = kind
@@ -177,23 +183,8 @@ class GrpcDouble:
         return kind and (kind, getattr(request.sampling_params, kind))
 
     def __enter__(self):
-        started = threading.Event()
-        self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._serve(started)), daemon=True
-        )
-        self._thread.start()
-        assert started.wait(20)
-        return self
-
-    def __exit__(self, *_):
-        if self._thread.is_alive():
-            self._loop.call_soon_threadsafe(self._closing.set)
-            self._thread.join()
-
-    async def _serve(self, started):
-        self._loop = asyncio.get_running_loop()
-        self._closing = asyncio.Event()
-        server = grpc.aio.server()
+        self._threads = ThreadPoolExecutor(_MOST_CALLS)
+        server = self._server = grpc.server(self._threads)
         base, add = _SERVICERS[self.kind]
         servicer = base()
         servicer.Generate = self._generate
@@ -212,12 +203,14 @@ class GrpcDouble:
             self.port = server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
         else:
             self.port = server.add_insecure_port(address)
-        await server.start()
-        started.set()
-        await self._closing.wait()
-        await server.stop(None)
+        server.start()
+        return self
 
-    async def _model_info(self, request, context):
+    def __exit__(self, *_):
+        self._server.stop(None).wait()
+        self._threads.shutdown()
+
+    def _model_info(self, request, context):
         self.metadata.append(dict(context.invocation_metadata()))
         info = self._pb.GetModelInfoResponse
         if self.kind == "trtllm":
@@ -231,7 +224,7 @@ class GrpcDouble:
             default_sampling_params_json=json.dumps(_DEFAULTS),
         )
 
-    async def _health(self, request, context):
+    def _health(self, request, context):
         self.deep_checks += 1
         if self.kind == "trtllm":
             return self._pb.HealthCheckResponse(
@@ -239,13 +232,13 @@ class GrpcDouble:
             )
         return self._pb.HealthCheckResponse(healthy=self.serving)
 
-    async def _standard_health(self, request, context):
+    def _standard_health(self, request, context):
         ready = self.serving and request.endswith(b"sglang.grpc.scheduler.SglangScheduler")
         return b"\x08\x01" if ready else b"\x08\x02"
 
-    async def _tokenizer(self, request, context):
+    def _tokenizer(self, request, context):
         if self.kind == "trtllm":
-            await context.abort(grpc.StatusCode.UNIMPLEMENTED, "Method not implemented!")
+            context.abort(grpc.StatusCode.UNIMPLEMENTED, "Method not implemented!")
         for at in range(0, len(self.bundle), 4096):
             last = at + 4096 >= len(self.bundle)
             digest = self.checksum or sha256(self.bundle).hexdigest() if last else ""
@@ -255,15 +248,13 @@ class GrpcDouble:
         tokenized = request.tokenized
         return tokenized.input_token_ids if self.kind == "trtllm" else tokenized.input_ids
 
-    async def _generate(self, request, context):
+    def _generate(self, request, context):
         self.requests.append(request)
         self.metadata.append(dict(context.invocation_metadata()))
         length = len(self._prompt(request))
         if length >= self.context:
             code = "INTERNAL" if self.kind == "trtllm" else "INVALID_ARGUMENT"
-            await context.abort(
-                grpc.StatusCode[code], _TOO_LONG[self.kind].format(length, self.context)
-            )
+            context.abort(grpc.StatusCode[code], _TOO_LONG[self.kind].format(length, self.context))
         script = self._scripts.popleft()
         ids, finish, matched = self._cut(request, script)
         counts = {"prompt_tokens": length, "cached_tokens": 2}
@@ -271,18 +262,23 @@ class GrpcDouble:
         try:
             for at in range(0, len(ids), script.per_chunk):
                 if script.delay:
-                    await asyncio.sleep(script.delay)
+                    time.sleep(script.delay)
                 last = ids[at : at + script.per_chunk]
                 written = len(last) if self.kind == "vllm" else at + len(last)
                 chunk = {"token_ids": last, "completion_tokens": written, **counts}
                 yield self._pb.GenerateResponse(chunk=chunk | self._scores(request, last))
             while script.hold and not script.hold.is_set():
-                await asyncio.sleep(0.005)
-        except (asyncio.CancelledError, GeneratorExit):
+                if not context.is_active():
+                    self.aborted.set()
+                    return
+                time.sleep(0.005)
+        except GeneratorExit:
             self.aborted.set()
             raise
         if script.status:
-            await context.abort(*script.status)
+            code, text, trailers = script.status
+            context.set_trailing_metadata(trailers)
+            context.abort(code, text)
         if finish:
             repeated = {"output_token_ids": ids} if self.kind == "trtllm" else {"output_ids": last}
             written = len(last) if self.kind == "vllm" else len(ids)

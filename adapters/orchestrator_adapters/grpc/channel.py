@@ -22,6 +22,7 @@ from orchestrator_adapters.proxy import HttpProxy, proxy_for
 from orchestrator_adapters.retry_after import seconds_to_wait
 
 _LOOKUP_SECONDS = 10
+_SETTLE_SECONDS = 0.05
 _OPTIONS: dict[str, Any] = {
     "grpc.max_receive_message_length": 64 << 20,
     "grpc.enable_retries": 0,  # ours are in the log
@@ -130,6 +131,10 @@ class GrpcChannel:
 
     async def close(self) -> None:
         await self.raw.close()
+        # gRPC reports the end of a cancelled call a moment later, and has no way to wait for that.
+        # If this event loop has closed by then, the report raises in the next one that uses gRPC.
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep(_SETTLE_SECONDS)
 
 
 def _address(url: str) -> URL:
