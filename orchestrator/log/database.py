@@ -188,17 +188,25 @@ class Database:
         return reserved
 
     async def _connect(self, settings: str) -> PooledConnection:
-        connection = await cancelled_once(self.engine.connect().start, unhurried=bool(self.file))
-        if self.file:
-            return PooledConnection(connection, None)
-        assert connection.sync_connection is not None
-        link = PooledConnection(connection, connection.sync_connection.connection.driver_connection)
-        self._all.to_postgres.add(link.postgres)
+        link: PooledConnection | None = None
+
+        async def open_link() -> PooledConnection:
+            nonlocal link  # a cancellation may come after it has opened, and lose what is returned
+            connection = await self.engine.connect()
+            assert connection.sync_connection is not None
+            driver = connection.sync_connection.connection.driver_connection
+            link = PooledConnection(connection, None if self.file else driver)
+            return link
+
         try:
-            with anyio.fail_after(TIMEOUT_SECONDS):
-                await link.postgres.set_up(settings)
+            link = await cancelled_once(open_link, unhurried=bool(self.file))
+            if link.postgres:
+                self._all.to_postgres.add(link.postgres)
+                with anyio.fail_after(TIMEOUT_SECONDS):
+                    await link.postgres.set_up(settings)
         except BaseException:
-            await link.close()
+            if link:
+                await link.close()
             raise
         return link
 

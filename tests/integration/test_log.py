@@ -5,10 +5,11 @@ import json
 import subprocess
 import sys
 
+import anyio
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import text
+from sqlalchemy import event, text
 
 from orchestrator.concurrency.tasks import open_tasks
 from orchestrator.core import events as ev
@@ -87,6 +88,28 @@ async def test_a_connection_that_is_dropped_between_two_steps_is_an_outage(reade
             with pytest.raises(DatabaseUnavailable):
                 await database.run(text("SELECT 1"))
     assert await reader.database.run(text("SELECT 1")) == [(1,)]
+
+
+@pytest.mark.parametrize("moment", ["connect", "checkout"])
+async def test_a_query_that_is_cancelled_as_it_connects_leaves_no_connection(reader, moment):
+    unclosed = set()
+
+    def cancel_after(rounds):
+        if rounds:
+            asyncio.get_running_loop().call_soon(cancel_after, rounds - 1)
+        else:
+            scope.cancel()
+
+    engine = reader.database.engine.sync_engine
+    event.listen(engine, "checkout", lambda _, record, __: unclosed.add(record))
+    event.listen(engine, "checkin", lambda _, record: unclosed.discard(record))
+    event.listen(engine, moment, lambda *_: cancel_after(rounds))
+    for rounds in range(8):
+        database = reader.database.reserve()
+        with anyio.CancelScope() as scope:
+            await database.run(text("SELECT 1"))
+        await database.pool.close()
+        assert not unclosed, rounds
 
 
 async def test_the_migration_makes_the_declared_schema(reader):
