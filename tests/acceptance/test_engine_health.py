@@ -117,7 +117,7 @@ def test_an_engine_that_fails_its_own_health_route_is_down(serve, quick_checks):
         wait_until(lambda: health(server) == 503)
 
 
-def test_a_model_that_its_engine_lacks_is_down_and_the_rest_serve(serve, quick_checks):
+def test_a_model_that_its_engine_lacks_is_down_and_the_rest_serve(serve, no_checks):
     with FrontedEngine() as front:
         server = serve(engine=front.url, models={"late": {"engine_model": "unloaded"}})
         assert (health(server), answers(server, 1, model="scripted")) == (200, {"Hello"})
