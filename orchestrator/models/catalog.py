@@ -226,8 +226,8 @@ class Catalog:
 
 
 async def _close_all(groups: list[ReplicaGroup]) -> None:
-    for group in groups:
-        await group.close()
+    with anyio.CancelScope(shield=True):  # each has a time limit of its own
+        await together(group.close for group in groups)
 
 
 def _sections_of(settings: Settings) -> dict[str | None, EngineSettings]:

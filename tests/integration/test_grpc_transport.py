@@ -161,21 +161,17 @@ async def test_an_engine_that_comes_back_with_another_tokenizer_is_read_with_it(
         assert (await drain(await engine.generate(REQUEST)))[0] == "<muse>"
 
 
-def test_a_closed_engine_leaves_nothing_for_the_next_event_loop(double, monkeypatch):
-    monkeypatch.setattr(channel, "_SETTLE_SECONDS", 0.3)  # for a busy machine
-    errors = []
-
-    async def abandon_a_generation():
-        asyncio.get_running_loop().set_exception_handler(lambda _, error: errors.append(error))
-        async with open_tasks() as tasks:
-            engine = await connect(double.url, tasks=tasks)
-            double.says("Half", hold=threading.Event())
-            (await engine.generate(REQUEST)).close()
-            await engine.close()
-
-    for _ in range(4):
-        asyncio.run(abandon_a_generation())
-    assert errors == []
+async def test_a_closed_engine_has_no_call_still_ending(reach, double, monkeypatch):
+    """Its end would raise in the next event loop, if this one closed now."""
+    monkeypatch.setattr(channel, "_SETTLE_SECONDS", 1)  # for a busy machine
+    engine = await reach(double.url)
+    double.says("Half", hold=threading.Event())
+    before = asyncio.all_tasks()
+    stream = await engine.generate(REQUEST)
+    of_grpc = [t for t in asyncio.all_tasks() - before if "_AioCall" in t.get_coro().__qualname__]
+    stream.close()
+    await engine.close()
+    assert of_grpc and all(task.done() for task in of_grpc)
 
 
 async def test_a_dead_replica_costs_no_request(double, sqlite_database):

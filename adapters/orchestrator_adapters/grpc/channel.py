@@ -129,8 +129,10 @@ class GrpcChannel:
         fix = "Check that it is running, that this is its gRPC port, and whether it has TLS."
         return failures.unavailable(f"{start} ({reason}). {fix}")
 
-    async def close(self) -> None:
+    async def close(self, *, calls_ended: bool = False) -> None:
         await self.raw.close()
+        if calls_ended:
+            return
         # gRPC reports the end of a cancelled call a moment later, and has no way to wait for that.
         # If this event loop has closed by then, the report raises in the next one that uses gRPC.
         with anyio.CancelScope(shield=True):

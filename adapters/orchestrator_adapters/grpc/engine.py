@@ -17,6 +17,7 @@ from orchestrator.engine import (
     ChatRequest,
     EngineBusy,
     EngineError,
+    EngineUnavailable,
     ModelCard,
     PackedPrompt,
     RawPrompt,
@@ -48,9 +49,10 @@ async def connect_grpc(
         if not (given and given.tokenizer):
             given = None
         files = given or await _files_of(channel, service, card)
-    except BaseException:
+    except BaseException as error:
         with anyio.move_on_after(CLEAN_UP_SECONDS, shield=True):
-            await channel.close()
+            # Requests wait for each try at an engine that is down.
+            await channel.close(calls_ended=isinstance(error, EngineUnavailable))
         raise
     return GrpcEngine(channel, service, tasks, card, files, fixed=given is not None)
 
