@@ -253,6 +253,17 @@ async def test_closing_a_stream_aborts_the_generation(script, engine):
             await asyncio.sleep(0.01)
 
 
+async def test_the_scripted_engine_notices_a_hang_up_in_a_reply_without_delays(caplog):
+    with ScriptedEngine(context_length=200_000) as script:
+        script.says(["more "] * 100_000)
+        async with closing(await connect(script.url)) as engine:
+            (await engine.generate(raw(max_tokens=100_000))).close()
+            async with asyncio.timeout(10):
+                while script.aborted != 1:
+                    await asyncio.sleep(0.01)
+    assert "socket.send()" not in caplog.text
+
+
 @only("kind", ["vllm"])
 async def test_a_paused_stream_gives_everything_when_it_is_read(script, engine):
     script.says("Wait", hold=(hold := threading.Event()))

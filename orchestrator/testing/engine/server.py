@@ -29,6 +29,8 @@ from orchestrator.testing.engine.serving import EventStream, Write, json_reply, 
 from orchestrator.testing.engine.stream import ReplyEvents, error_event
 
 _HOLD_POLL_SECONDS = 0.005
+# Then other requests get a turn, and a hang-up is noticed before asyncio warns of more writes.
+_WRITES_IN_A_ROW = 4
 
 
 class ScriptedEngine:
@@ -251,8 +253,8 @@ class ScriptedEngine:
     ) -> bytes:
         script = self._script
         try:
-            for data in events.output():
-                if reply.delay:
+            for count, data in enumerate(events.output(), 1):
+                if reply.delay or count % _WRITES_IN_A_ROW == 0:
                     await asyncio.sleep(reply.delay)
                 await write(data)
             while reply.hold and not reply.hold.is_set():
