@@ -267,12 +267,16 @@ def test_quotas_survive_a_restart_and_come_back_in_time(serve, database):
             assert ask(third, "none", user="a").status_code == 200
 
 
-def test_tokens_that_both_the_usage_and_a_note_tell_of_count_once(replicas):
+def test_tokens_that_both_the_usage_and_a_note_tell_of_count_once(replicas, monkeypatch):
+    monkeypatch.setattr("orchestrator.intake.quotas.sharing._ON_ITS_WAY_MS", 20_000)
     one, other = replicas
+    shared = other.services.quotas._shared
     key = make_key(one, "acme", tokens_per_day=1000)
-    ask(one, key)
     other.call(other.services.keys.catch_up())
-    other.call(other.services.quotas._shared._read_usage())
+    # A new quota causes a reading of the usage, which must not come right after this test's own.
+    wait_until(lambda: shared._usage_read_for == shared.meters.limits.version)
+    ask(one, key)
+    other.call(shared._read_usage())
     ask(one, key)
 
     def left_on_the_other():
