@@ -33,7 +33,7 @@ class QuotaNews(NamedTuple):
 class QuotaNotes:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._read_at = 0  # by the database's clock, as are all times here
+        self.read_at = 0  # by the database's clock, as are all times here
         self._seen: dict[str, int] = {}
         self._own = clock.new_id("note", clock.now())
         self._written = 0
@@ -41,12 +41,12 @@ class QuotaNotes:
     async def swap(self, own: bytes | None) -> QuotaNews:
         """Add our note, and get the others' new ones. After a failure, give the same again."""
         name = f"{self._own}.{self._written}"
-        after = self._read_at - _COMMIT_MS
+        after = self.read_at - _COMMIT_MS
         self._seen = {seen: at for seen, at in self._seen.items() if at > after}
         swap = self._swap_in_sqlite if self._database.file else self._swap_in_postgres
         now, processes, rows = await swap(name, own, after)
         self._written += 1
-        self._read_at = now
+        self.read_at = now
         notes = []
         for found, at, data in rows:
             self._seen[found] = at
@@ -55,7 +55,7 @@ class QuotaNotes:
         return QuotaNews(max(processes - 1, 0), notes)
 
     async def remove_older_than(self, age_ms: int) -> None:
-        old = select(quota_notes.c.id).where(quota_notes.c.at < self._read_at - age_ms)
+        old = select(quota_notes.c.id).where(quota_notes.c.at < self.read_at - age_ms)
         unlocked = old.with_for_update(skip_locked=True).correlate(None)
         await self._database.run(delete(quota_notes).where(quota_notes.c.id.in_(unlocked)))
 

@@ -1,11 +1,13 @@
 """Quotas, on two replicas that share a Postgres."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from unittest.mock import AsyncMock
 
 import anthropic
+import anyio
 import openai
 import pytest
 
@@ -267,25 +269,64 @@ def test_quotas_survive_a_restart_and_come_back_in_time(serve, database):
             assert ask(third, "none", user="a").status_code == 200
 
 
-def test_tokens_that_both_the_usage_and_a_note_tell_of_count_once(replicas, monkeypatch):
-    monkeypatch.setattr("orchestrator.intake.quotas.sharing._ON_ITS_WAY_MS", 20_000)
+@pytest.mark.parametrize(("late", "readings"), [("written", 1), ("written", 2), ("read", 2)])
+def test_tokens_that_both_the_usage_and_a_note_tell_of_count_once(
+    replicas, monkeypatch, late, readings
+):
     one, other = replicas
-    shared = other.services.quotas._shared
     key = make_key(one, "acme", tokens_per_day=1000)
     other.call(other.services.keys.catch_up())
-    # A new quota causes a reading of the usage, which must not come right after this test's own.
-    wait_until(lambda: shared._usage_read_for == shared.meters.limits.version)
-    ask(one, key)
-    other.call(shared._read_usage())
-    ask(one, key)
+    notes = (one if late == "written" else other).services.quotas._shared._notes
+    swap, stalled, released = notes.swap, threading.Event(), threading.Event()
+
+    async def stall(own):
+        stalled.set()
+        while not released.is_set():
+            await anyio.sleep(0.01)
+        return await swap(own)
 
     def left_on_the_other():
+        for server in (one, one, other, other):
+            server.call(server.services.quotas._shared.next_exchange())
         return left(ask(other, key, input=[]), "tokens")  # a bad request spends none
 
-    wait_until(lambda: left_on_the_other() <= 800)
-    for server in (one, one, other, other):
-        server.call(server.services.quotas._shared.next_exchange())
+    monkeypatch.setattr(notes, "swap", stall)
+    try:
+        assert stalled.wait(20)
+        ask(one, key)
+        for _ in range(readings):
+            other.call(other.services.quotas._shared._read_usage())
+            time.sleep(0.6)  # several exchanges
+    finally:
+        released.set()
+    assert left_on_the_other() == 900
+    ask(one, key)
     assert left_on_the_other() == 800
+
+
+def test_usage_that_no_note_tells_of_hides_no_later_tokens(replicas):
+    one, other = replicas
+    key = make_key(one, "acme", tokens_per_day=1000)
+    shared = other.services.quotas._shared
+
+    async def lose_the_notes():
+        shared.end_tallies(shared._tallying)
+        for meter in shared.meters.of_caller(Caller("acme", id_of(key))):
+            meter.today = 0
+        await shared._read_usage()
+
+    def exchange():
+        for server in (one, one, one, other, other):
+            server.call(server.services.quotas._shared.next_exchange())
+
+    other.call(other.services.keys.catch_up())
+    ask(one, key)
+    exchange()
+    other.call(lose_the_notes())
+    exchange()
+    ask(one, key)
+    exchange()
+    assert left(ask(other, key, input=[]), "tokens") == 800
 
 
 def test_a_new_quota_counts_what_was_used_today_and_no_quota_writes_nothing(serve):

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import anyio
 from msgspec import Struct, msgpack
+from sqlalchemy import select
 
 from orchestrator import clock
 from orchestrator.core.access import Caller
@@ -23,7 +24,7 @@ _PAUSE_SECONDS = 0.1
 _PAUSE_ALONE_SECONDS = 0.5
 # What others counted while we did is in their next note, and so in our exchange after that.
 _RECENT_NOTES = 2
-_ON_ITS_WAY_MS = 500  # from spending tokens to the note of that
+_KEPT_READINGS = 16  # of the usage, for notes that come late
 _TIDY_MS = 20_000
 _USAGE_MS = 60_000
 _USAGE_MS_PER_ROW = 5  # with very many users it is read less often
@@ -44,8 +45,20 @@ class _Ready(Struct):
     key_limits: object
 
 
+class _Note(Struct, array_like=True):
+    since: int  # nothing in it was counted before this time, by the database's clock
+    amounts: dict[Subject, _Amount]
+
+
+class _Ahead(Struct):
+    """Tokens that a reading of the usage told of before any note did."""
+
+    read_at: int  # by the database's clock too
+    tokens: dict[Subject, int]
+
+
 _Counted = dict[Meter, _Amount]
-_decode = msgpack.Decoder(dict[Subject, _Amount]).decode
+_decode = msgpack.Decoder(_Note).decode
 
 
 class SharedMeters:
@@ -59,14 +72,15 @@ class SharedMeters:
         self._tallying: set[Meter] = set()
         self._ready: dict[tuple[str, str | None, str | None], _Ready] = {}
         self._counted: _Counted = {}  # since our last note
+        self._counted_since = 0
         self._unsent: _Counted = {}
+        self._unsent_since = 0
         self._recent: deque[_Counted] = deque()
         self._exchanged = asyncio.Event()
         self._tidy_at = 0
         self._usage_due = 0
         self._usage_read_for: tuple[object, ...] = ()
-        self._ahead: dict[Subject, int] = {}  # tokens that the usage told of before any note did
-        self._ahead_until = 0
+        self._ahead: deque[_Ahead] = deque(maxlen=_KEPT_READINGS)
 
     def of_caller(self, caller: Caller, now: int) -> list[Meter]:
         """Each with a tally that holds now."""
@@ -169,9 +183,13 @@ class SharedMeters:
         self.end_tallies(self._tallying)
         if not self._unsent:
             self._unsent = self._counted
+            self._unsent_since = self._counted_since
             self._counted = {}
+            self._counted_since = self._notes.read_at
         own = {meter.subject: amount for meter, amount in self._unsent.items()}
-        news = await self._notes.swap(msgpack.encode(own) if own else None)
+        news = await self._notes.swap(
+            msgpack.encode(_Note(self._unsent_since, own)) if own else None
+        )
         self.others = news.others
         self.end_tallies(self._tallying)
         now = clock.now()
@@ -185,13 +203,17 @@ class SharedMeters:
                 meter.recent_requests -= amount.requests
                 meter.recent_tokens -= amount.tokens
 
-    def _take(self, note: dict[Subject, _Amount], at: int) -> None:
-        for subject, amount in note.items():
+    def _take(self, note: _Note, at: int) -> None:
+        """The usage may have told of its tokens already, if it was read after the note began."""
+        told = [ahead.tokens for ahead in self._ahead if ahead.read_at >= note.since]
+        for subject, amount in note.amounts.items():
             meter = self.meters.of_subject(subject)
             known = 0
-            if at < self._ahead_until and amount.tokens > 0 and subject in self._ahead:
-                known = min(self._ahead[subject], amount.tokens)
-                self._ahead[subject] -= known
+            for tokens in told:
+                part = min(tokens.get(subject, 0), amount.tokens - known)
+                if part > 0:
+                    tokens[subject] -= part
+                    known += part
             meter.add(at, amount.requests, amount.tokens, known)
             if amount.written:
                 meter.move_to(at)
@@ -213,18 +235,20 @@ class SharedMeters:
         usage: list[tuple[Subject, int]] = []
         for holder in self.meters.limits.daily_holders:
             usage += await self._usage_of(holder, day)
+        read_at = (await self._database.run(select(self._database.now)))[0][0] if usage else 0
         now = clock.now()
         if now // DAY_MS != day:
             return
         self.end_tallies(self._tallying)
-        self._ahead = {}
-        self._ahead_until = now + _ON_ITS_WAY_MS
+        ahead = {}
         for subject, tokens in usage:
             meter = self.meters.of_subject(subject)
             meter.move_to(now)
             if tokens > meter.today:
-                self._ahead[subject] = tokens - meter.today
+                ahead[subject] = tokens - meter.today
                 meter.today = tokens
+        if ahead:
+            self._ahead.append(_Ahead(read_at, ahead))
         self._usage_read_for = version
         self._usage_due = now + max(_USAGE_MS, _USAGE_MS_PER_ROW * len(usage))
 
