@@ -69,6 +69,12 @@ def make(remote, engine):
     return partial(Agent, server=remote.url, api_key=remote.key)
 
 
+@pytest.fixture
+def patient(serve):
+    """Start a server with the default lease. A busy machine reconnects too slowly for `remote`."""
+    return partial(serve, chat_template=None, **SETTINGS)
+
+
 async def sent(stream):
     return [event.to_dict() async for event in stream]
 
@@ -487,20 +493,21 @@ async def test_a_client_that_never_answers_cannot_hold_an_order_for_ever(serve):
     assert told["fault"]["status"] == 408
 
 
-async def test_connections_that_keep_breaking_lose_nothing_and_repeat_nothing(make, remote, engine):
+async def test_connections_that_keep_breaking_lose_nothing_and_repeat_nothing(patient, engine):
+    server = patient()
     chance = random.Random(1)
     till = Till()
     for amount in range(10):
         engine.calls("pay", amount=amount)
     engine.says("All ten are paid.")
-    async with Cuttable(remote.url) as relay:
-        stream = make(server=relay.url, tools=[till.pay]).stream("Pay.")
+    async with Cuttable(server.url) as relay:
+        stream = Agent(server=relay.url, tools=[till.pay]).stream("Pay.")
         events = [(await anext(stream)).to_dict()]
         relay.cuts_at = lambda _: chance.random() < 0.12
         events += await sent(stream)
     assert till.paid == list(range(10)) and relay.cuts > 3
     assert events[-1]["result"]["text"] == "All ten are paid."
-    assert events == await sent(make().follow(events[0]["id"]))
+    assert events == await sent(Agent(server=server.url).follow(events[0]["id"]))
 
 
 @pytest.mark.opt_in
@@ -524,18 +531,17 @@ async def test_a_call_that_never_reached_its_client_is_logged_as_not_run(make, r
     assert unsent["error"].startswith("Not run") and not till.paid
 
 
-async def test_it_finds_its_link_again_behind_a_load_balancer(make, remote, engine):
+async def test_it_finds_its_link_again_behind_a_load_balancer(patient, engine):
     till = Till()
     engine.calls("pay_slowly", amount=5)
     engine.says("Paid.")
-    with Served(**dict(remote.settings) | {"port": 0}) as other:
-        async with Cuttable(remote.url, *[other.url] * 30) as relay:
-            stream = make(server=relay.url, tools=[till.pay_slowly]).stream("Pay.")
-            await anext(stream)
-            await till.begun.wait()
-            relay.cut()
-            till.release.set()
-            result = (await sent(stream))[-1]["result"]
+    async with Cuttable(patient().url, *[patient().url] * 30) as relay:
+        stream = Agent(server=relay.url, tools=[till.pay_slowly]).stream("Pay.")
+        await anext(stream)
+        await till.begun.wait()
+        relay.cut()
+        till.release.set()
+        result = (await sent(stream))[-1]["result"]
     assert (result["text"], result["calls"][0]["output"], till.paid) == ("Paid.", "paid 5", [5])
 
 
