@@ -4,7 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, patch
 
 import anthropic
 import anyio
@@ -15,7 +15,9 @@ from orchestrator import Problem, clock
 from orchestrator.audit.verify.proof import verify_log
 from orchestrator.config import load_settings
 from orchestrator.core.access import Caller
+from orchestrator.intake.quotas.sharing import SharedMeters
 from orchestrator.log.api_keys import id_of
+from orchestrator.log.usage.charges import DAY_MS
 from orchestrator.settings import QuotaSettings
 from orchestrator.testing import CHATML, Reply
 from tests.support.auditing import KEYS
@@ -27,6 +29,7 @@ from tests.support.tenants import bearer, make_key
 from tests.support.wire import call
 
 HUNDRED = (90, 10)  # tokens in and out
+DAILY = 100_000
 QUOTAS = {
     "user": {"rpm": 2},
     "tenants": {
@@ -269,14 +272,9 @@ def test_quotas_survive_a_restart_and_come_back_in_time(serve, database):
             assert ask(third, "none", user="a").status_code == 200
 
 
-@pytest.mark.parametrize(("late", "readings"), [("written", 1), ("written", 2), ("read", 2)])
-def test_tokens_that_both_the_usage_and_a_note_tell_of_count_once(
-    replicas, monkeypatch, late, readings
-):
-    one, other = replicas
-    key = make_key(one, "acme", tokens_per_day=1000)
-    other.call(other.services.keys.catch_up())
-    notes = (one if late == "written" else other).services.quotas._shared._notes
+@contextmanager
+def notes_stalled(server):
+    notes = server.services.quotas._shared._notes
     swap, stalled, released = notes.swap, threading.Event(), threading.Event()
 
     async def stall(own):
@@ -285,48 +283,90 @@ def test_tokens_that_both_the_usage_and_a_note_tell_of_count_once(
             await anyio.sleep(0.01)
         return await swap(own)
 
-    def left_on_the_other():
-        for server in (one, one, other, other):
+    with patch.object(notes, "swap", stall):
+        try:
+            assert stalled.wait(20)
+            yield
+        finally:
+            released.set()
+
+
+def exchange(*servers):
+    """The first may be under way, and the second may send a note that was begun earlier."""
+    for server in servers:
+        for _ in range(3):
             server.call(server.services.quotas._shared.next_exchange())
-        return left(ask(other, key, input=[]), "tokens")  # a bad request spends none
-
-    monkeypatch.setattr(notes, "swap", stall)
-    try:
-        assert stalled.wait(20)
-        ask(one, key)
-        for _ in range(readings):
-            other.call(other.services.quotas._shared._read_usage())
-            time.sleep(0.6)  # several exchanges
-    finally:
-        released.set()
-    assert left_on_the_other() == 900
-    ask(one, key)
-    assert left_on_the_other() == 800
 
 
-def test_usage_that_no_note_tells_of_hides_no_later_tokens(replicas):
+def read_usage(server):
+    server.call(server.services.quotas._shared._read_usage())
+
+
+def used_today(server, key):
+    return DAILY - left(ask(server, key, input=[]), "tokens")  # a bad request spends none
+
+
+@pytest.fixture
+def daily_key(replicas):
+    key = make_key(replicas[0], "acme", tokens_per_day=DAILY)
+    replicas[1].call(replicas[1].services.keys.catch_up())
+    return key
+
+
+@pytest.mark.parametrize(("late", "readings"), [("written", 1), ("written", 20), ("read", 20)])
+def test_tokens_that_both_the_usage_and_a_note_tell_of_count_once(
+    replicas, daily_key, late, readings
+):
     one, other = replicas
-    key = make_key(one, "acme", tokens_per_day=1000)
+    with notes_stalled(one if late == "written" else other):
+        for _ in range(readings):
+            ask(one, daily_key)
+            read_usage(other)
+        ask(one, daily_key)  # of which only a note tells
+        time.sleep(0.6)  # several exchanges
+    exchange(one, other)
+    assert used_today(other, daily_key) == 100 * (readings + 1)
+
+
+def test_usage_that_no_note_tells_of_hides_no_later_tokens(replicas, daily_key):
+    one, other = replicas
     shared = other.services.quotas._shared
 
-    async def lose_the_notes():
+    async def forget():
         shared.end_tallies(shared._tallying)
-        for meter in shared.meters.of_caller(Caller("acme", id_of(key))):
+        for meter in shared.meters.of_caller(Caller("acme", id_of(daily_key))):
             meter.today = 0
-        await shared._read_usage()
 
-    def exchange():
-        for server in (one, one, one, other, other):
-            server.call(server.services.quotas._shared.next_exchange())
+    ask(one, daily_key)
+    exchange(one, other)
+    other.call(forget())
+    read_usage(other)
+    exchange(one)
+    ask(one, daily_key)
+    exchange(one, other)
+    assert used_today(other, daily_key) == 200
 
-    other.call(other.services.keys.catch_up())
-    ask(one, key)
-    exchange()
-    other.call(lose_the_notes())
-    exchange()
-    ask(one, key)
-    exchange()
-    assert left(ask(other, key, input=[]), "tokens") == 800
+
+def test_a_note_from_yesterday_does_not_stand_for_todays_usage(
+    serve, postgres_database, monkeypatch
+):
+    # A reading before midnight would account for that note.
+    monkeypatch.setattr(SharedMeters, "keep_reading_usage", lambda _: anyio.sleep_forever())
+    quotas = {"tenant": {"tokens_per_day": DAILY}}
+    with later(-clock.now() // 1000 % 86_400 - 3600), ExitStack() as tomorrow:
+        one, other = (serve(database=postgres_database, quotas=quotas) for _ in range(2))
+        exchange(one)
+        with notes_stalled(other):
+            ask(one, "none")
+            exchange(one)
+            # Notes are dated by their age, so the clock must not jump past midnight.
+            tomorrow.enter_context(later(-clock.now() % DAY_MS // 1000))
+            wait_until(lambda: clock.now() % DAY_MS < DAY_MS // 2)
+            ask(one, "none")
+            exchange(one)
+            read_usage(other)
+        exchange(other)
+        assert used_today(other, "none") == 100
 
 
 def test_a_new_quota_counts_what_was_used_today_and_no_quota_writes_nothing(serve):

@@ -24,7 +24,7 @@ _PAUSE_SECONDS = 0.1
 _PAUSE_ALONE_SECONDS = 0.5
 # What others counted while we did is in their next note, and so in our exchange after that.
 _RECENT_NOTES = 2
-_KEPT_READINGS = 16  # of the usage, for notes that come late
+_LATEST_NOTE_MS = 600_000  # so long a reading of the usage is kept for notes that come late
 _TIDY_MS = 20_000
 _USAGE_MS = 60_000
 _USAGE_MS_PER_ROW = 5  # with very many users it is read less often
@@ -54,6 +54,7 @@ class _Ahead(Struct):
     """Tokens that a reading of the usage told of before any note did."""
 
     read_at: int  # by the database's clock too
+    day: int
     tokens: dict[Subject, int]
 
 
@@ -80,7 +81,7 @@ class SharedMeters:
         self._tidy_at = 0
         self._usage_due = 0
         self._usage_read_for: tuple[object, ...] = ()
-        self._ahead: deque[_Ahead] = deque(maxlen=_KEPT_READINGS)
+        self._ahead: list[_Ahead] = []
 
     def of_caller(self, caller: Caller, now: int) -> list[Meter]:
         """Each with a tally that holds now."""
@@ -190,6 +191,7 @@ class SharedMeters:
         news = await self._notes.swap(
             msgpack.encode(_Note(self._unsent_since, own)) if own else None
         )
+        self._counted_since = self._counted_since or self._notes.read_at  # after the first swap
         self.others = news.others
         self.end_tallies(self._tallying)
         now = clock.now()
@@ -205,7 +207,8 @@ class SharedMeters:
 
     def _take(self, note: _Note, at: int) -> None:
         """The usage may have told of its tokens already, if it was read after the note began."""
-        told = [ahead.tokens for ahead in self._ahead if ahead.read_at >= note.since]
+        day = at // DAY_MS
+        told = [a.tokens for a in self._ahead if a.read_at >= note.since and a.day == day]
         for subject, amount in note.amounts.items():
             meter = self.meters.of_subject(subject)
             known = 0
@@ -247,8 +250,9 @@ class SharedMeters:
             if tokens > meter.today:
                 ahead[subject] = tokens - meter.today
                 meter.today = tokens
+        self._ahead = [a for a in self._ahead if a.read_at > read_at - _LATEST_NOTE_MS]
         if ahead:
-            self._ahead.append(_Ahead(read_at, ahead))
+            self._ahead.append(_Ahead(read_at, day, ahead))
         self._usage_read_for = version
         self._usage_due = now + max(_USAGE_MS, _USAGE_MS_PER_ROW * len(usage))
 
