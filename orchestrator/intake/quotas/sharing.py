@@ -191,9 +191,10 @@ class SharedMeters:
         news = await self._notes.swap(
             msgpack.encode(_Note(self._unsent_since, own)) if own else None
         )
-        self._counted_since = self._counted_since or self._notes.read_at  # after the first swap
         self.others = news.others
         self.end_tallies(self._tallying)
+        if not self._counted_since and not self._counted:  # this swap was the first
+            self._counted_since = self._notes.read_at
         now = clock.now()
         for age_ms, data in news.notes:
             if age_ms < MINUTE_MS:
