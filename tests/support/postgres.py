@@ -207,7 +207,9 @@ def noise(size):
 
 def refuse(url, rows, action):
     """Have the database do `action` in place of taking the rows and texts that meet a condition."""
-    body = f"BEGIN {action}; RETURN NEW; END"
+    of_texts = action.replace("NEW.content", "NEW.data")
+    either = f"IF TG_TABLE_NAME = 'texts' THEN {of_texts}; ELSE {action}; END IF"
+    body = f"BEGIN {either}; RETURN NEW; END"
     sql(url, f"CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $${body}$$")
     conditions = {"log_rows": rows, "hot_rows": rows}
     if "NEW.facts" not in rows:
