@@ -53,6 +53,7 @@ class Worker:
         self.running: dict[str, RunningResponse] = {}
         self.starting: set[str] = set()  # perhaps in the log, so recovery must leave them alone
         self.draining = False
+        self._drain_is_overdue = False
         self.passing: set[object] = set()  # one for each request that is passed on to an engine
         self._settings = settings
         # Only an agent's tools need their caller's context variables.
@@ -74,6 +75,8 @@ class Worker:
             response.journal.hurry()
             if self.draining:
                 response.hand_over()
+        if self._drain_is_overdue:
+            _cut_short(response)
 
     async def _run(self, response: RunningResponse, place: Place) -> None:
         state = response.state
@@ -148,17 +151,21 @@ class Worker:
         for response in list(self.running.values()):
             if response.state.requested.background:
                 response.hand_over()
-        await _wait_while(lambda: bool(self.running or self.passing), seconds)
-        problem = shutting_down("It could not wait for this response.")
+        await _wait_while(lambda: bool(self.running or self.starting or self.passing), seconds)
+        self._drain_is_overdue = True
         for response in list(self.running.values()):
-            if response.state.requested.background:
-                response.interrupt()
-            else:
-                response.stop("error", problem)
+            _cut_short(response)
         await _wait_while(lambda: any(r.calling for r in self.running.values()), CLEAN_UP_SECONDS)
-        await _wait_while(lambda: bool(self.running), _LAST_COMMIT_SECONDS)
+        await _wait_while(lambda: bool(self.running or self.starting), _LAST_COMMIT_SECONDS)
         for response in list(self.running.values()):
             response.journal.lose(JournalLost("The response was interrupted."))
+
+
+def _cut_short(response: RunningResponse) -> None:
+    if response.state.requested.background:
+        response.interrupt()
+    else:
+        response.stop("error", shutting_down("It could not wait for this response."))
 
 
 async def _wait_while(condition: Callable[[], bool], seconds: float) -> None:

@@ -17,6 +17,7 @@ import pytest
 
 from orchestrator.concurrency.waiting import CLEAN_UP_SECONDS
 from orchestrator.core import events as ev
+from orchestrator.intake.first_commit import FirstCommit
 from orchestrator.server.process import Server
 from orchestrator.settings import Settings
 from orchestrator.testing import CHATML
@@ -105,6 +106,33 @@ def test_foreground_work_that_outlasts_the_drain_fails_and_keeps_its_results(ser
     response = running.result()
     assert (response.status, response.error.code) == ("failed", "shutting_down")
     assert response.output[1].output == "paid 3"
+
+
+@pytest.mark.parametrize(("seconds", "code"), [(20, None), (0, "shutting_down")])
+def test_a_drain_waits_for_a_request_that_is_making_its_first_commit(
+    serve, engine, monkeypatch, seconds, code
+):
+    server = serve()
+    make, committed, went_on = FirstCommit.make, threading.Event(), threading.Event()
+
+    async def make_slowly(*arguments):
+        made = await make(*arguments)
+        committed.set()
+        while not server.runtime._worker.draining:
+            await anyio.sleep(0.01)
+        await anyio.sleep(0.1)
+        went_on.set()
+        return made
+
+    monkeypatch.setattr(FirstCommit, "make", make_slowly)
+    engine.says("In time.")
+    keyed = {"json": {"input": "Hi"}, "headers": {"idempotency-key": "k"}}
+    with ThreadPoolExecutor() as threads:
+        reply = threads.submit(server.http.post, "/v1/responses", **keyed)
+        assert committed.wait(20)
+        server.call(server.runtime.drain(seconds))
+        assert went_on.is_set()
+        assert (reply.result().json()["error"] or {}).get("code") == code
 
 
 def test_who_follows_a_stream_on_a_draining_replica_is_told_to_resume(serve, engine):
