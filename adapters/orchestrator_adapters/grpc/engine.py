@@ -51,7 +51,7 @@ async def connect_grpc(
         files = given or await _files_of(channel, service, card)
     except BaseException as error:
         with anyio.move_on_after(CLEAN_UP_SECONDS, shield=True):
-            # Requests wait for each try at an engine that is down.
+            # An engine that is down has no call open, and requests are waiting for this check.
             await channel.close(calls_ended=isinstance(error, EngineUnavailable))
         raise
     return GrpcEngine(channel, service, tasks, card, files, fixed=given is not None)

@@ -24,7 +24,7 @@ _PAUSE_SECONDS = 0.1
 _PAUSE_ALONE_SECONDS = 0.5
 # What others counted while we did is in their next note, and so in our exchange after that.
 _RECENT_NOTES = 2
-_LATEST_NOTE_MS = 600_000  # so long a reading of the usage is kept for notes that come late
+_LATEST_NOTE_MS = 600_000  # how long a reading of the usage is kept, to match late notes with
 _TIDY_MS = 20_000
 _USAGE_MS = 60_000
 _USAGE_MS_PER_ROW = 5  # with very many users it is read less often

@@ -29,7 +29,8 @@ from orchestrator.testing.engine.serving import EventStream, Write, json_reply, 
 from orchestrator.testing.engine.stream import ReplyEvents, error_event
 
 _HOLD_POLL_SECONDS = 0.005
-# Then other requests get a turn, and a hang-up is noticed before asyncio warns of more writes.
+# A reply without delays yields this often, so that other requests run and a hang-up is noticed.
+# asyncio warns from the fifth write to a lost connection.
 _WRITES_IN_A_ROW = 4
 
 
