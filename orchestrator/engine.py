@@ -133,7 +133,7 @@ class EncodedMessages(list[ChatMessage]):
 
 
 class PackedPrompt(Struct, frozen=True):
-    """A long prompt as JSON. As a string or a list it could take ten times the memory."""
+    """A prompt as the JSON that is sent. A string or a list could take ten times the memory."""
 
     data: bytes
     length: int  # the text's in UTF-8, or how many tokens

@@ -17,6 +17,7 @@ from orchestrator.calls.mcp.pool import McpPool
 from orchestrator.calls.providers import Providers
 from orchestrator.calls.withdrawal import Withdrawal
 from orchestrator.concurrency.tasks import Tasks, open_tasks
+from orchestrator.concurrency.waiting import Work
 from orchestrator.core.access import Caller
 from orchestrator.files.library import Library
 from orchestrator.generation.pacer import Pacer
@@ -44,6 +45,7 @@ from orchestrator.log.hot_table import keep_shrinking
 from orchestrator.log.known_keys import KnownKeys
 from orchestrator.log.leases import Leases, OwnLease, hold_lease
 from orchestrator.log.oauth_values import OAuthValues
+from orchestrator.log.pool import patiently
 from orchestrator.log.reader import Reader
 from orchestrator.log.resent import Preparer
 from orchestrator.log.retention import Retention
@@ -243,28 +245,29 @@ async def open_services(
         if serves:  # before any takeover, which must know of revoked keys
             await keys.open(settings.api_key.get_secret_value() if settings.api_key else "")
             await meters.open()
+            await reader.warm_up()
         tasks.start_chore("commit", writer.keep_committing)
         tasks.start_chore("follow the log", follower.keep_polling)
         tasks.start_chore("keep time", worker.keep_time)
         tasks.start_chore("renew the lease", recovery.keep_lease)
         tasks.start_chore("recover", recovery.watch)
-        tasks.start_chore("watch erasures", eraser.watch)
-        tasks.start_chore("write blocks", block_writer.keep_writing, vital=False)
-        tasks.start_chore("add up usage", partial(keep_adding_up, database), vital=False)
+        tasks.start_chore("watch erasures", partial(patiently, eraser.watch))
+        _start_upkeep(tasks, "write blocks", block_writer.keep_writing)
+        _start_upkeep(tasks, "add up usage", partial(keep_adding_up, database))
         files.start_chores(tasks, lease, capacity.share_for)
         stack.push_async_callback(_stop_responses, worker)
         if serves:
             tasks.start_chore("watch keys", keys.watch)
             tasks.start_chore("share quotas", meters.keep_exchanging)
-            tasks.start_chore("read today's usage", meters.keep_reading_usage, vital=False)
-            tasks.start_chore("write usage", usage.keep_writing, vital=False)
+            _start_upkeep(tasks, "read today's usage", meters.keep_reading_usage)
+            _start_upkeep(tasks, "write usage", usage.keep_writing)
             tasks.start_chore("note arrived replies", retries.keep_removing_marks, vital=False)
-            tasks.start_chore("index for search", search_index.keep_up, vital=False)
+            _start_upkeep(tasks, "index for search", search_index.keep_up)
         if serves and not database.file:
-            tasks.start_chore("shrink hot rows", partial(keep_shrinking, database), vital=False)
+            _start_upkeep(tasks, "shrink hot rows", partial(keep_shrinking, database))
         if serves and settings.retention_days:
             retention = Retention(store, settings.retention_days, settings.purge_days)
-            tasks.start_chore("prune", retention.keep_pruning, vital=False)
+            _start_upkeep(tasks, "prune", retention.keep_pruning)
 
         tokens = None
         if serves and settings.oidc:
@@ -330,6 +333,10 @@ async def _open_tokens(settings: OidcSettings, database: Database, tasks: Tasks)
     keys = KeyCache(issuer, database)
     tasks.start_chore("fetch the issuer's keys", keys.keep_fresh)
     return TokenVerifier(settings, keys)
+
+
+def _start_upkeep(tasks: Tasks, name: str, work: Work[object]) -> None:
+    tasks.start_chore(name, partial(patiently, work), vital=False)
 
 
 async def _stop_responses(worker: Worker) -> None:

@@ -35,6 +35,7 @@ from orchestrator.files.wakeup import Wakeup
 from orchestrator.log.database import Database, DatabaseUnavailable
 from orchestrator.log.file_tables import file_chunks, file_vectors, store_files, vector_stores
 from orchestrator.log.leases import OwnLease
+from orchestrator.log.pool import patiently
 from orchestrator.log.schema import leases
 from orchestrator.memory.budget import Share, briefly, counting_for, reserve
 from orchestrator.memory.large_work import aside, give_way
@@ -81,11 +82,12 @@ class Ingestion:
     async def keep_working(self) -> None:
         """A chore. It reads a few files at once, so that a long one holds up no other store."""
         self._jobs.clear()
+        claim = partial(patiently, self._claim)
         async with anyio.create_task_group() as group:
             while True:
                 woken = self._wakeup.next
                 try:
-                    while len(self._jobs) < _JOBS_AT_ONCE and (job := await self._claim()):
+                    while len(self._jobs) < _JOBS_AT_ONCE and (job := await claim()):
                         self._jobs[job.store_id] = job
                         start_in(group, "read a file", partial(self._work_on, job))
                 except DatabaseUnavailable:

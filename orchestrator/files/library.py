@@ -21,6 +21,7 @@ from orchestrator.files.stores import Stores
 from orchestrator.files.uploads import Uploads
 from orchestrator.files.wakeup import Wakeup
 from orchestrator.log.leases import OwnLease
+from orchestrator.log.pool import patiently
 from orchestrator.log.store import Store
 from orchestrator.memory.budget import Share
 from orchestrator.settings import FileSearchSettings, Settings
@@ -62,7 +63,8 @@ class Library:
         ingestion = Ingestion(
             self._database, self.uploads, self._embedder, lease, self.wakeup, share_for
         )
-        chores = {"read files": ingestion.keep_working, "remove files": self.removal.keep_removing}
+        remove = partial(patiently, self.removal.keep_removing)
+        chores = {"read files": ingestion.keep_working, "remove files": remove}
         for name, chore in chores.items():
             tasks.start_chore(name, partial(self._once_wanted, chore), vital=False)
 

@@ -65,7 +65,7 @@ _THREAD_ITEMS = 1000  # above this, or the next, a prompt is written in a thread
 _THREAD_BYTES = 1_000_000
 _ENGINE_BREAKS = 4096  # each costs a request where the engine tokenizes
 _MOST_BREAKS = 100_000  # each is a segment to keep
-_PACKED_BYTES = 16 * 1024  # a longer prompt is kept as JSON while the engine works on it
+_PACKED_BYTES = 16 * 1024  # a longer prompt's tokens are kept as JSON while the engine works
 _RENDERED_BYTES = 4_000_000  # of text: the tokens of more are too many to take in one reply
 _TOKENIZED_LENGTH = 256 * 1024  # characters at a time
 _UNKNOWN_CONTEXT_LIMIT = 16_384
@@ -449,13 +449,11 @@ def _plainer(dialect: Dialect, notation: str) -> list[Dialect]:
     return [replace(dialect, bare_schemas=True), plain, replace(plain, bare_schemas=True)]
 
 
-def _as_text(prompt: Prompt, without: str) -> str | PackedPrompt:
+def _as_text(prompt: Prompt, without: str) -> PackedPrompt:
     """`without` is a start of the prompt that the engine adds by itself."""
     data = prompt.as_json()
     if without:
         data = b'"' + data[len(json.encode(without)) - 1 :]
-    if prompt.size <= _PACKED_BYTES:
-        return json.decode(data, type=str)
     return PackedPrompt(data, prompt.size - len(without.encode()))
 
 

@@ -84,6 +84,7 @@ async def _apply(database: Database, revision: str) -> None:
                     "killed counts until its lease has run out, in 15 seconds by default."
                 )
         await connection.run_sync(_upgrade, revision)
+    await database.pool.close_idle()  # that session would keep megabytes of Postgres's caches
 
 
 async def _build_index(database: Database, name: str, definition: str) -> None:

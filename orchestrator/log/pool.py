@@ -4,6 +4,9 @@ The lease, the commits and the chores each have a pool of one. Everything else s
 which the process's own work goes first, and then the tenant that holds the fewest. Tenants never
 hold all of it, and one tenant never holds all that tenants may.
 
+Chores wake together, and each would open a connection that then stays. So they work `patiently`:
+they wait a moment for one that is open already.
+
 If the database allows fewer connections than we would open, the shared pool shrinks to what it has,
 and gives one up whenever a pool of one is turned away. It tries to grow again after a while.
 """
@@ -15,18 +18,21 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from orchestrator.concurrency.waiting import cancelled_once
+from orchestrator.concurrency.waiting import Work, cancelled_once
 from orchestrator.log.failures import DatabaseBusy, is_out_of_connections
 
 # The tenant whose request is being served. None for the process's own work.
 asking_tenant: ContextVar[str | None] = ContextVar("asking_tenant", default=None)
+_is_patient: ContextVar[bool] = ContextVar("is_patient", default=False)
+T = TypeVar("T")
 
 WAIT_SECONDS = 5  # for a tenant's turn
+PATIENT_SECONDS = 0.25  # for an open connection, before another is opened
 _SHRUNK_SECONDS = 30
 _READ_ONLY_SECONDS = 1  # a session stays read-only after the spell in which it began
 
@@ -39,6 +45,15 @@ def as_own_work() -> Iterator[None]:
         yield
     finally:
         asking_tenant.reset(token)
+
+
+async def patiently(work: Work[T]) -> T:
+    """For work that no request waits for."""
+    token = _is_patient.set(True)
+    try:
+        return await work()
+    finally:
+        _is_patient.reset(token)
 
 
 class PooledConnection(NamedTuple):
@@ -89,6 +104,7 @@ class Pool:
         self._waking = 0  # turns whose holders have yet to take a connection, which may be idle
         self._held: dict[str | None, int] = {}  # by tenant
         self._waiting: dict[str | None, dict[asyncio.Future[None], None]] = {}
+        self._turn_ended: asyncio.Event | None = None  # while patient work waits
         self._closed = False
 
     @property
@@ -101,6 +117,8 @@ class Pool:
         if not self._turns and self._idle and self._idle[-1].is_usable:  # as for most commits
             self._begin_turn(tenant)
             return self._idle.pop()
+        if _is_patient.get():
+            await self._wait_for_open_link()
         while True:
             if self._has_room_for(tenant):
                 self._begin_turn(tenant)
@@ -167,6 +185,12 @@ class Pool:
         of_tenants = self._turns - held.get(None, 0)
         return of_tenants < max(size - 1, 1) and held.get(tenant, 0) < max(size - 2, 1)
 
+    async def _wait_for_open_link(self) -> None:
+        with anyio.move_on_after(PATIENT_SECONDS):
+            while not self._idle and 0 < self._turns < self._size:
+                self._turn_ended = self._turn_ended or asyncio.Event()
+                await self._turn_ended.wait()
+
     async def _wait_for_turn(self, tenant: str | None) -> None:
         turn = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(tenant, {})[turn] = None
@@ -196,6 +220,9 @@ class Pool:
         self._held[tenant] -= 1
         if not self._held[tenant]:
             del self._held[tenant]
+        if self._turn_ended:
+            self._turn_ended.set()
+            self._turn_ended = None
         while self._waiting:
             able = [each for each in self._waiting if self._has_room_for(each)]
             if not able:

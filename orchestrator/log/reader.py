@@ -42,6 +42,7 @@ MAX_NAMED_BYTES = 128 * 1024 * 1024
 _PAGE_ROWS = 1024  # a query costs as much as some hundreds of rows
 _IDS_PER_QUERY = 200
 _SMALL_TOGETHER_BYTES = 512 * 1024
+_RUNS_TO_KEEP_A_PLAN = 6  # Postgres plans a statement anew for each of its first five
 _HAS_ROWS = exists().where(log_rows.c.log_id == bindparam("root"))
 _IS_THERE = select(_HAS_ROWS)
 _ERASED_IN = select(
@@ -389,6 +390,11 @@ class Reader(Logs):
 
     async def has_erasure(self, root: str) -> bool:
         return await self.database.holds(_ERASED_IN, root=root)
+
+    async def warm_up(self) -> None:
+        """Have the check that every follow-up waits for compiled and planned before the first."""
+        for _ in range(_RUNS_TO_KEEP_A_PLAN):
+            await self.has_erasure("")
 
     async def has(self, conversation_id: str) -> bool:
         return await self.database.holds(_IS_THERE, root=conversation_id)

@@ -5,11 +5,13 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from urllib.parse import urlsplit
 
 import pytest
+from sqlalchemy import text
 
-from orchestrator.log import commit
+from orchestrator.log import commit, pool
 from orchestrator.log.api_keys import create_key
 from orchestrator.log.database import Database
 from orchestrator.testing import Reply
@@ -20,6 +22,10 @@ from tests.support.server import SECRET, wait_until
 
 WAITING = """SELECT pid FROM pg_stat_activity
 WHERE datname = current_database() AND wait_event_type = 'Lock'"""
+SESSIONS = """SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()
+AND backend_type = 'client backend' AND pid <> pg_backend_pid()"""
+PLANS_OF_THE_CHECK = """SELECT custom_plans, generic_plans FROM pg_prepared_statements
+WHERE statement LIKE 'SELECT (EXISTS%responses.root%'"""
 
 
 @pytest.fixture(autouse=True)
@@ -124,6 +130,28 @@ def test_four_connections_are_enough(four_connections, postgres_database, serve,
         assert ask(server)["status"] == ask(server, instructions="x" * 300_000)["status"]
         wait_until(lambda: health(server) == 200)
     server.stop()
+
+
+def test_a_server_with_nothing_to_read_has_four_connections(serve, postgres_database, monkeypatch):
+    monkeypatch.setattr(pool, "PATIENT_SECONDS", 60)  # however slow this machine is
+    server = serve(database=postgres_database)
+    assert ask(server)["status"] == "completed"
+    wait_until(lambda: sql(postgres_database, SESSIONS)[0]["count"] == 4)
+
+
+def test_the_first_follow_ups_do_not_wait_for_their_check_to_be_planned(
+    serve, postgres_database, monkeypatch
+):
+    monkeypatch.setattr(pool, "PATIENT_SECONDS", 60)
+    server = serve(database=postgres_database)
+    run = server.services.reader.database.run
+
+    def plans():
+        return tuple(server.call(pool.patiently(partial(run, text(PLANS_OF_THE_CHECK))))[0])
+
+    assert plans() == (5, 1)
+    server.call(pool.patiently(partial(server.services.reader.has_erasure, "resp_any")))
+    assert plans() == (5, 2)
 
 
 def test_a_read_only_spell_is_an_outage_that_heals(serve, postgres_database, threads):

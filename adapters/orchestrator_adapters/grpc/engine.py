@@ -198,7 +198,8 @@ class GrpcEngine:
                 # Refused here, because as a list its ids would take ten times the memory.
                 said = f"The prompt has {prompt.length} tokens, the context {context}."
                 raise failures.overflow(said)
-            prompt = await aside(prompt.unpacked)
+            is_short = prompt.length <= _SHORT_PROMPT
+            prompt = prompt.unpacked() if is_short else await aside(prompt.unpacked)
         if not isinstance(prompt, str):
             return prompt
         encode = partial(self._tokenizer.encode, [prompt])
