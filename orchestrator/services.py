@@ -261,13 +261,15 @@ async def open_services(
             tasks.start_chore("share quotas", meters.keep_exchanging)
             _start_upkeep(tasks, "read today's usage", meters.keep_reading_usage)
             _start_upkeep(tasks, "write usage", usage.keep_writing)
+            # Not patient: until a mark has gone, other replicas think that its reply was lost.
             tasks.start_chore("note arrived replies", retries.keep_removing_marks, vital=False)
             _start_upkeep(tasks, "index for search", search_index.keep_up)
         if serves and not database.file:
             _start_upkeep(tasks, "shrink hot rows", partial(keep_shrinking, database))
         if serves and settings.retention_days:
             retention = Retention(store, settings.retention_days, settings.purge_days)
-            _start_upkeep(tasks, "prune", retention.keep_pruning)
+            # Not patient: it takes the lock on erasing, for which a DELETE would wait.
+            tasks.start_chore("prune", retention.keep_pruning, vital=False)
 
         tokens = None
         if serves and settings.oidc:

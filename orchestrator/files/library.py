@@ -63,7 +63,7 @@ class Library:
         ingestion = Ingestion(
             self._database, self.uploads, self._embedder, lease, self.wakeup, share_for
         )
-        remove = partial(patiently, self.removal.keep_removing)
+        remove: Work[None] = partial(patiently, self.removal.keep_removing)
         chores = {"read files": ingestion.keep_working, "remove files": remove}
         for name, chore in chores.items():
             tasks.start_chore(name, partial(self._once_wanted, chore), vital=False)

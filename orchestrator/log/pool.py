@@ -4,8 +4,8 @@ The lease, the commits and the chores each have a pool of one. Everything else s
 which the process's own work goes first, and then the tenant that holds the fewest. Tenants never
 hold all of it, and one tenant never holds all that tenants may.
 
-Chores wake together, and each would open a connection that then stays. So they work `patiently`:
-they wait a moment for one that is open already.
+The chores that use the shared pool wake together, and each would open a connection that then stays.
+So they work `patiently`: they wait a moment for one that is open already.
 
 If the database allows fewer connections than we would open, the shared pool shrinks to what it has,
 and gives one up whenever a pool of one is turned away. It tries to grow again after a while.

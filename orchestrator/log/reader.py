@@ -392,7 +392,7 @@ class Reader(Logs):
         return await self.database.holds(_ERASED_IN, root=root)
 
     async def warm_up(self) -> None:
-        """Have the check that every follow-up waits for compiled and planned before the first."""
+        """Plan the check that follow-ups wait for, on one connection. A pooler keeps no plan."""
         for _ in range(_RUNS_TO_KEEP_A_PLAN):
             await self.has_erasure("")
 

@@ -2,6 +2,7 @@
 
 import sqlite3
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -132,10 +133,10 @@ def test_four_connections_are_enough(four_connections, postgres_database, serve,
     server.stop()
 
 
-def test_a_server_with_nothing_to_read_has_four_connections(serve, postgres_database, monkeypatch):
+def test_a_server_starts_with_four_connections(serve, postgres_database, monkeypatch):
     monkeypatch.setattr(pool, "PATIENT_SECONDS", 60)  # however slow this machine is
-    server = serve(database=postgres_database)
-    assert ask(server)["status"] == "completed"
+    serve(database=postgres_database)
+    time.sleep(1)  # for any more that its chores have begun to open
     wait_until(lambda: sql(postgres_database, SESSIONS)[0]["count"] == 4)
 
 

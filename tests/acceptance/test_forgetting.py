@@ -135,12 +135,12 @@ def test_a_deleted_conversation_without_responses_is_in_no_replicas_memory(serve
 async def test_an_agents_turn_asks_once_whether_its_session_is_erased(
     serve, engine, sqlite_database, monkeypatch
 ):
+    elsewhere = serve()
     asked = []
     has_erasure = Reader.has_erasure
     monkeypatch.setattr(
         Reader, "has_erasure", lambda self, root: asked.append(root) or has_erasure(self, root)
     )
-    elsewhere = serve()
     async with Agent(engine.url, database=sqlite_database, secret=SECRET) as agent:
         first = await agent.run("a-secret")
         second = await agent.run("More", session=first.id)
