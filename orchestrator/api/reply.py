@@ -67,6 +67,7 @@ class Reply:
         self._stream = stream
         self._eager = eager
         self._late = late
+        self._body: bytes | None = None  # written while the end is being committed
         self.headers = [(b"x-request-id", feed.state.id.encode())]
         ignored = feed.state.request.extensions.ignored
         if ignored:
@@ -104,16 +105,19 @@ class Reply:
         self._feed.leave()
 
     async def _send_whole(self, scope: Scope, send: Send) -> None:
-        await outcome(self._feed)
-        if type(self._feed) is not LiveFeed:
+        feed = self._feed
+        if type(feed) is LiveFeed:
+            feed.on_ending = self._write_ahead
+        await outcome(feed)
+        if type(feed) is not LiveFeed:
             _check_key(scope)
-        whole = self._view.whole()
-        if is_large():
+        if self._body is None and is_large():
+            whole = self._view.whole()
             headers = [(b"content-type", b"application/json"), *self.headers]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             await _send_pieces(send, json_pieces(whole))
             return await send_last(send, b"")
-        body = encode(whole)
+        body = self._body or encode(self._view.whole())
         headers = [
             (b"content-type", b"application/json"),
             (b"content-length", b"%d" % len(body)),
@@ -121,6 +125,10 @@ class Reply:
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send_last(send, body)
+
+    def _write_ahead(self) -> None:
+        if self._feed.state.status == "completed":  # for any other end, a view may raise
+            self._body = encode(self._view.whole())
 
     async def _send_stream(self, scope: Scope, send: Send, outlet: Outlet | None) -> None:
         feed = self._feed

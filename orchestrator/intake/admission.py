@@ -40,7 +40,7 @@ from orchestrator.intake.reservation import reserve_to_run, reserved_so_far
 from orchestrator.intake.retries import identity_of
 from orchestrator.intake.roles import Roles, as_served
 from orchestrator.log.keyring import Keyring
-from orchestrator.log.resent import Prepared, Preparer
+from orchestrator.log.resent import Prepare, Preparer
 from orchestrator.memory.budget import hold_common, is_large
 from orchestrator.memory.large_work import aside, aside_if_large
 from orchestrator.models.catalog import Catalog
@@ -64,7 +64,7 @@ class Admitted(Struct, frozen=True):
     past: Past
     providers: dict[str, Provider]
     credentials: bytes | None  # encrypted, for whoever takes a background response over
-    prepared: Prepared | None  # if it is stored
+    prepare: Prepare | None  # if it is stored
     guards: Guards | None
     opening: Sequence[Event]  # what its guards decided on the input
     team: Team | None
@@ -226,10 +226,9 @@ class Admission:
         if request.tools or request.conversation or order.served_as:
             retry_digest = await aside_if_large(self._retry_digest, asked)
         stored = request.store or self._settings.keep_unstored
-        prepared = (
-            await self._preparer.prepare(content, caller, bool(providers)) if stored else None
-        )
-        extended = prepared.extends if prepared else None
+        prepare = extended = None
+        if stored:
+            prepare, extended = await self._preparer.begin(content, caller, bool(providers))
         requested = Requested(
             version=VERSION,
             id=response_id,
@@ -269,8 +268,6 @@ class Admission:
             guards=guards.facts if guards else {},
             content=content,
         )
-        if prepared and requested.is_fork:
-            prepared.asked = None  # a client's next turn follows the original, with the same reply
         if order.idempotency_key and not earlier:  # the key stays with the first attempt
             requested = await aside_if_large(with_digests, requested, asked, self._keyring)
         credentials = None
@@ -283,7 +280,7 @@ class Admission:
             past,
             providers,
             credentials,
-            prepared,
+            prepare,
             guards,
             opening,
             order.team,

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import anyio
@@ -42,9 +42,9 @@ from orchestrator.log.choices import choice_marks
 from orchestrator.log.commit import Entry
 from orchestrator.log.keyring import Keyring
 from orchestrator.log.lookup import summarise, tags_of
-from orchestrator.log.resent import Prepared, reply_digest
+from orchestrator.log.resent import Prepare, Prepared, reply_digest
 from orchestrator.log.rows import GENESIS, encode_row
-from orchestrator.log.segment import Segment
+from orchestrator.log.segment import Opening, Segment
 from orchestrator.log.stored_rows import as_stored
 from orchestrator.log.usage.charges import charges_of
 from orchestrator.log.waiting import waiting_marks
@@ -68,6 +68,9 @@ class JournalLost(Problem):
 
 
 class Listener(Protocol):
+    def on_ending(self, head: bytes) -> None:
+        """The row that ends the response is on its way, and may never arrive. Show nothing."""
+
     def on_commit(self, events: list[Event], changes: list[Change]) -> None: ...
 
     def on_loss(self, problem: JournalLost) -> None: ...
@@ -96,7 +99,7 @@ class Journal:
         *,
         position: Position | None = None,
         credentials: bytes | None = None,
-        prepared: Prepared | None = None,
+        prepare: Prepare | None = None,
     ) -> None:
         """Without a `position` the response is new, and nothing is committed until more is added.
 
@@ -114,9 +117,10 @@ class Journal:
         self.shown_at: int | None = None  # when a client that watches last had something to see
         self._has_shown_output = False
         self._writer = writer
-        self._prepared = prepared
-        opening = prepared.opening if prepared else None
-        self._segment = Segment(requested.id, self.seq, self.head, requested.stored, opening)
+        self._prepare = prepare  # until it has been called
+        self._prepared: Prepared | None = None
+        if not prepare:
+            self._begin_segment()
         # After a takeover the first row is packed, so that a late one from before finds no place.
         self._packs_next = position is not None
         self._listener: Listener | None = listener
@@ -131,6 +135,21 @@ class Journal:
     @property
     def behind(self) -> bool:
         return bool(self._events or self._claim)
+
+    def prepare_ahead(self) -> None:
+        """Do now what the first `cut` would have to, which also reports any failure."""
+        with suppress(Exception):
+            self._prepare_request()
+
+    def _prepare_request(self) -> None:
+        if self._prepare:
+            self._prepared = self._prepare()
+            self._prepare = None
+            self._begin_segment(self._prepared.opening)
+
+    def _begin_segment(self, opening: Opening | None = None) -> None:
+        requested = self.state.requested
+        self._segment = Segment(requested.id, self.seq, self.head, requested.stored, opening)
 
     def append(self, event: Event) -> None:
         """Fold the event, and commit it at once if a client would see it."""
@@ -218,6 +237,7 @@ class Journal:
                 return Entry(deltas_row, True, None, ())
         if self._claim and self._claim.event:
             events = [*events, self._claim.event]
+        self._prepare_request()
         prepared = self._prepared
         sharing = prepared.sharing if prepared else None
         ended = state.ended is not None
@@ -231,7 +251,10 @@ class Journal:
             sealed_by=keyring if ended else None,
         )
         summary = None
-        if ended and prepared and prepared.asked and state.output:
+        if ended:  # by then the writer waits for the database
+            asyncio.get_running_loop().call_soon(self._note_ending, row.hash)
+        # After a fork, a client's next turn follows the original, which has the same reply.
+        if ended and prepared and prepared.asked and state.output and not state.requested.is_fork:
             reply = reply_digest(keyring, prepared.asked, state.output)
             summary = summarise(state, self.worker, reply_digest=reply)
         elif ended or self.seq == 0:
@@ -248,6 +271,10 @@ class Journal:
             holds = [*sharing.holds, *((key, state.id) for key in sharing.marked)]
             return replace(entry, texts=sharing.new, holds=holds)
         return entry
+
+    def _note_ending(self, head: bytes) -> None:
+        if self._listener is not None:
+            self._listener.on_ending(head)
 
     def share_afresh(self) -> None:
         """A text that its row marks has been erased meanwhile. The next cut brings them all."""
@@ -307,7 +334,7 @@ class Journal:
         if entry.hot:
             self._segment.keep_cut()
         elif not self.state.ended or self._events:
-            self._segment = Segment(self.state.id, self.seq, self.head, self.state.requested.stored)
+            self._begin_segment()
             self._packs_next = False
         if entry.holds and self._prepared and self._prepared.sharing:
             self._prepared.sharing.settle()

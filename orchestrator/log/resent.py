@@ -10,7 +10,7 @@ each is erased at its own age.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from hashlib import sha256
 from itertools import islice
@@ -22,6 +22,7 @@ from sqlalchemy import Text, bindparam, literal_column, null, select, union_all
 from orchestrator.core.access import Caller
 from orchestrator.core.events import RequestContent
 from orchestrator.core.items import Item
+from orchestrator.core.request import Request
 from orchestrator.core.resending import gist, last_replies, leading_instructions
 from orchestrator.log.database import Database
 from orchestrator.log.failures import DatabaseBusy
@@ -69,13 +70,16 @@ class Prepared(Struct):
     sharing: Sharing | None = None  # if it may have anything to share
     history: History | None = None
     asked: bytes | None = None  # the caller and the input, if its history may be sent again
-    extends: Extended | None = None
 
     def share(self, content: RequestContent, found: Container[str] = ()) -> None:
+        if not self.sharing:
+            return
         size = self.opening.size
-        is_worth_it = size >= SHARED_BYTES if self.history else may_hold_texts(content, size)
-        if self.sharing and is_worth_it:
+        if size >= SHARED_BYTES if self.history else may_hold_texts(content, size):
             self.opening.content = self.sharing.request(content, self.history, found)
+
+
+Prepare = Callable[[], Prepared]
 
 
 def reply_digest(keyring: Keyring, asked: bytes, reply: Iterable[Item]) -> int:
@@ -88,14 +92,30 @@ class Preparer:
         self._keyring = keyring
         self._known = known
 
-    async def prepare(self, content: RequestContent, caller: Caller, lists_tools: bool) -> Prepared:
-        """For a request that is to be stored."""
-        prepared, replies = await aside_if_large(partial(self._read, content, caller, lists_tools))
+    async def begin(
+        self, content: RequestContent, caller: Caller, lists_tools: bool
+    ) -> tuple[Prepare, Extended | None]:
+        """For a request that is to be stored. Also the response that it extends.
+
+        Work that needs neither a thread nor the database is left for the returned function, so
+        that the engine need not wait for it.
+        """
+        if not (is_large() or _reply_places(content.request)):
+            return partial(self._prepare_at_once, content, caller, lists_tools), None
+        prepared, replies = await aside_if_large(self._read, content, caller, lists_tools)
+        found: Container[str] = ()
+        extended = None
+        if prepared.history:
+            found, extended = await self._look_up(prepared.history, replies, caller.tenant)
         if prepared.sharing:
-            found: Container[str] = ()
-            if prepared.history:
-                found = await self._look_up(prepared, prepared.history, replies, caller.tenant)
-            await aside_if_large(partial(prepared.share, content, found))
+            await aside_if_large(prepared.share, content, found)
+        return lambda: prepared, extended
+
+    def _prepare_at_once(
+        self, content: RequestContent, caller: Caller, lists_tools: bool
+    ) -> Prepared:
+        prepared, _ = self._read(content, caller, lists_tools)
+        prepared.share(content)
         return prepared
 
     def _read(
@@ -105,12 +125,11 @@ class Preparer:
         request = content.request
         items = request.input
         prepared = Prepared(Opening(content))
-        stateless = not (request.previous_response_id or request.conversation)
-        places = last_replies(items, _HISTORIES) if stateless and len(items) > 1 else []
+        places = _reply_places(request)
         if lists_tools or places or may_hold_texts(content, prepared.opening.size):
             deflates = not self._database.file
             prepared.sharing = Sharing(self._keyring, caller.realm, self._known, deflates=deflates)
-        if not stateless:
+        if not _is_stateless(request):
             return prepared, []
         first = leading_instructions(items)
         if places and places[0] == first:  # a greeting that the client has put there
@@ -131,8 +150,9 @@ class Preparer:
         return prepared, replies
 
     async def _look_up(
-        self, prepared: Prepared, history: History, replies: list[int], tenant: str
-    ) -> set[str]:
+        self, history: History, replies: list[int], tenant: str
+    ) -> tuple[set[str], Extended | None]:
+        """The keys of the histories that are stored, and the response that it extends."""
         keys = [history.whole, *history.earlier.values()]
         values: dict[str, object] = {f"key{n}": "" for n in range(_HISTORIES + 1)}
         values |= {f"key{n}": key for n, key in enumerate(keys)}
@@ -140,11 +160,20 @@ class Preparer:
         try:
             rows = await self._database.run(_LOOKUP, values)
         except DatabaseBusy:  # the request can do without
-            return set()
-        extended = sorted(tuple(row) for row in rows if row[3] == tenant)
-        if extended:
-            prepared.extends = Extended(*extended[0][1:3])
-        return {row[1] for row in rows if row[0] is None}
+            return set(), None
+        matches = sorted(tuple(row) for row in rows if row[3] == tenant)
+        extended = Extended(*matches[0][1:3]) if matches else None
+        return {row[1] for row in rows if row[0] is None}, extended
+
+
+def _is_stateless(request: Request) -> bool:
+    return not (request.previous_response_id or request.conversation)
+
+
+def _reply_places(request: Request) -> list[int]:
+    """Where the last replies of a resent history begin."""
+    items = request.input
+    return last_replies(items, _HISTORIES) if len(items) > 1 and _is_stateless(request) else []
 
 
 def _hashes(items: Sequence[Item], start: int, ends: Iterable[int]) -> list[bytes]:

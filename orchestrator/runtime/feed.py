@@ -72,6 +72,7 @@ class LiveFeed:
 
     def __init__(self, state: State, on_leave: Callable[[], None]) -> None:
         self.state = state
+        self.on_ending: Callable[[], None] | None = None  # the reader's; it must show nothing yet
         self._on_leave: Callable[[], None] | None = on_leave  # None once no more can come
         self._unread: list[Change] = []
         self._problem: Problem | None = None
@@ -90,6 +91,13 @@ class LiveFeed:
             if type(changes[-1]) is Concluded:
                 self._on_leave = None
             self._wake()
+
+    def note_ending(self) -> None:
+        """The state is final, and is being committed."""
+        on_ending = self.on_ending
+        self.on_ending = None
+        if on_ending:
+            on_ending()
 
     def fail(self, problem: Problem) -> None:
         if self._on_leave:
@@ -124,6 +132,7 @@ class LiveFeed:
             raise self._problem
 
     def leave(self) -> None:
+        self.on_ending = None
         on_leave = self._on_leave
         if on_leave:
             self._unread.clear()

@@ -123,7 +123,7 @@ class Launcher:
                 tab,
                 on_end=on_end,
                 credentials=admitted.credentials,
-                prepared=admitted.prepared,
+                prepare=admitted.prepare,
                 spending=order.spending,
                 guards=admitted.guards,
                 team=admitted.team,

@@ -29,9 +29,9 @@ from orchestrator.history.sessions import Past
 from orchestrator.intake.order import CheckAnswer, Team
 from orchestrator.intake.quotas.enforcement import Tab
 from orchestrator.log.journal import Journal, JournalLost, Position
-from orchestrator.log.resent import Prepared
+from orchestrator.log.resent import Prepare
 from orchestrator.log.writer import Writer
-from orchestrator.memory.budget import Share
+from orchestrator.memory.budget import LARGE_BYTES, Share
 from orchestrator.memory.weights import expected_output, output_bytes
 from orchestrator.runtime.feed import LiveFeed
 
@@ -63,7 +63,7 @@ class RunningResponse:
         on_end: Callable[[Session], None] | None = None,
         position: Position | None = None,
         credentials: bytes | None = None,
-        prepared: Prepared | None = None,
+        prepare: Prepare | None = None,
         spending: Spending | None = None,
         guards: Guards | None = None,
         team: Team | None = None,
@@ -79,7 +79,7 @@ class RunningResponse:
         self.team = team
         self.check_answer = check_answer
         self.journal = Journal(
-            writer, state, self, position=position, credentials=credentials, prepared=prepared
+            writer, state, self, position=position, credentials=credentials, prepare=prepare
         )
         self.feed = LiveFeed(state, self._caller_left)
         self.accepted_at: int | None = None  # when an engine first took the request
@@ -93,6 +93,7 @@ class RunningResponse:
         self._share = share
         self._room = expected_output(state.request)  # what is left of the memory for its output
         self._step: anyio.CancelScope | None = None
+        self._session: Session | None = None  # made while its end is being committed
 
     def interruptible(self) -> anyio.CancelScope:
         """The scope for a step of the loop that `interrupt` may cut short."""
@@ -151,9 +152,18 @@ class RunningResponse:
 
     # What the journal reports.
 
+    def on_ending(self, head: bytes) -> None:
+        if self._on_end:
+            self._session = self.past.extended(self.state, head)
+        if self._share.total <= LARGE_BYTES:
+            self.feed.note_ending()
+
     def on_commit(self, events: list[ev.Event], changes: list[Change]) -> None:
         if self._on_end and changes and type(changes[-1]) is Concluded:
-            self._on_end(self.past.extended(self.state, self.journal.head))
+            session = self._session
+            if session is None or session.head != self.journal.head:
+                session = self.past.extended(self.state, self.journal.head)
+            self._on_end(session)
         self.feed.push(changes)
         for observe in self._observers:
             observe(self.state, events, self.caller)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -68,6 +69,8 @@ class Worker:
         state = response.state
         place.share.urgent = True
         self._start(state.id, partial(self._run, response, place))
+        # After the task's first step, and so mostly while an engine reads the prompt.
+        asyncio.get_running_loop().call_soon(response.journal.prepare_ahead)
         self.running[state.id] = response
         if self._keys.has_lapsed(state.requested.actor):
             response.stop("cancel")

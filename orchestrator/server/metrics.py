@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -132,6 +133,12 @@ class Metrics:
         self._timings.append((self._commits, seconds))
 
     def observe(self, state: State, events: list[ev.Event], _caller: Caller) -> None:
+        if events and type(events[-1]) is ev.Ended:  # its reply goes first
+            asyncio.get_running_loop().call_soon(self._observe, state, events)
+        else:
+            self._observe(state, events)
+
+    def _observe(self, state: State, events: list[ev.Event]) -> None:
         for event in events:
             if type(event) is ev.DeltasReceived:
                 if self._unanswered and state.id in self._unanswered:
