@@ -8,7 +8,6 @@ import json
 import tempfile
 import time
 from contextlib import suppress
-from functools import partial
 
 from starlette.requests import HTTPConnection
 
@@ -55,7 +54,7 @@ def _bearing(issuer, user="ada"):
 async def measure(services, issuer):
     runtime = services.runtime
     metrics = Metrics(services.settings)
-    observe = partial(metrics.observe, _caller=Caller())
+    caller = Caller()
     state = await outcome(await runtime.start(Order(read_request({"input": "Hi"})[0])))
     events = await services.reader.events(state.id)
     delta = [next(event for event in events if isinstance(event, DeltasReceived))]
@@ -80,9 +79,9 @@ async def measure(services, issuer):
     fresh = [HTTPConnection({"type": "http", "headers": [header]}) for header in unseen]
     await report("checking a new token", lambda: authenticate(fresh.pop(), services, "tenant"), 200)
     await report("counting a request and its bytes", count)
-    await report("metrics, a response", lambda: observe(state, events))
+    await report("metrics, a response", lambda: metrics.count_events(state, events))
     await report("metrics, a commit", lambda: metrics.time_commit(0.002))
-    await report("metrics, a delta", lambda: observe(state, delta))
+    await report("metrics, a delta", lambda: metrics.observe(state, delta, caller))
     for name, body in {
         "32 MiB of text": json.dumps({"input": "x" * FULL}).encode(),
         "32 MiB of escapes and commas": json.dumps({"input": '\\",' * (FULL // 5)}).encode(),

@@ -111,7 +111,8 @@ class Reply:
         await outcome(feed)
         if type(feed) is not LiveFeed:
             _check_key(scope)
-        if self._body is None and is_large():
+        if is_large():
+            self._body = None  # its last commit may have made it so
             whole = self._view.whole()
             headers = [(b"content-type", b"application/json"), *self.headers]
             await send({"type": "http.response.start", "status": 200, "headers": headers})

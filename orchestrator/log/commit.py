@@ -108,17 +108,18 @@ class _Postgres:
         used = tuple([name for name in PARTS if name in values]) or PARTS
         # A response that changed its model has a charge for each, and those need an array.
         lone = len(entries) == 1 and len(entries[0].spent) <= 1
+        first = bool(entries) and not any(e.row.seq or e.replaces_hot for e in entries)
         arguments = arguments_for(used, values, lone)
         seconds = TIMEOUT_SECONDS + sending_seconds(sum([entry.size for entry in entries]))
         async with self._database.link() as link:
             postgres = link.postgres
             try:
-                statement = commit_statement(used, lone, postgres.pooled, "hot" in values)
+                statement = commit_statement(used, lone, postgres.pooled, "hot" in values, first)
                 return set(await postgres.value(statement, worker, *arguments, seconds=seconds))
             except self._database.faults as error:
                 if sqlstate(error) != _PLACE_TAKEN:
                     raise
-            statement = commit_statement(used, lone, postgres.pooled, False)
+            statement = commit_statement(used, lone, postgres.pooled)
             return set(await postgres.value(statement, worker, *arguments, seconds=seconds))
 
     async def close(self) -> None:

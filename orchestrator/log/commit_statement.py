@@ -37,7 +37,7 @@ _BESIDE_ROWS = {
     "replaced": f"""DELETE FROM hot_rows
         WHERE log_id = ANY (ARRAY(SELECT id FROM unnest(?::text[]) id WHERE id {_WRITTEN}))""",
     "listed": f"""INSERT INTO responses SELECT * FROM {{rows}} r
-        WHERE id {_FEW_WRITTEN} {ON_END}""",
+        WHERE id {_FEW_WRITTEN} {{if_listed}}""",
     "counted": f"""INSERT INTO usage_inbox SELECT {", ".join(Charge._fields)}
         FROM {{rows}} c (id) WHERE id {_FEW_WRITTEN}""",
     "tagged": f"""INSERT INTO tags SELECT * FROM unnest(?::tags[])
@@ -61,8 +61,13 @@ _ONE_ROW_IF_LONE = {
 
 
 @cache
-def commit_statement(used: tuple[str, ...], lone: bool, pooled: bool, hopeful: bool) -> str:
-    """A `hopeful` one fails as a whole if a hot row's place is taken, and costs a quarter less."""
+def commit_statement(
+    used: tuple[str, ...], lone: bool, pooled: bool, hopeful: bool = False, first: bool = False
+) -> str:
+    """A `hopeful` one fails as a whole if a hot row's place is taken, and costs a quarter less.
+
+    One that is the `first` for each of its responses fails if any of them is there already.
+    """
     ours = f"worker = $1 AND {FLUSHED}" if pooled else "worker = $1"
     # A takeover deletes the lease, so it waits for this lock, and later commits find no lease.
     has_lease = f"EXISTS (SELECT FROM leases WHERE {ours} FOR KEY SHARE)"
@@ -80,10 +85,10 @@ def commit_statement(used: tuple[str, ...], lone: bool, pooled: bool, hopeful: b
     inserts = []
     for name, where in [
         ("hot", outside),
-        ("packed", f"(r.seq = 0 OR {outside})"),  # at 0 the key sees to it
+        ("packed", "true" if first else f"(r.seq = 0 OR {outside})"),  # at 0 the key sees to it
     ]:
         if name in used:
-            if_taken = "" if hopeful and name == "hot" else " ON CONFLICT DO NOTHING"
+            if_taken = "" if first or (hopeful and name == "hot") else " ON CONFLICT DO NOTHING"
             inserts.append(
                 f"INSERT INTO {_ONE_ROW_IF_LONE[name].name} SELECT * FROM {_rows_of(name, lone)} r"
                 f" WHERE {may_write} AND {where}{if_taken} RETURNING log_id"
@@ -96,10 +101,10 @@ def commit_statement(used: tuple[str, ...], lone: bool, pooled: bool, hopeful: b
     for name, part in _BESIDE_ROWS.items():
         if name in used:
             rows = _rows_of(name, lone) if name in _ONE_ROW_IF_LONE else None
-            parts[name] = part.format(rows=rows)
-    first, *rest = ", ".join(f"{name} AS ({part})" for name, part in parts.items()).split("?")
+            parts[name] = part.format(rows=rows, if_listed="" if first else ON_END)
+    start, *rest = ", ".join(f"{name} AS ({part})" for name, part in parts.items()).split("?")
     numbered = "".join(f"${number}{part}" for number, part in enumerate(rest, 2))
-    return f"WITH {first}{numbered} SELECT array(TABLE written)"
+    return f"WITH {start}{numbered} SELECT array(TABLE written)"
 
 
 def _rows_of(part: str, lone: bool) -> str:

@@ -134,11 +134,11 @@ class Metrics:
 
     def observe(self, state: State, events: list[ev.Event], _caller: Caller) -> None:
         if events and type(events[-1]) is ev.Ended:  # its reply goes first
-            asyncio.get_running_loop().call_soon(self._observe, state, events)
+            asyncio.get_running_loop().call_soon(self.count_events, state, events)
         else:
-            self._observe(state, events)
+            self.count_events(state, events)
 
-    def _observe(self, state: State, events: list[ev.Event]) -> None:
+    def count_events(self, state: State, events: list[ev.Event]) -> None:
         for event in events:
             if type(event) is ev.DeltasReceived:
                 if self._unanswered and state.id in self._unanswered:

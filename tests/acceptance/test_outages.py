@@ -1,18 +1,20 @@
 """Postgres restarts, drops connections, hangs, and loses its replies."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import openai
 import pytest
 
 from orchestrator import clock
+from orchestrator.api.reply import Reply as HttpReply
 from orchestrator.core import events as ev
+from orchestrator.history.cache import HistoryCache
 from orchestrator.log import commit
 from orchestrator.log.database import Database
 from orchestrator.testing import Reply
 from tests.support.faults import Proxy, final, query
-from tests.support.postgres import Cluster, NoPostgres, sql
+from tests.support.postgres import Cluster, NoPostgres, open_transaction, sql
 from tests.support.server import wait_until
 from tests.support.wire import call
 
@@ -56,6 +58,40 @@ def test_a_commit_whose_reply_is_lost_is_written_once(proxy, serve, engine, tool
     assert (proxy.lost_replies, response.output_text, len(tools.calls)) == (1, "Paid.", 1)
     assert [type(event) for event in server.events(response.id)].count(ev.Dispatched) == 1
     assert final(server, response.id)["status"] == "completed"
+
+
+@pytest.mark.parametrize("refused", [False, True])
+@pytest.mark.parametrize("path", ["responses", "chat/completions", "messages"])
+def test_a_reply_that_is_written_ahead_waits_for_its_commit(
+    postgres_database, serve, engine, monkeypatch, path, refused
+):
+    def write_ahead(reply):
+        original(reply)
+        written.append(reply._body)
+
+    written, kept, original = [], [], HttpReply._write_ahead
+    monkeypatch.setattr(HistoryCache, "keep", lambda *arguments: kept.append(arguments))
+    monkeypatch.setattr(HttpReply, "_write_ahead", write_ahead)
+    server = serve(database=postgres_database)
+    engine.respond(lambda _: Reply("Hello."))
+    body = {"input": "Hi"}
+    if path != "responses":
+        body = {"max_tokens": 9, "messages": [{"role": "user", "content": "Hi"}]}
+    # It locks a table that only a response's last commit needs.
+    refusing = "ALTER TABLE usage_inbox ADD CHECK (false) NOT VALID"
+    with ThreadPoolExecutor() as pool:
+        with open_transaction(postgres_database, refusing) as refuse:
+            asked = pool.submit(server.http.post, f"/v1/{path}", json=body)
+            wait_until(lambda: written)
+            assert not wait([asked], timeout=0.1).done and not kept
+            if refused:
+                refuse()
+        reply = asked.result()
+    assert b"Hello." in written[0]
+    if refused:
+        assert (reply.status_code, b"Hello." in reply.content, kept) == (507, False, [])
+    else:
+        assert (reply.content, len(kept)) == (written[0], 1)
 
 
 def test_an_approval_whose_claim_is_not_answered_runs_once(proxy, serve, engine, tools):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
+from functools import partial
 
 import anyio
 import pytest
@@ -21,7 +22,9 @@ from orchestrator.log.journal import Journal, JournalLost
 from orchestrator.log.keyring import Keyring
 from orchestrator.log.leases import Leases, OwnLease
 from orchestrator.log.postgres import PostgresConnection
+from orchestrator.log.resent import Prepared
 from orchestrator.log.schema import metadata
+from orchestrator.log.segment import Opening
 from orchestrator.log.store import Store, open_reader
 from orchestrator.log.writer import Writer
 from orchestrator_migrations import VERSION_TABLE
@@ -51,6 +54,9 @@ async def writer(reader, leases):
 
 
 class Shown(list):
+    def on_ending(self, head):
+        pass
+
     def on_commit(self, events, changes):
         self.extend(events)
 
@@ -205,6 +211,49 @@ async def test_a_conflict_rejects_only_its_own_response(reader, writer):
     )
     assert (type(lost), fine) == (JournalLost, None)
     assert (await reader.load(rival.state.id)).state.requested.model == "m"
+
+
+async def test_a_whole_response_that_is_sent_twice_goes_in_once(reader, writer):
+    entries = []
+    for number in range(2):
+        journal = begin(writer, number)
+        journal.open_with([ev.Ended(at=2, status="completed", ended_by="answer")])
+        entries.append(journal.cut(KEYRING))
+    one, two = (entry.row.log_id for entry in entries)
+    commit = partial(writer._committer.commit, writer.worker)
+    assert await commit(entries[:1]) == {one}
+    assert await commit(entries[:1]) == set()
+    assert await commit(entries) == {two}
+    for table in ("log_rows", "responses", "usage_inbox"):
+        assert await reader.database.run(text(f"SELECT count(*) FROM {table}")) == [(2,)]
+
+
+async def test_a_request_is_prepared_once_whether_ahead_or_not(reader, writer):
+    def prepare():
+        tries.append(None)
+        return Prepared(Opening(state.requested.content))
+
+    for number, ahead in enumerate([True, False]):
+        state, tries = begin(writer, number).state, []
+        journal = Journal(writer, state, Shown(), prepare=prepare)
+        if ahead:
+            journal.prepare_ahead()
+        assert len(tries) == ahead
+        await journal.committed()
+        journal.prepare_ahead()
+        journal.append(ev.Ended(at=2, status="completed", ended_by="answer"))
+        await journal.committed()
+        assert len(tries) == 1
+        assert await reader.events(state.id) == [state.requested, state.ended]
+
+
+async def test_a_request_that_cannot_be_prepared_fails_only_its_own_response(writer):
+    journal = Journal(writer, begin(writer).state, Shown(), prepare=partial(Opening, "\ud800"))
+    journal.prepare_ahead()
+    lost, fine = await asyncio.gather(
+        journal.committed(), begin(writer, 1).committed(), return_exceptions=True
+    )
+    assert "cannot be logged" in lost.message and fine is None
 
 
 @pytest.mark.parametrize("database", ["postgres"], indirect=True)
