@@ -67,7 +67,7 @@ class Reply:
         self._stream = stream
         self._eager = eager
         self._late = late
-        self._body: bytes | None = None  # written while the end is being committed
+        self._body: bytes | None = None  # encoded while the end is being committed
         self.headers = [(b"x-request-id", feed.state.id.encode())]
         ignored = feed.state.request.extensions.ignored
         if ignored:
@@ -105,14 +105,10 @@ class Reply:
         self._feed.leave()
 
     async def _send_whole(self, scope: Scope, send: Send) -> None:
-        feed = self._feed
-        if type(feed) is LiveFeed:
-            feed.on_ending = self._write_ahead
-        await outcome(feed)
-        if type(feed) is not LiveFeed:
+        await outcome(self._feed, self._encode_ahead)
+        if type(self._feed) is not LiveFeed:
             _check_key(scope)
         if is_large():
-            self._body = None  # its last commit may have made it so
             whole = self._view.whole()
             headers = [(b"content-type", b"application/json"), *self.headers]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -127,8 +123,8 @@ class Reply:
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send_last(send, body)
 
-    def _write_ahead(self) -> None:
-        if self._feed.state.status == "completed":  # for any other end, a view may raise
+    def _encode_ahead(self) -> None:
+        if self._feed.state.status == "completed":  # the other ends are rare, and a view may raise
             self._body = encode(self._view.whole())
 
     async def _send_stream(self, scope: Scope, send: Send, outlet: Outlet | None) -> None:

@@ -82,11 +82,10 @@ def commit_statement(
         lost = "SELECT response_id FROM wanted EXCEPT SELECT response_id FROM claimed"
         may_write = f"{has_lease} AND r.log_id NOT IN ({lost})"
     outside = f"r.seq >= {PACKED_UP_TO.format('r.log_id')}"
+    # A packed row at 0 needs no such check: any row that it would be inside has the same key.
+    packed_fits = "true" if first else f"(r.seq = 0 OR {outside})"
     inserts = []
-    for name, where in [
-        ("hot", outside),
-        ("packed", "true" if first else f"(r.seq = 0 OR {outside})"),  # at 0 the key sees to it
-    ]:
+    for name, where in [("hot", outside), ("packed", packed_fits)]:
         if name in used:
             if_taken = "" if first or (hopeful and name == "hot") else " ON CONFLICT DO NOTHING"
             inserts.append(

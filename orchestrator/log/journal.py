@@ -68,8 +68,8 @@ class JournalLost(Problem):
 
 
 class Listener(Protocol):
-    def on_ending(self, head: bytes) -> None:
-        """The row that ends the response is on its way, and may never arrive. Show nothing."""
+    def on_ending(self, events: list[Event], head: bytes) -> None:
+        """The response's last events are being committed, which may fail. Show nothing yet."""
 
     def on_commit(self, events: list[Event], changes: list[Change]) -> None: ...
 
@@ -137,7 +137,7 @@ class Journal:
         return bool(self._events or self._claim)
 
     def prepare_ahead(self) -> None:
-        """Do now what the first `cut` would have to, which also reports any failure."""
+        """Encode the request before the first `cut`. If this fails, so will that, with an error."""
         with suppress(Exception):
             self._prepare_request()
 
@@ -251,7 +251,7 @@ class Journal:
             sealed_by=keyring if ended else None,
         )
         summary = None
-        if ended:  # by then the writer waits for the database
+        if ended:  # the callback runs once the writer has sent the row, and waits
             asyncio.get_running_loop().call_soon(self._note_ending, row.hash)
         # After a fork, a client's next turn follows the original, which has the same reply.
         if ended and prepared and prepared.asked and state.output and not state.requested.is_fork:
@@ -274,7 +274,8 @@ class Journal:
 
     def _note_ending(self, head: bytes) -> None:
         if self._listener is not None:
-            self._listener.on_ending(head)
+            with suppress(Exception):  # what fails here is done again after the commit
+                self._listener.on_ending(self._events, head)
 
     def share_afresh(self) -> None:
         """A text that its row marks has been erased meanwhile. The next cut brings them all."""

@@ -50,10 +50,13 @@ async def opening(feed: Feed) -> list[Change]:
     return changes
 
 
-async def outcome(feed: Feed) -> State:
-    """Wait for the end. A failure before any output or dispatch is raised."""
+async def outcome(feed: Feed, on_ending: Callable[[], None] | None = None) -> State:
+    """Wait for the end. A failure before any output or dispatch is raised.
+
+    `on_ending` may be called while the end is being committed. It must show nothing.
+    """
     if type(feed) is LiveFeed:
-        await feed.skip_to_end()
+        await feed.skip_to_end(on_ending)
     else:
         while await feed.read():
             pass
@@ -72,12 +75,12 @@ class LiveFeed:
 
     def __init__(self, state: State, on_leave: Callable[[], None]) -> None:
         self.state = state
-        self.on_ending: Callable[[], None] | None = None  # the reader's; it must show nothing yet
         self._on_leave: Callable[[], None] | None = on_leave  # None once no more can come
         self._unread: list[Change] = []
         self._problem: Problem | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._show: Show | None = None  # only while the reader waits and nothing is unread
+        self._on_ending: Callable[[], None] | None = None  # only while the reader waits
 
     def push(self, changes: list[Change]) -> None:
         if self._show and len(changes) == 1 and type(changes[0]) is TextGrew:
@@ -94,10 +97,8 @@ class LiveFeed:
 
     def note_ending(self) -> None:
         """The state is final, and is being committed."""
-        on_ending = self.on_ending
-        self.on_ending = None
-        if on_ending:
-            on_ending()
+        if self._on_ending:
+            self._on_ending()
 
     def fail(self, problem: Problem) -> None:
         if self._on_leave:
@@ -123,16 +124,19 @@ class LiveFeed:
         finally:
             self._show = None
 
-    async def skip_to_end(self) -> None:
-        while self._on_leave:
-            self._unread.clear()
-            await self._next_push()
+    async def skip_to_end(self, on_ending: Callable[[], None] | None = None) -> None:
+        self._on_ending = on_ending
+        try:
+            while self._on_leave:
+                self._unread.clear()
+                await self._next_push()
+        finally:
+            self._on_ending = None
         self._unread.clear()
         if self._problem:
             raise self._problem
 
     def leave(self) -> None:
-        self.on_ending = None
         on_leave = self._on_leave
         if on_leave:
             self._unread.clear()

@@ -152,10 +152,10 @@ class RunningResponse:
 
     # What the journal reports.
 
-    def on_ending(self, head: bytes) -> None:
+    def on_ending(self, events: list[ev.Event], head: bytes) -> None:
         if self._on_end:
             self._session = self.past.extended(self.state, head)
-        if self._share.total <= LARGE_BYTES:
+        if self._share.total + output_bytes(events) <= LARGE_BYTES:
             self.feed.note_ending()
 
     def on_commit(self, events: list[ev.Event], changes: list[Change]) -> None:

@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from orchestrator import clock
+from orchestrator.api.endpoint import encode
 from orchestrator.api.reply import Reply as HttpReply
 from orchestrator.core import events as ev
 from orchestrator.history.cache import HistoryCache
@@ -62,16 +63,16 @@ def test_a_commit_whose_reply_is_lost_is_written_once(proxy, serve, engine, tool
 
 @pytest.mark.parametrize("refused", [False, True])
 @pytest.mark.parametrize("path", ["responses", "chat/completions", "messages"])
-def test_a_reply_that_is_written_ahead_waits_for_its_commit(
+def test_a_reply_that_is_encoded_ahead_waits_for_its_commit(
     postgres_database, serve, engine, monkeypatch, path, refused
 ):
-    def write_ahead(reply):
+    def encode_ahead(reply):
         original(reply)
-        written.append(reply._body)
+        replies.append(reply)
 
-    written, kept, original = [], [], HttpReply._write_ahead
+    replies, kept, original = [], [], HttpReply._encode_ahead
     monkeypatch.setattr(HistoryCache, "keep", lambda *arguments: kept.append(arguments))
-    monkeypatch.setattr(HttpReply, "_write_ahead", write_ahead)
+    monkeypatch.setattr(HttpReply, "_encode_ahead", encode_ahead)
     server = serve(database=postgres_database)
     engine.respond(lambda _: Reply("Hello."))
     body = {"input": "Hi"}
@@ -82,16 +83,16 @@ def test_a_reply_that_is_written_ahead_waits_for_its_commit(
     with ThreadPoolExecutor() as pool:
         with open_transaction(postgres_database, refusing) as refuse:
             asked = pool.submit(server.http.post, f"/v1/{path}", json=body)
-            wait_until(lambda: written)
+            wait_until(lambda: replies)
             assert not wait([asked], timeout=0.1).done and not kept
             if refused:
                 refuse()
         reply = asked.result()
-    assert b"Hello." in written[0]
+    assert b"Hello." in replies[0]._body
     if refused:
         assert (reply.status_code, b"Hello." in reply.content, kept) == (507, False, [])
     else:
-        assert (reply.content, len(kept)) == (written[0], 1)
+        assert (reply.content, len(kept)) == (encode(replies[0]._view.whole()), 1)
 
 
 def test_an_approval_whose_claim_is_not_answered_runs_once(proxy, serve, engine, tools):

@@ -54,7 +54,7 @@ async def writer(reader, leases):
 
 
 class Shown(list):
-    def on_ending(self, head):
+    def on_ending(self, events, head):
         pass
 
     def on_commit(self, events, changes):

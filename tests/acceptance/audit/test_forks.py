@@ -211,6 +211,16 @@ def test_the_turns_of_a_session_are_not_read_again_for_each_fork(serve, engine, 
     assert 0 < len(read) < 2 * len(turns)
 
 
+def test_a_resent_history_follows_the_original_and_not_its_fork(serve, engine):
+    engine.respond(lambda _: Reply("Hello."))
+    server = serve()
+    original = ask(server.http, "Hi")
+    assert fork(server.http, original)["verdict"] == "same"
+    turns = [("user", "Hi"), ("assistant", "Hello."), ("user", "And?")]
+    later = ask(server.http, [{"role": role, "content": text} for role, text in turns])
+    assert server.events(later)[0].follows == original
+
+
 def test_a_fork_keeps_to_its_keys_models_after_a_handoff(serve, engine):
     model = {"engine": engine.url, "engine_model": "scripted", "mode": "chat"}
     server = serve(models={"small": model, "large": model})
