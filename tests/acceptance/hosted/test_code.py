@@ -211,11 +211,10 @@ def test_a_call_saves_no_more_than_the_sandboxs_disk(tight, run):
     assert logs(response)[0].count("[Saved") == 1 and "2 files were" in notice(response)
 
 
-def test_variables_too_large_to_save_cost_neither_the_result_nor_earlier_ones(tight, run):
-    if not tight.is_monty:
-        pytest.skip("Only Monty saves variables.")
+def test_variables_too_large_to_save_cost_neither_the_result_nor_earlier_ones(serve, run):
+    client = serve(code_interpreter={"memory_mb": 200}).client
     large = "big = 'a' * 120_000_000\nopen('n', 'w').write(str(len(big)))"
-    response = run(tight.client, "x = 1", large, "x, open('n').read()")
+    response = run(client, "x = 1", large, "x, open('n').read()")
     assert logs(response)[2] == "(1, '120000000')\n"
     assert "too large to keep" in response.output[1].to_dict()["notice"]
 
