@@ -26,7 +26,7 @@ from orchestrator.calls.python import (
 from orchestrator.core.access import Caller
 from orchestrator.core.problems import Problem
 from orchestrator.core.request import Request, TextFormat, TextOptions
-from orchestrator.core.tools import HostedToolSearch, ToolSpec
+from orchestrator.core.tools import HostedToolSearch, ListedTool, ToolSpec
 from orchestrator.intake.conversion import check_storable
 from orchestrator.intake.order import Api, Order
 from orchestrator.sdk.answers import Deciders
@@ -77,6 +77,7 @@ class Definition(Generic[Output]):
             raise Problem("An agent that hands off needs a name. Pass name=.")
         self.name = name
         self.guards = checked_guards(guards, "guards")
+        check_storable(ListedTool("handoff", {}, description))  # as another agent would list it
         self.description = description
         self.handoffs = handoffs
         self.deciders = deciders or Deciders()

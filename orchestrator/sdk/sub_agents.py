@@ -28,6 +28,7 @@ from orchestrator.core.problems import Problem
 from orchestrator.core.results import outcome_unknown
 from orchestrator.core.state import State
 from orchestrator.core.tools import ListedTool
+from orchestrator.intake.conversion import check_storable
 from orchestrator.memory.budget import current_share
 from orchestrator.sdk.answers import asked_by
 from orchestrator.sdk.hosting import Host
@@ -69,6 +70,7 @@ class SubAgent:
             repeatable=True,
             resumable=True,
         )
+        check_storable(self.listed)
 
     def under(self, host: Settings, model: str | None) -> SubAgent:
         """A copy for a caller with these settings and this model."""

@@ -81,6 +81,7 @@ async def test_a_log_with_such_a_label_opens_replays_and_verifies(
     [
         ({"instructions": HALF}, "instructions"),
         ({"model": HALF}, "model"),
+        ({"description": HALF}, "description"),
         ({"stop": [HALF]}, "stop"),
         ({"stop": [""]}, r"stop\[0\]"),
         ({"metadata": {"a": HALF}}, "metadata"),
@@ -93,6 +94,11 @@ async def test_a_log_with_such_a_label_opens_replays_and_verifies(
 def test_an_agent_refuses_what_the_log_could_not_hold(make, given, named):
     with pytest.raises(Problem, match=named):
         make(**given)
+
+
+def test_a_sub_agent_refuses_a_description_that_the_log_could_not_hold(make):
+    with pytest.raises(Problem, match="description"):
+        make().as_tool("helper", HALF)
 
 
 async def test_a_reason_to_deny_that_is_no_unicode_leaves_the_run_paused(make, engine):
