@@ -109,6 +109,7 @@ class Reply:
         if type(self._feed) is not LiveFeed:
             _check_key(scope)
         if is_large():
+            self._body = None  # made if the reply became large only at its end
             whole = self._view.whole()
             headers = [(b"content-type", b"application/json"), *self.headers]
             await send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -251,7 +251,7 @@ class Journal:
             sealed_by=keyring if ended else None,
         )
         summary = None
-        if ended:  # the callback runs once the writer has sent the row, and waits
+        if ended:  # the callback runs while the writer waits for this row's commit
             asyncio.get_running_loop().call_soon(self._note_ending, row.hash)
         # After a fork, a client's next turn follows the original, which has the same reply.
         if ended and prepared and prepared.asked and state.output and not state.requested.is_fork:

@@ -149,7 +149,7 @@ class Launcher:
         return response.feed
 
     async def _commit_first(self, journal: Journal, order: Order) -> StoredFeed | None:
-        journal.prepare_ahead()  # or the writer would, for all of a commit's responses at once
+        journal.prepare_ahead()  # in the writer it would delay the commit's other responses
         self.worker.starting.add(journal.state.id)
         try:
             return await self.first_commit.make(journal, order)

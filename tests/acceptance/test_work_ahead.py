@@ -37,7 +37,7 @@ def test_the_writer_prepares_no_request_and_a_reply_is_made_once(serve, engine, 
     assert steps.count("_read") == steps.count("whole") == 1
 
 
-def test_a_large_reply_is_not_made_on_the_loop_meanwhile(serve, engine, steps):
+def test_a_large_reply_is_not_encoded_ahead(serve, engine, steps):
     engine.respond(lambda _: Reply(["word " * 300_000]))
     reply = serve().http.post("/v1/responses", json={"input": "Hi"})
     assert "content-length" not in reply.headers and reply.json()["output"]

@@ -212,7 +212,7 @@ def test_a_call_saves_no_more_than_the_sandboxs_disk(tight, run):
 
 
 def test_variables_too_large_to_save_cost_neither_the_result_nor_earlier_ones(serve, run):
-    client = serve(code_interpreter={"memory_mb": 200}).client
+    client = serve(code_interpreter={"sandbox": "monty", "memory_mb": 200}).client
     large = "big = 'a' * 120_000_000\nopen('n', 'w').write(str(len(big)))"
     response = run(client, "x = 1", large, "x, open('n').read()")
     assert logs(response)[2] == "(1, '120000000')\n"
