@@ -10,7 +10,8 @@
 
 The workloads are run.py's, each on a new process and a new database. But all the servers are up at
 once and take turns, in up to ten parts, so that a slow spell falls on all of them. `paced` and
-`burst` are not split, and stay noisier. A server's CPU includes its idling in the others' turns.
+`burst` are not split, and stay noisier. What a server spends idling in the others' turns is taken
+off its CPU.
 
 A cell is the median of new over old, with its 95% interval. Above 1 is worse. The old version also
 runs twice in chat mode, which shows the noise that is left.
@@ -25,6 +26,7 @@ import random
 import shlex
 import signal
 import sys
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +61,7 @@ ALSO_COMPARED = {"delay_p50_ms", "delay_p99_ms", "db_rss_mb"}  # run.py gives th
 PARTS = 10
 PORTS_EACH = 5
 SECONDS_EACH = 240
+IDLE_SECONDS = 5
 
 
 @dataclass(kw_only=True)
@@ -68,10 +71,17 @@ class LoadInTurns(run.Load):
     turn: asyncio.Lock
     together: asyncio.Barrier
     chained: int = 0
+    is_metered: bool = False
+    seconds_waited: float = 0
+
+    async def wait_for(self, others: Awaitable[object]) -> None:
+        start = time.monotonic()
+        await others
+        self.seconds_waited += time.monotonic() - start
 
     async def give_way(self) -> None:
         self.turn.release()
-        await self.turn.acquire()  # behind those that wait already
+        await self.wait_for(self.turn.acquire())  # behind those that wait already
 
     async def ask(self, *arguments: Any, **fields: Any) -> run.Reply:
         if "previous_response_id" in fields:
@@ -91,11 +101,17 @@ class LoadInTurns(run.Load):
         return replies
 
     async def settle(self) -> Counter[str]:
+        """Called as the meter starts, and as it stops."""
         self.turn.release()
-        await self.together.wait()
+        await self.wait_for(self.together.wait())
         usage = await super().settle()
-        await self.together.wait()
-        await self.turn.acquire()
+        if self.is_metered:
+            await asyncio.sleep(IDLE_SECONDS)
+            idling = (self.target.usage()["cpu"] - usage["cpu"]) / IDLE_SECONDS
+            usage["cpu"] -= round(idling * self.seconds_waited)
+        self.is_metered, self.seconds_waited = not self.is_metered, 0
+        await self.wait_for(self.together.wait())
+        await self.wait_for(self.turn.acquire())
         return usage
 
 
